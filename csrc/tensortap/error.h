@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace tensortap {
+
+/// The one exception type of the library. Its message names the cause and the remedy.
+class Error : public std::runtime_error {
+ public:
+  enum class Kind : std::uint8_t {
+    argument,   ///< A wrong option or value.
+    not_found,  ///< No such run, tensor, step, worker or reduction.
+    exists,     ///< The folder already holds this worker's run.
+    storage,    ///< The disk failed, or a record is damaged.
+    timeout,
+    internal,  ///< Recording stopped because of a fault of ours.
+  };
+
+  Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+
+  Kind kind() const noexcept { return kind_; }
+
+ private:
+  Kind kind_;
+};
+
+}  // namespace tensortap

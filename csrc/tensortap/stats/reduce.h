@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+
+#include "tensortap/stats/dtype.h"
+#include "tensortap/stats/request.h"
+#include "tensortap/stats/result.h"
+
+namespace tensortap::detail {
+
+/// Elements in host memory.
+struct View {
+  const void* data = nullptr;
+  DType dtype = DType::float32;
+  std::span<const std::int64_t> sizes;
+  std::span<const std::int64_t> strides;  ///< In elements; empty for row-major.
+  std::int64_t implicit_zeros = 0;        ///< The elements that a sparse tensor leaves out.
+};
+
+/// Runs task(0) to task(count - 1), on any threads, and returns when all have ended.
+using ParallelFor = void (*)(std::int64_t count, const std::function<void(std::int64_t)>& task);
+
+/// Reduces on the CPU. The result does not depend on the number of threads.
+Result reduce(const View& view, const Request& request, ParallelFor parallel = nullptr);
+
+}  // namespace tensortap::detail

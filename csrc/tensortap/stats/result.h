@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "tensortap/stats/histogram.h"
+#include "tensortap/stats/request.h"
+#include "tensortap/stats/summary.h"
+
+namespace tensortap::detail {
+
+/// The answer to a Request.
+struct Result {
+  Summary summary;
+  std::optional<Summary> abs_summary;
+  Histogram histogram;
+  Histogram abs_histogram;
+  std::vector<double> extras;
+};
+
+/// Counts stay integers.
+using Number = std::variant<double, std::int64_t>;
+
+/// The value of a reduction that is neither an extra nor a histogram; NaN where no element is
+/// finite. `result` must answer a request that holds `reduction`.
+Number statistic(const Result& result, const Reduction& reduction);
+
+}  // namespace tensortap::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "tensortap/stats/dtype.h"
+#include "tensortap/stats/request.h"
+#include "tensortap/stats/result.h"
+
+namespace tensortap::detail {
+
+/// Bytes in host memory, which `data` keeps alive.
+struct Bytes {
+  std::shared_ptr<const std::byte> data;
+  std::size_t size = 0;
+};
+
+struct Measurement;
+
+/// The part of a measurement that is still on its way from a device.
+class Pending {
+ public:
+  virtual ~Pending() = default;
+  /// Whether `finish` would return at once.
+  virtual bool ready() const = 0;
+  /// Waits for the device, then fills `result` and `raw`. Any thread may call it.
+  virtual void finish(Measurement& measurement) const = 0;
+};
+
+/// All that is kept of one tensor at one moment.
+struct Measurement {
+  DType dtype = DType::unknown;
+  std::vector<std::int64_t> shape;
+  std::shared_ptr<const Request> request;  ///< Null if nothing was reduced.
+  Result result;
+  std::optional<Bytes> raw;  ///< Dense and row-major. Its size is known even while pending.
+  std::shared_ptr<const Pending> pending;
+};
+
+}  // namespace tensortap::detail
