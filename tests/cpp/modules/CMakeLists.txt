@@ -1,0 +1,31 @@
+tensortap_test(modules SOURCES hooks_test.cpp LIBRARIES tensortap_interception)
+if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
+  return()
+endif()
+
+target_sources(test_modules PRIVATE coverage_test.cpp)
+set_source_files_properties(coverage_test.cpp PROPERTIES COMPILE_DEFINITIONS
+  "LIST_EXPORTS=\"'${CMAKE_NM}' -D --defined-only '${TENSORTAP_TORCH_CPU}'\"")
+
+# One small program, linked in the ways that users might. It prints what became of a hook.
+add_library(link_probe OBJECT link_probe.cpp)
+target_compile_options(link_probe PRIVATE -O0 -fvisibility=hidden)
+target_link_libraries(link_probe PRIVATE tensortap_modules)
+
+add_library(link_probe_shared SHARED)
+target_link_libraries(link_probe_shared PRIVATE link_probe tensortap_interception)
+
+function(link_test name expected)
+  add_executable(link_${name} link_main.cpp)
+  target_link_libraries(link_${name} PRIVATE ${ARGN})
+  add_test(NAME link_${name} COMMAND link_${name})
+  set_tests_properties(link_${name} PROPERTIES PASS_REGULAR_EXPRESSION "${expected}")
+endfunction()
+
+set(libtorch_first -Wl,--no-as-needed ${TENSORTAP_TORCH_CPU})
+link_test(after_libtorch "^direct 1, wrapped 1\n$" ${libtorch_first} link_probe tensortap_interception)
+link_test(without_interception "^direct 0, wrapped 1\n$" link_probe tensortap_interception_off)
+link_test(shared "^direct 1, wrapped 1\n$" link_probe_shared)
+link_test(shared_after_libtorch "before LibTorch on the executable's link line"
+  ${libtorch_first} link_probe_shared)
+link_test(forgotten "-Wl,-u,tensortap_interception" link_probe tensortap_modules)

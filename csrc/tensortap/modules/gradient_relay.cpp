@@ -1,0 +1,73 @@
+#include "tensortap/modules/gradient_relay.h"
+
+#include <c10/core/GradMode.h>
+
+namespace tensortap::detail {
+
+/// A leaf outlives the graph, and so does its hook. It gets one, which each call arms.
+struct GradientRelay::Leaf {
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+  std::string key;
+  std::atomic<bool> armed = true;
+};
+
+void GradientRelay::follow(const KeyedTensor& output) {
+  const at::Tensor& tensor = output.tensor;
+  if (!c10::GradMode::is_enabled() || !tensor.requires_grad()) return;
+  if (tensor.is_leaf()) return follow_leaf(output);
+  if (tensor.is_view() && !tensor._base().is_leaf() && !tensor.is_nested() &&
+      tensor._base().is_non_overlapping_and_dense() && tensor.dtype() == tensor._base().dtype()) {
+    return follow_view(output);
+  }
+  tensor.register_hook([self = shared_from_this(), key = output.key](const at::Tensor& gradient) {
+    self->deliver(key, gradient);
+  });
+}
+
+// An in-place op on a view cuts the view's node out of the graph. The gradient then arrives only at
+// the node that its base had, so both are hooked, and the version counter tells which one counts.
+void GradientRelay::follow_view(const KeyedTensor& output) {
+  const at::Tensor& view = output.tensor;
+  const at::Tensor base(view._base());
+  const auto changed = [counter = view.unsafeGetTensorImpl()->version_counter(),
+                        version = view._version()] { return counter.current_version() != version; };
+  view.register_hook(
+      [self = shared_from_this(), key = output.key, changed](const at::Tensor& gradient) {
+        if (!changed()) self->deliver(key, gradient);
+      });
+  base.register_hook(
+      [self = shared_from_this(), key = output.key, changed, base_strides = base.strides().vec(),
+       sizes = view.sizes().vec(), strides = view.strides().vec(),
+       offset = view.storage_offset() - base.storage_offset()](const at::Tensor& gradient) {
+        if (!gradient.defined() || !changed()) return;
+        const auto as_base =
+            gradient.new_empty_strided(gradient.sizes(), base_strides).copy_(gradient);
+        self->deliver(key, as_base.as_strided(sizes, strides, offset));
+      });
+}
+
+void GradientRelay::follow_leaf(const KeyedTensor& output) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(leaves_, [](const auto& leaf) { return leaf->tensor.expired(); });
+  for (const auto& leaf : leaves_) {
+    if (leaf->tensor.lock() == output.tensor.getIntrusivePtr() && leaf->key == output.key) {
+      leaf->armed = true;
+      return;
+    }
+  }
+  const std::shared_ptr<Leaf> leaf(
+      new Leaf{decltype(Leaf::tensor)(output.tensor.getIntrusivePtr()), output.key});
+  leaves_.push_back(leaf);
+  output.tensor.register_hook(
+      [relay = weak_from_this(), weak = std::weak_ptr(leaf)](const at::Tensor& gradient) {
+        const auto self = relay.lock();
+        const auto held = weak.lock();
+        if (self && held && held->armed.exchange(false)) self->deliver(held->key, gradient);
+      });
+}
+
+void GradientRelay::deliver(const std::string& key, const at::Tensor& gradient) const {
+  if (gradient.defined() && !stopped_) hook_({key, gradient});
+}
+
+}  // namespace tensortap::detail

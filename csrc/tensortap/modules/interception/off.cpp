@@ -1,0 +1,5 @@
+#include "tensortap/modules/interception/anchor.h"
+
+extern "C" tensortap::detail::Interception tensortap_interception() {
+  return tensortap::detail::Interception::off;
+}

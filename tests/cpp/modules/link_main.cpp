@@ -1,0 +1,3 @@
+void probe();
+
+int main() { probe(); }
