@@ -4,18 +4,14 @@
 
 #include <memory>
 
-#include "tensortap/stats/dtype.h"
+#include "tensortap/device/tensors.h"
 #include "tensortap/stats/request.h"
 #include "tensortap/store/measurement.h"
 
 namespace tensortap::detail {
 
-DType dtype_of(at::ScalarType type);
-at::ScalarType scalar_type_of(DType dtype);
-
-/// Whether its elements can be read. Those of a meta or fake tensor, of a functorch wrapper or of
-/// an unknown dtype cannot.
-bool has_elements(const at::Tensor& tensor);
+/// Whether no element of a CPU tensor is NaN or Inf. `has_elements` must hold.
+bool all_finite(const at::Tensor& tensor);
 
 /// Reduces and copies tensors on the device where they live. Not thread-safe.
 class Reducer {

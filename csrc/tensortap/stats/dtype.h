@@ -40,6 +40,9 @@ std::size_t size_of(DType dtype);
 /// Torch's name for it: "float32", "bool".
 std::string_view name_of(DType dtype);
 
+/// Whether it is an integer type or bool.
+bool is_integral(DType dtype);
+
 /// Converts float16, bfloat16 or float8 elements, exactly. `data` may have any alignment.
 void widen_to_float(const void* data, DType dtype, std::size_t count, float* out);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -24,5 +25,13 @@ using ParallelFor = void (*)(std::int64_t count, const std::function<void(std::i
 
 /// Reduces on the CPU. The result does not depend on the number of threads.
 Result reduce(const View& view, const Request& request, ParallelFor parallel = nullptr);
+
+/// Whether no element is NaN or Inf. Cheaper than a Summary.
+bool all_finite(const View& view, ParallelFor parallel = nullptr);
+
+/// The dimension whose entries `dead_units` counts, in a tensor of at least one dimension.
+constexpr std::size_t channel_dimension(std::size_t dimensions) {
+  return dimensions == 4 || dimensions == 5 ? 1 : dimensions - 1;
+}
 
 }  // namespace tensortap::detail

@@ -11,8 +11,21 @@ namespace tensortap::detail {
 /// One parsed reduction name, such as `abs_quantile99.9`.
 struct Reduction {
   enum class Op : std::uint8_t {
-    min, max, mean, std, l1, l2, isnan, isinf, zeros, sum, variance,
-    prod, quantile, dead_units, histogram,
+    min,
+    max,
+    mean,
+    std,
+    l1,
+    l2,
+    isnan,
+    isinf,
+    zeros,
+    sum,
+    variance,
+    prod,
+    quantile,
+    dead_units,
+    histogram,
   };
 
   /// Throws an argument error, with the nearest known name, if `name` is no reduction.

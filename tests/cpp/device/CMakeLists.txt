@@ -1,0 +1,1 @@
+add_subdirectory("${tensortap_SOURCE_DIR}/benchmarks/kernels" "${tensortap_BINARY_DIR}/benchmarks/kernels")

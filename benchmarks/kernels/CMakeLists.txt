@@ -1,0 +1,2 @@
+add_executable(benchmark_cpu_kernels cpu.cpp)
+target_link_libraries(benchmark_cpu_kernels PRIVATE tensortap_device)

@@ -1,0 +1,144 @@
+#pragma once
+
+// The loops of histograms and quantiles. See Note [One copy for each instruction set].
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "tensortap/stats/cpu/kernels.h"
+#include "tensortap/stats/cpu/sum_loops.h"
+#include "tensortap/stats/grid.h"
+
+namespace tensortap::detail::cpu {
+
+template <typename Isa, typename T>
+void bins(const void* __restrict data, std::size_t count, T scale, T first,
+          std::uint8_t* __restrict out) {
+  for (std::size_t i = 0; i < count; ++i) {
+    out[i] = static_cast<std::uint8_t>(bin_of(load<T>(data, i), scale, first));
+  }
+}
+
+template <typename Isa, typename Word>
+void digits(const Word* __restrict words, std::size_t count, Word low, int shift,
+            std::uint8_t* __restrict out) {
+  for (std::size_t i = 0; i < count; ++i) {
+    out[i] = static_cast<std::uint8_t>((words[i] - low) >> shift);
+  }
+}
+
+template <typename Isa, typename Word>
+std::size_t keep(const void* data, std::size_t count, Word mask, Word low, Word high, void* out) {
+  constexpr std::size_t lanes = Isa::bytes / sizeof(Word);
+  std::size_t kept = 0;
+  std::size_t i = 0;
+  if constexpr (Isa::has_masks && sizeof(Word) == 4) {
+#pragma GCC unroll 4
+    for (; i + lanes <= count; i += lanes) {
+      const auto words = load<Vector<Word, Isa::bytes>>(data, i / lanes);
+      kept += Isa::compress(words, (words & mask) - low, high - low,
+                            static_cast<char*>(out) + kept * sizeof(Word));
+    }
+  }
+  for (; i < count; ++i) {
+    const auto word = load<Word>(data, i);
+    store(out, kept, word);
+    kept += (word & mask) - low <= high - low ? 1 : 0;
+  }
+  return kept;
+}
+
+/// Four tables, so that a run of equal digits does not wait on one counter.
+template <typename Isa>
+void tally_by_tables(const std::uint8_t* digits, std::size_t count, std::int64_t* counts) {
+  std::uint32_t tables[4][digit_values] = {};
+  std::size_t i = 0;
+  for (; i + 4 <= count; i += 4) {
+    for (std::size_t j = 0; j < 4; ++j) ++tables[j][digits[i + j] % digit_values];
+  }
+  for (; i < count; ++i) ++tables[0][digits[i] % digit_values];
+  for (std::size_t value = 0; value < digit_values; ++value) {
+    counts[value] += tables[0][value] + tables[1][value] + tables[2][value] + tables[3][value];
+  }
+}
+
+/// Transposes the digits into six planes, one for each bit. The digits that equal a value are then
+/// an `and` of planes, and a population count tallies a whole vector of them.
+template <typename Isa>
+void tally_by_planes(const std::uint8_t* digits, std::size_t vectors, std::size_t values,
+                     std::int64_t* counts) {
+  using V = Vector<std::uint64_t, Isa::bytes>;
+  // The padding keeps the planes in different cache sets.
+  V planes[6][tally_size / (8 * Isa::bytes) + 1];
+  for (std::size_t i = 0; i < 8 * vectors; ++i) {
+    const auto bytes = load<V>(digits, i);
+#pragma GCC unroll 6
+    for (int bit = 0; bit < 6; ++bit) store(planes[bit], i, Isa::bit_plane(bytes, bit));
+  }
+  for (std::size_t base = 0; base < values; base += 8) {
+    const auto unless = [&](int bit) { return (base >> bit & 1) != 0 ? V{} : ~V{}; };
+    const V flip[3] = {unless(3), unless(4), unless(5)};
+    V totals[8] = {};
+    for (std::size_t i = 0; i < vectors; ++i) {
+      const V group =
+          (planes[3][i] ^ flip[0]) & (planes[4][i] ^ flip[1]) & (planes[5][i] ^ flip[2]);
+      const V bit0 = planes[0][i];
+      const V bit1 = planes[1][i];
+      const V bit2 = planes[2][i];
+      // Total j counts the digits that have at least the bits of j, which takes no negations.
+      const V members[8] = {
+          group,        group & bit0,        group & bit1,        group & bit1 & bit0,
+          group & bit2, group & bit2 & bit0, group & bit2 & bit1, group & bit2 & bit1 & bit0};
+#pragma GCC unroll 8
+      for (int j = 0; j < 8; ++j) totals[j] += Isa::count_bits(members[j]);
+    }
+#pragma GCC unroll 3
+    for (int bit = 1; bit < 8; bit *= 2) {
+#pragma GCC unroll 8
+      for (int j = 0; j < 8; ++j) {
+        if ((j & bit) == 0) totals[j] -= totals[j | bit];
+      }
+    }
+    // Four totals share a word, to save on sums across lanes.
+    static_assert(tally_size < 1 << 16);
+#pragma GCC unroll 2
+    for (std::size_t j = 0; j < 8; j += 4) {
+      const V packed = totals[j] | totals[j + 1] << 16 | totals[j + 2] << 32 | totals[j + 3] << 48;
+      const auto word = fold<std::uint64_t>(packed, [](auto a, auto b) { return a + b; });
+      for (std::size_t k = 0; k < 4; ++k) counts[base + j + k] += word >> (16 * k) & 0xffff;
+    }
+  }
+}
+
+template <typename Isa>
+void tally(const std::uint8_t* digits, std::size_t count, [[maybe_unused]] std::size_t values,
+           std::int64_t* counts) {
+  std::size_t done = 0;
+  if constexpr (Isa::has_masks) {
+    const std::size_t vectors = count / (8 * Isa::bytes);
+    if (vectors > 0) tally_by_planes<Isa>(digits, vectors, values, counts);
+    done = vectors * 8 * Isa::bytes;
+  }
+  if (done < count) tally_by_tables<Isa>(digits + done, count - done, counts);
+}
+
+template <typename Isa, typename T>
+constexpr RealKernels<T> make_real_kernels() {
+  return {sums<Isa, ReadReal<Isa, T>>, bins<Isa, T>, keep<Isa, WordOf<T>>, digits<Isa, WordOf<T>>};
+}
+
+template <typename Isa>
+constexpr Kernels make_kernels(const char* name) {
+  Kernels table{name,
+                make_real_kernels<Isa, float>(),
+                make_real_kernels<Isa, double>(),
+                {sums<Isa, ReadFloat16<Isa>>, widen_float16<Isa>},
+                {sums<Isa, ReadBfloat16<Isa>>, widen_bfloat16<Isa>},
+                tally<Isa>,
+                carries<Isa>};
+  if constexpr (Isa::has_masks) table.float32.bins = Isa::bins;
+  return table;
+}
+
+}  // namespace tensortap::detail::cpu

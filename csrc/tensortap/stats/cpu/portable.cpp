@@ -1,0 +1,53 @@
+// The compiler's generic 16-byte vectors, which become SSE2, NEON or plain code.
+
+#include "tensortap/stats/cpu/count_loops.h"
+
+namespace tensortap::detail::cpu {
+namespace {
+
+struct Portable {
+  static constexpr std::size_t bytes = 16;
+  static constexpr bool has_masks = false;
+  using Floats = Vector<float, bytes>;
+  using Doubles = Vector<double, bytes>;
+  using Words = Vector<std::uint32_t, bytes>;
+
+  template <typename V>
+  static V min(V a, V b) {
+    return a < b ? a : b;
+  }
+  template <typename V>
+  static V max(V a, V b) {
+    return a > b ? a : b;
+  }
+  static Floats abs(Floats x) {
+    return __builtin_bit_cast(Floats, __builtin_bit_cast(Words, x) & 0x7fffffff);
+  }
+  static Doubles abs(Doubles x) {
+    return __builtin_bit_cast(Doubles,
+                              __builtin_bit_cast(Vector<std::uint64_t, bytes>, x) << 1 >> 1);
+  }
+  template <typename Counts, typename V>
+  static Counts count_zero(Counts counts, V x) {
+    return counts - __builtin_bit_cast(Counts, x == 0);
+  }
+
+  static Floats widen_float16(const char* data) {
+    const auto half = __builtin_convertvector(load<Vector<std::uint16_t, bytes / 2>>(data), Words);
+    const Words magnitude = half & 0x7fff;
+    const Words normal =
+        (magnitude << 13) + (magnitude >= 0x7c00 ? Words{} + (224U << 23) : Words{} + (112U << 23));
+    const Floats subnormal =
+        __builtin_convertvector(__builtin_bit_cast(Vector<std::int32_t, bytes>, magnitude),
+                                Floats) *
+        0x1p-24F;
+    const Words widened = magnitude < 0x400 ? __builtin_bit_cast(Words, subnormal) : normal;
+    return __builtin_bit_cast(Floats, widened | (half & 0x8000) << 16);
+  }
+};
+
+}  // namespace
+
+constinit const Kernels portable_kernels = make_kernels<Portable>("portable");
+
+}  // namespace tensortap::detail::cpu

@@ -1,0 +1,173 @@
+#pragma once
+
+// The statistics pass, for any vector width.
+//
+// Note [One copy for each instruction set]
+// These loops are compiled once for each instruction set. Every function here is a template on
+// `Isa`, a type private to one source file, or is always inlined, and none calls an inline
+// function of the standard library. So the linker cannot give one table another's code.
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+#include "tensortap/stats/cpu/kernels.h"
+#include "tensortap/stats/moments.h"
+
+namespace tensortap::detail::cpu {
+
+template <typename T, std::size_t bytes>
+struct VectorOf {
+  using Type [[gnu::vector_size(bytes)]] = T;
+};
+template <typename T, std::size_t bytes>
+using Vector = typename VectorOf<T, bytes>::Type;
+
+/// Element `index` of an array of `T` with any alignment.
+template <typename T>
+[[gnu::always_inline]] inline T load(const void* data, std::size_t index = 0) {
+  T value;
+  std::memcpy(&value, static_cast<const char*>(data) + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+template <typename T>
+[[gnu::always_inline]] inline void store(void* data, std::size_t index, T value) {
+  std::memcpy(static_cast<char*>(data) + index * sizeof(T), &value, sizeof(T));
+}
+
+/// Combines the lanes of `v`, halving the vector each time.
+template <typename T, typename V, typename Combine>
+[[gnu::always_inline]] inline T fold(V v, Combine combine) {
+  if constexpr (sizeof(V) == 2 * sizeof(T)) {
+    return combine(T{v[0]}, T{v[1]});
+  } else {
+    using Half = Vector<T, sizeof(V) / 2>;
+    return fold<T>(combine(load<Half>(&v, 0), load<Half>(&v, 1)), combine);
+  }
+}
+
+// How the elements of each dtype become pairs of vectors. The order of the lanes is free.
+
+template <typename Isa, typename T>
+struct ReadReal {
+  using Real = T;
+  using Stored = T;
+  using V = Vector<T, Isa::bytes>;
+  static void pair(const char* data, V& a, V& b) {
+    a = load<V>(data, 0);
+    b = load<V>(data, 1);
+  }
+};
+
+template <typename Isa>
+struct ReadBfloat16 {
+  using Real = float;
+  using Stored = std::uint16_t;
+  using V = Vector<float, Isa::bytes>;
+  static void pair(const char* data, V& a, V& b) {
+    const auto words = load<Vector<std::uint32_t, Isa::bytes>>(data);
+    a = __builtin_bit_cast(V, words << 16);
+    b = __builtin_bit_cast(V, words & 0xffff0000);
+  }
+};
+
+template <typename Isa>
+struct ReadFloat16 {
+  using Real = float;
+  using Stored = std::uint16_t;
+  using V = Vector<float, Isa::bytes>;
+  static void pair(const char* data, V& a, V& b) {
+    a = Isa::widen_float16(data);
+    b = Isa::widen_float16(data + Isa::bytes / 2);
+  }
+};
+
+template <typename Isa, typename Read, typename T = typename Read::Real>
+Sums<T, int> sums(const void* data, std::size_t count, T shift) {
+  using V = typename Read::V;
+  using Counts = Vector<std::make_signed_t<WordOf<T>>, Isa::bytes>;
+  constexpr std::size_t pair_size = 2 * Isa::bytes / sizeof(T);
+  constexpr std::size_t pair_bytes = pair_size * sizeof(typename Read::Stored);
+  // A lane adds at most this many values in a row, which bounds its rounding error.
+  constexpr std::size_t strip = 128;
+  constexpr auto infinity = static_cast<T>(HUGE_VAL);
+
+  const auto* at = static_cast<const char*>(data);
+  const V shifts = V{} + shift;
+  Sums<V, Counts> all{V{} + infinity, V{} - infinity, V{}, V{}, V{}, Counts{}};
+  for (std::size_t pairs = count / pair_size; pairs > 0;) {
+    const std::size_t now = lesser(pairs, strip);
+    pairs -= now;
+    Sums<V, Counts> even{all.min, all.max, V{}, V{}, V{}, Counts{}};
+    Sums<V, Counts> odd = even;
+    for (const char* end = at + now * pair_bytes; at != end; at += pair_bytes) {
+      V a;
+      V b;
+      Read::pair(at, a, b);
+      accumulate<Isa>(even, a, shifts);
+      accumulate<Isa>(odd, b, shifts);
+    }
+    all.min = Isa::min(even.min, odd.min);
+    all.max = Isa::max(even.max, odd.max);
+    all.l1 += even.l1 + odd.l1;
+    all.shifted += even.shifted + odd.shifted;
+    all.squares += even.squares + odd.squares;
+    all.zeros += even.zeros + odd.zeros;
+  }
+
+  const auto add = [](auto a, auto b) { return a + b; };
+  Sums<T, int> out{fold<T>(all.min, [](auto a, auto b) { return a < b ? a : b; }),
+                   fold<T>(all.max, [](auto a, auto b) { return a > b ? a : b; }),
+                   fold<T>(all.l1, add),
+                   fold<T>(all.shifted, add),
+                   fold<T>(all.squares, add),
+                   static_cast<int>(fold<std::make_signed_t<WordOf<T>>>(all.zeros, add))};
+  if constexpr (std::is_same_v<T, typename Read::Stored>) {
+    for (std::size_t i = 0; i < count % pair_size; ++i) {
+      accumulate<ScalarOps>(out, load<T>(at, i), shift);
+    }
+  }
+  return out;
+}
+
+template <typename Isa>
+void widen_bfloat16(const void* data, std::size_t count, float* out) {
+  for (std::size_t i = 0; i < count; ++i) {
+    out[i] = __builtin_bit_cast(float, std::uint32_t{load<std::uint16_t>(data, i)} << 16);
+  }
+}
+
+template <typename Isa>
+void widen_float16(const void* data, std::size_t count, float* out) {
+  constexpr std::size_t lanes = Isa::bytes / sizeof(float);
+  const auto* halves = static_cast<const char*>(data);
+  std::size_t i = 0;
+  for (; i + lanes <= count; i += lanes) store(out + i, 0, Isa::widen_float16(halves + 2 * i));
+  if (i == count) return;
+  char padded[2 * lanes] = {};
+  std::memcpy(padded, halves + 2 * i, 2 * (count - i));
+  const auto last = Isa::widen_float16(padded);
+  std::memcpy(out + i, &last, sizeof(float) * (count - i));
+}
+
+template <typename Isa>
+std::uint64_t carries(const void* data, std::size_t bytes, std::uint64_t mask,
+                      std::uint64_t addend) {
+  using V = Vector<std::uint64_t, Isa::bytes>;
+  const std::size_t pairs = bytes / (2 * sizeof(V));
+  V even{};
+  V odd{};
+  for (std::size_t i = 0; i < pairs; ++i) {
+    even |= (load<V>(data, 2 * i) & mask) + addend;
+    odd |= (load<V>(data, 2 * i + 1) & mask) + addend;
+  }
+  if (const std::size_t left = bytes % (2 * sizeof(V)); left != 0) {
+    V rest[2] = {};
+    std::memcpy(rest, static_cast<const char*>(data) + bytes - left, left);
+    even |= ((rest[0] & mask) + addend) | ((rest[1] & mask) + addend);
+  }
+  return fold<std::uint64_t>(even | odd, [](auto a, auto b) { return a | b; });
+}
+
+}  // namespace tensortap::detail::cpu

@@ -1,0 +1,167 @@
+#include "tensortap/stats/cpu/summarize.h"
+
+#include <algorithm>
+#include <cmath>
+#include <type_traits>
+#include <vector>
+
+#include "tensortap/stats/moments.h"
+
+namespace tensortap::detail::cpu {
+namespace {
+
+/// Sums a block again whose `sums` were not trusted: without its NaN and Inf, scaled into range,
+/// and about its own mean, each only if needed. See Note [Shifted sums].
+template <typename T>
+[[gnu::noinline]] Moments mend_block(const void* data, std::size_t size, Sums<T, int> sums,
+                                     T& shift) {
+  const RealKernels<T>& kernel = real_kernels<T>();
+  Block<T> block;
+  Moments rest;
+  if (!std::isfinite(sums.l1)) {
+    const auto keep = [&](WordOf<T> low, WordOf<T> high) {
+      return kernel.keep(data, size, magnitude_bits<T>, low, high, block.data);
+    };
+    // Infinities alone leave l1 infinite, and then need no pass of their own.
+    const std::size_t nans =
+        std::isnan(sums.l1) ? keep(infinity_bits<T> + 1, magnitude_bits<T>) : 0;
+    const std::size_t finite = keep(0, infinity_bits<T> - 1);
+    rest.nans = static_cast<std::int64_t>(nans);
+    rest.infs = static_cast<std::int64_t>(size - finite) - rest.nans;
+    if (finite == 0) return rest;
+    data = block.data;
+    size = finite;
+    sums = kernel.sums(data, size, shift);
+  }
+
+  const int count = static_cast<int>(size);
+  const Sums<T, int> unscaled = sums;
+  const T largest = std::max(-sums.min, sums.max);
+  int exponent = 0;
+  if (largest != 0 && (largest < 0x1p-20 || largest > 0x1p40)) {
+    constexpr int most = std::numeric_limits<T>::max_exponent - 2;
+    exponent = std::clamp(std::ilogb(largest), -most, most);
+    const T factor = std::ldexp(T{1}, -exponent);
+    for (std::size_t i = 0; i < size; ++i) block.data[i] = element<T>(data, i) * factor;
+    data = block.data;
+    shift = 0;
+    sums = kernel.sums(data, size, shift);
+  }
+  for (int tries = 0; tries < 4 && !trusted(sums, count, shift); ++tries) {
+    shift = lesser(greater(shift + sums.shifted / static_cast<T>(count), sums.min), sums.max);
+    sums = kernel.sums(data, size, shift);
+  }
+
+  Moments out = settle(sums, count, shift);
+  out.nans = rest.nans;
+  out.infs = rest.infs;
+  out.zeros = unscaled.zeros;
+  out.min = unscaled.min;
+  out.max = unscaled.max;
+  out.exponent = exponent;
+  if (exponent != 0) shift = 0;
+  if (exponent != 0 && std::is_same_v<T, float>) set_exponent(out, 0);
+  return out;
+}
+
+/// The kernel that reads the view's 16-bit floats in place, if there is one.
+const HalfKernels* half_kernels(const Elements<float>& elements) {
+  if (elements.absolute || !elements.layout.dense()) return nullptr;
+  if (elements.view.dtype == DType::bfloat16) return &kernels().bfloat16;
+  return elements.view.dtype == DType::float16 ? &kernels().float16 : nullptr;
+}
+
+template <typename T>
+Moments summarize_chunk(const Elements<T>& elements, std::int64_t chunk) {
+  const RealKernels<T>& kernel = real_kernels<T>();
+  Block<T> block;
+  Moments total;
+  T shift = 0;  // One that suited a block is likely to suit the next.
+  elements.for_each_block(chunk, [&](std::int64_t begin, std::size_t size) {
+    const int count = static_cast<int>(size);
+    const void* data = nullptr;
+    const Sums<T, int> sums = [&] {
+      if constexpr (std::is_same_v<T, float>) {
+        const HalfKernels* half = half_kernels(elements);
+        if (half != nullptr && size % HalfKernels::sums_step == 0) {
+          return half->sums(static_cast<const char*>(elements.view.data) + 2 * begin, size, shift);
+        }
+      }
+      data = elements.read(begin, size, block.data);
+      return kernel.sums(data, size, shift);
+    }();
+    if (trusted(sums, count, shift)) return merge_into(total, settle(sums, count, shift));
+    if (data == nullptr) data = elements.read(begin, size, block.data);
+    merge_into(total, mend_block(data, size, sums, shift));
+  });
+  return total;
+}
+
+/// A real number with an exponent that does not overflow.
+struct Product {
+  void multiply(double factor) {
+    fraction *= in_range(factor);
+    fraction = in_range(fraction);
+  }
+
+  /// Moves the exponent of a very large or small `x` into ours.
+  double in_range(double x) {
+    if (std::abs(x) > 0x1p-500 && std::abs(x) < 0x1p500) return x;
+    int moved = 0;
+    x = std::frexp(x, &moved);
+    exponent += moved;
+    return x;
+  }
+
+  double fraction = 1;
+  std::int64_t exponent = 0;
+};
+
+}  // namespace
+
+template <typename T>
+Summary summarize(const Elements<T>& elements) {
+  Moments total;
+  if (elements.chunks() == 1) {
+    total = summarize_chunk(elements, 0);
+  } else {
+    std::vector<Moments> parts(elements.chunks());
+    elements.for_each_chunk([&](std::int64_t i) { parts[i] = summarize_chunk(elements, i); });
+    for (const Moments& part : parts) merge_into(total, part);
+  }
+  if (elements.view.implicit_zeros > 0) {
+    merge_into(total, moments_of_zeros(elements.view.implicit_zeros));
+  }
+  return summary_of(total);
+}
+
+template <typename T>
+double product(const Elements<T>& elements) {
+  std::vector<Product> parts(elements.chunks());
+  elements.for_each_chunk([&](std::int64_t chunk) {
+    Block<T> block;
+    Product part;
+    elements.for_each_block(chunk, [&](std::int64_t begin, std::size_t size) {
+      const void* data = elements.read(begin, size, block.data);
+      for (std::size_t i = 0; i < size; ++i) {
+        if (const T x = element<T>(data, i); std::isfinite(x)) part.multiply(x);
+      }
+    });
+    parts[chunk] = part;
+  });
+  Product total;
+  if (elements.view.implicit_zeros > 0) total.multiply(0);
+  for (const Product& part : parts) {
+    total.multiply(part.fraction);
+    total.exponent += part.exponent;
+  }
+  return std::ldexp(total.fraction,
+                    static_cast<int>(std::clamp<std::int64_t>(total.exponent, -4096, 4096)));
+}
+
+template Summary summarize(const Elements<float>&);
+template Summary summarize(const Elements<double>&);
+template double product(const Elements<float>&);
+template double product(const Elements<double>&);
+
+}  // namespace tensortap::detail::cpu

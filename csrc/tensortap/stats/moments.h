@@ -1,0 +1,144 @@
+#pragma once
+
+// The arithmetic of the statistics pass.
+//
+// Note [Shifted sums]
+// A short block is summed in its own precision, as deviations from a shift. Whether the shift was
+// near enough to the mean, and whether anything overflowed or was not finite, shows in the sums
+// themselves, so only such a block is summed again. Blocks are then merged in double precision.
+
+#include <cmath>
+#include <cstdint>
+
+#include "tensortap/stats/shared.h"
+#include "tensortap/stats/summary.h"
+
+namespace tensortap::detail {
+
+/// The sums of one block. `V` is a number or a vector of them.
+template <typename V, typename Count>
+struct Sums {
+  V min;
+  V max;
+  V l1;
+  V shifted;
+  V squares;
+  Count zeros;
+};
+
+/// What `accumulate` needs of a number.
+struct ScalarOps {
+  template <typename T>
+  TENSORTAP_SHARED static T min(T a, T b) {
+    return lesser(a, b);
+  }
+  template <typename T>
+  TENSORTAP_SHARED static T max(T a, T b) {
+    return greater(a, b);
+  }
+  TENSORTAP_SHARED static float abs(float x) { return ::fabsf(x); }
+  TENSORTAP_SHARED static double abs(double x) { return ::fabs(x); }
+  template <typename T>
+  TENSORTAP_SHARED static int count_zero(int count, T x) {
+    return count + (x == 0 ? 1 : 0);
+  }
+};
+
+template <typename Ops, typename V, typename Count>
+TENSORTAP_SHARED void accumulate(Sums<V, Count>& sums, V x, V shift) {
+  const V deviation = x - shift;
+  sums.min = Ops::min(sums.min, x);
+  sums.max = Ops::max(sums.max, x);
+  sums.l1 += Ops::abs(x);
+  sums.shifted += deviation;
+  sums.squares += deviation * deviation;
+  sums.zeros = Ops::count_zero(sums.zeros, x);
+}
+
+/// Whether `sums` of `count` elements are accurate. See Note [Shifted sums].
+template <typename T>
+TENSORTAP_SHARED bool trusted(const Sums<T, int>& sums, int count, T shift) {
+  constexpr bool single = sizeof(T) == 4;
+  constexpr T large = static_cast<T>(single ? 0x1p110 : 0x1p400);
+  constexpr T small = static_cast<T>(single ? 0x1p-100 : 0x1p-400);
+  if (!(sums.l1 <= large)) return false;
+  if (sums.min == sums.max) return single || sums.l1 == 0 || sums.l1 >= small;
+  const auto n = static_cast<T>(count);
+  return sums.squares >= small && sums.squares <= large &&
+         sums.shifted * sums.shifted <= static_cast<T>(0.875) * n * sums.squares &&
+         n * ScalarOps::abs(shift) <= 2 * sums.l1;
+}
+
+/// A Summary in a form that is cheap to merge.
+struct Moments {
+  std::int64_t finite = 0;
+  std::int64_t nans = 0;
+  std::int64_t infs = 0;
+  std::int64_t zeros = 0;
+  double min = HUGE_VAL;
+  double max = -HUGE_VAL;
+  // These three describe x / 2^exponent, which keeps the squares of any float64 in range.
+  double sum = 0;
+  double l1 = 0;
+  double m2 = 0;  ///< The sum of the squared deviations from the mean.
+  int exponent = 0;
+};
+
+TENSORTAP_SHARED Moments moments_of_zeros(std::int64_t count) {
+  return count == 0 ? Moments{} : Moments{count, 0, 0, count, 0, 0};
+}
+
+template <typename T>
+TENSORTAP_SHARED Moments settle(const Sums<T, int>& sums, int count, T shift) {
+  const double n = count;
+  const double shifted = sums.shifted;
+  Moments out{count, 0, 0, sums.zeros, sums.min, sums.max};
+  if (sums.min == sums.max) {
+    out.sum = n * out.min;
+    out.l1 = ::fabs(out.sum);
+  } else {
+    out.sum = n * shift + shifted;
+    out.l1 = sums.l1;
+    out.m2 = greater(0.0, sums.squares - shifted * shifted / n);
+  }
+  return out;
+}
+
+TENSORTAP_SHARED void set_exponent(Moments& moments, int exponent) {
+  const int by = moments.exponent - exponent;
+  moments.sum = ::ldexp(moments.sum, by);
+  moments.l1 = ::ldexp(moments.l1, by);
+  moments.m2 = ::ldexp(moments.m2, 2 * by);
+  moments.exponent = exponent;
+}
+
+/// Chan's pairwise update.
+TENSORTAP_SHARED void merge_into(Moments& a, Moments b) {
+  if (a.exponent != b.exponent) {
+    const bool keep = b.l1 == 0 || (a.l1 != 0 && a.exponent > b.exponent);
+    if (keep) {
+      set_exponent(b, a.exponent);
+    } else {
+      set_exponent(a, b.exponent);
+    }
+  }
+  if (a.finite != 0 && b.finite != 0) {
+    const auto na = static_cast<double>(a.finite);
+    const auto nb = static_cast<double>(b.finite);
+    const double gap = b.sum * na - a.sum * nb;
+    a.m2 += gap * gap / (na * nb * (na + nb));
+  }
+  a.finite += b.finite;
+  a.nans += b.nans;
+  a.infs += b.infs;
+  a.zeros += b.zeros;
+  a.min = lesser(a.min, b.min);
+  a.max = greater(a.max, b.max);
+  a.sum += b.sum;
+  a.l1 += b.l1;
+  a.m2 += b.m2;
+}
+
+Summary summary_of(const Moments& moments);
+
+}  // namespace tensortap::detail
