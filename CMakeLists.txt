@@ -7,6 +7,7 @@ set(TENSORTAP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as addres
 
 include(cmake/Settings.cmake)
 include(cmake/LibTorch.cmake)
+include(cmake/Protobuf.cmake)
 
 add_subdirectory(csrc/tensortap)
 

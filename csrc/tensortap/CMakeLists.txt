@@ -1,5 +1,6 @@
-tensortap_library(base text.cpp)
+tensortap_library(base fork.cpp pattern.cpp text.cpp)
+target_link_libraries(tensortap_base PUBLIC Threads::Threads)
 
-foreach(part stats device modules)
+foreach(part stats store plan device capture modules)
   add_subdirectory(${part})
 endforeach()

@@ -1,0 +1,108 @@
+#pragma once
+
+// The one engine behind the Python and the C++ Hook. All methods are thread-safe. A wrong argument
+// throws at the call; any other fault stops the recording with one warning, and `close` throws it.
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tensortap/capture/sources.h"
+#include "tensortap/modules/keyed_tensor.h"
+#include "tensortap/options.h"
+#include "tensortap/plan/steps.h"
+
+namespace tensortap::detail {
+
+class Disk;
+class Gate;
+
+struct RecorderSetup {
+  std::filesystem::path out_dir;
+  Options options;
+  /// By default from the variables RANK and WORLD_SIZE, else 0 of 1.
+  std::optional<std::int64_t> rank;
+  std::optional<std::int64_t> world_size;
+  std::shared_ptr<const StepPolicy> steps = std::make_shared<StepPolicy>();
+  std::shared_ptr<const Naming> naming = std::make_shared<Naming>();
+  /// In a step that saw no module call, read parameters and gradients as `step()` finds them.
+  bool reads_state_at_step_end = false;
+  /// Completes "To record them, ..." in the warning about modules that were never seen.
+  std::string remedy_for_unseen;
+  /// Polled while a call waits for the disk. True ends the wait.
+  std::function<bool()> interrupted;
+  /// Called with no lock held at the end of a backward pass, if `has_news`. It may throw.
+  std::function<void()> on_news;
+  std::shared_ptr<Disk> disk;  ///< By default the real one.
+};
+
+enum class Phase : std::uint8_t {
+  before,   ///< Optional for a module without children, unless `needs_every_before`.
+  after,    ///< The call returned.
+  aborted,  ///< The call threw.
+};
+
+/// What the recorder wants of a call at present.
+struct Interest {
+  bool call = false;  ///< If not, `on_call` may be skipped.
+  bool inputs = false;
+  bool outputs = false;
+};
+
+class Recorder {
+ public:
+  explicit Recorder(RecorderSetup setup);
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+  /// Closes, without throwing.
+  ~Recorder();
+
+  /// Gives one layer for each spec, valid as long as the recorder. A module that was registered
+  /// before gets the same layer again, and must be hooked only once.
+  std::vector<Layer*> register_model(const ModelSpec& model);
+  /// Gives its number.
+  std::size_t register_optimizer(std::shared_ptr<OptimizerSource> source);
+
+  /// Takes no lock, and costs a few nanoseconds.
+  Interest interest(const Layer& layer, Phase phase) const;
+  /// Whether the collections, as they now are, need `before` of every module.
+  bool needs_every_before();
+  /// Every module call enters here. `inputs` come with `before`; they come with `after` only for a
+  /// module that is given no `before`. The recorder follows the tensors' gradients itself.
+  void on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> inputs,
+               std::span<const KeyedTensor> outputs);
+  /// `before` and `after` an optimizer's step.
+  void on_optimizer(std::size_t optimizer, Phase phase);
+
+  void set_mode(Mode mode);
+  void step();
+  void save_tensor(const std::string& name, const at::Tensor& value,
+                   std::span<const std::string> collections);
+  void save_scalar(const std::string& name, const at::Tensor& value);
+  /// Creates it if it is new.
+  Collection get_collection(const std::string& name);
+  /// Changes its settings. `enable` also turns a built-in collection on.
+  void set_collection(const Collection& collection, bool enable);
+
+  bool flush();
+  /// May be called twice.
+  void close();
+
+  /// The face asks after each call, and passes on what there is.
+  bool has_news() const;
+  std::vector<std::string> take_warnings();
+  /// The watch's alarm, once. The face acts on `Options::on_nonfinite` and `nonfinite_callback`.
+  std::optional<Finding> take_alarm();
+
+ private:
+  std::shared_ptr<Gate> gate_;
+};
+
+}  // namespace tensortap::detail

@@ -1,0 +1,54 @@
+#pragma once
+
+// What a face, Python or C++, tells the recorder about models and optimizers.
+// The recorder calls these under its lock, so they must not call it back.
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensortap/plan/catalog.h"
+
+namespace tensortap::detail {
+
+class ModelSource {
+ public:
+  /// `spec` indexes ModelSpec::layers, and `kind` is parameter or buffer.
+  using StateVisitor = std::function<void(std::size_t spec, TensorKind kind, std::string_view key,
+                                          const at::Tensor& tensor)>;
+
+  virtual ~ModelSource() = default;
+  virtual bool is_training() = 0;
+  /// Visits each module's own parameters and buffers as they are now; none once the model is gone.
+  virtual void visit_state(const StateVisitor& visit) = 0;
+  /// Asked as a call of the root begins while an earlier one seems to go on: is that one really
+  /// still running? A face that reports every aborted call need not override it.
+  virtual bool is_reentered() { return true; }
+};
+
+struct ModelSpec {
+  std::string name;  ///< Names the root and prefixes the paths. May be empty.
+  /// Every path to every module, each parent before its children, so the root first.
+  std::vector<LayerSpec> layers;
+  std::shared_ptr<ModelSource> source;
+};
+
+class OptimizerSource {
+ public:
+  /// `key` is empty for the parameter itself, which comes before its state.
+  using Visitor = std::function<void(std::string_view key, const at::Tensor& tensor)>;
+
+  virtual ~OptimizerSource() = default;
+  virtual void visit(const Visitor& visit) = 0;
+  /// The scaler's present factor; undefined without a scaler.
+  virtual at::Tensor loss_scale() { return {}; }
+  /// Whether its scaler has finished an iteration, with or without an update, since the last call.
+  virtual bool take_scaler_update() { return false; }
+};
+
+}  // namespace tensortap::detail

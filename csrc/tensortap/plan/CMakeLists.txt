@@ -1,0 +1,2 @@
+tensortap_library(plan catalog.cpp catalog_layers.cpp checks.cpp naming.cpp schedule.cpp selection.cpp)
+target_link_libraries(tensortap_plan PUBLIC tensortap_stats)

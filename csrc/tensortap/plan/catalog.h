@@ -1,0 +1,133 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "tensortap/plan/naming.h"
+#include "tensortap/plan/selection.h"
+#include "tensortap/warnings.h"
+
+namespace tensortap::detail {
+
+/// One module of a model that is being registered.
+struct LayerSpec {
+  std::string path;  ///< Empty for the root.
+  std::string class_name;
+  /// The same for each path to one module, and never used again for another module.
+  std::uint64_t identity = 0;
+  bool is_loss = false;
+  /// False for a module that is never called, such as a ModuleList.
+  bool expects_calls = true;
+};
+
+struct Layer;
+struct Slot;
+using KeyedSlots = std::vector<std::pair<std::string, Slot*>>;
+
+/// One name, which takes at most one value a step. Hot paths hold slots, and build no string.
+struct Slot {
+  TensorInfo base;  ///< `info` without its collections and aliases.
+  Traits traits;
+  Layer* layer = nullptr;
+  /// What a gradient, an update, an optimizer's state or a repeat belongs to.
+  Slot* source = nullptr;
+  bool is_repeat = false;
+  std::vector<std::pair<Layer*, std::string>> tied;  ///< Other places of a parameter or buffer.
+
+  std::shared_ptr<const TensorInfo> info;
+  Route* route = nullptr;
+  std::uint64_t version = 0;
+
+  Slot* gradient = nullptr;
+  KeyedSlots derived;
+  std::vector<Slot*> repeats;
+  std::int64_t last_step = -1;  ///< The last global step that it had a value in.
+  std::size_t uses = 0;         ///< In that step.
+  std::int64_t last_stretch = 0;
+  bool leads_step = false;  ///< A saved name that was first saved with no step open.
+};
+
+struct Layer {
+  std::string name;
+  std::string class_name;
+  std::vector<ModulePath> paths;  ///< The first names it, and the others are aliases.
+  std::size_t model = 0;
+  bool expects_calls = true;
+  bool is_activation = false;
+  // Read without a lock, to skip calls that matter to no one.
+  std::atomic<bool> is_root = false;
+  std::atomic<bool> is_loss = false;
+
+  struct CallSlots {
+    KeyedSlots inputs;
+    KeyedSlots outputs;
+  };
+  std::vector<CallSlots> calls;
+  KeyedSlots state;
+
+  std::int64_t last_step = -1;  ///< The last global step that it was seen in.
+  std::int64_t call_count = 0;  ///< In that step.
+};
+
+/// All layers and all names of a recording.
+class Catalog {
+ public:
+  Catalog(std::shared_ptr<const Naming> naming, Selection& selection, Warnings& warnings)
+      : naming_(std::move(naming)), selection_(selection), warnings_(warnings) {}
+
+  /// Gives a layer for each spec, the first of which is the root's. `state` lists the parameters
+  /// and buffers as (index of the spec, key). Throws on a clash of names, having changed nothing.
+  std::vector<Layer*> add_model(std::size_t model, const std::string& name,
+                                std::span<const LayerSpec> specs,
+                                std::span<const std::pair<std::size_t, std::string>> state);
+  std::deque<Layer>& layers() { return layers_; }
+
+  /// `kind` is input or output, and `key` such as "0" or "logits".
+  Slot& of_call(Layer& layer, std::int64_t call, TensorKind kind, std::string_view key);
+  /// `first` is the slot of the same tensor at an earlier place, if there is one.
+  Slot& of_state(Layer& layer, TensorKind kind, std::string_view key, Slot* first);
+  Slot& gradient_of(Slot& source);
+  /// `kind` is optimizer_state or update.
+  Slot& derived_from(Slot& parameter, TensorKind kind, std::string_view key);
+  /// `step_is_open` matters only for a new name.
+  Slot& saved(TensorKind kind, const std::string& name, std::span<const std::string> collections,
+              bool step_is_open);
+  /// The slot itself on its first use in a step, and then its repeats.
+  Slot& use(Slot& slot, std::int64_t global_step);
+
+  /// Brings `slot.info` and `slot.route` up to date.
+  Slot& current(Slot& slot) {
+    if (slot.version != selection_.version() + alias_version_) classify(slot);
+    return slot;
+  }
+  const Demand& demand(Slot& slot) { return selection_.demand(*current(slot).route); }
+
+ private:
+  void check_for_clashes(const ModulePath& root, std::span<const LayerSpec> specs,
+                         std::span<const std::pair<std::size_t, std::string>> state) const;
+  Slot& add(TensorInfo info, Layer* layer, Slot* source);
+  std::vector<std::string> aliases_of(Slot& slot);
+  void classify(Slot& slot);
+
+  std::shared_ptr<const Naming> naming_;
+  Selection& selection_;
+  Warnings& warnings_;
+  std::deque<Layer> layers_;
+  std::deque<Slot> slots_;
+  std::unordered_map<std::uint64_t, Layer*> by_identity_;
+  std::unordered_map<std::string, Layer*> by_name_;
+  std::unordered_map<std::string, Slot*> saved_;
+  std::unordered_set<std::string> names_;
+  std::uint64_t alias_version_ = 0;
+};
+
+}  // namespace tensortap::detail

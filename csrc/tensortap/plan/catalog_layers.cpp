@@ -1,0 +1,68 @@
+// The registering of models. catalog.cpp has the names of their tensors.
+
+#include <algorithm>
+
+#include "tensortap/plan/catalog.h"
+#include "tensortap/plan/checks.h"
+#include "tensortap/text.h"
+
+namespace tensortap::detail {
+namespace {
+
+ModulePath below(ModulePath root, const LayerSpec& spec) {
+  root.path = spec.path;
+  return root;
+}
+
+[[noreturn]] void refuse(const std::string& name) {
+  fail(Error::Kind::argument, "the name ", quote(name),
+       " is taken already. Give this module a name of its own, as the second argument of "
+       "register_module.");
+}
+
+}  // namespace
+
+void Catalog::check_for_clashes(const ModulePath& root, std::span<const LayerSpec> specs,
+                                std::span<const std::pair<std::size_t, std::string>> state) const {
+  std::unordered_set<std::string> fresh;
+  for (const auto& spec : specs) {
+    const std::string name = naming_->layer(below(root, spec));
+    check_name(name, "a module");
+    if (by_identity_.contains(spec.identity)) continue;
+    if (by_name_.contains(name) || !fresh.insert(name).second) refuse(name);
+  }
+  for (const auto& [spec, key] : state) {
+    const std::string name = naming_->of_state(below(root, specs[spec]), key);
+    if (!by_identity_.contains(specs[spec].identity) && names_.contains(name)) refuse(name);
+  }
+}
+
+std::vector<Layer*> Catalog::add_model(std::size_t model, const std::string& name,
+                                       std::span<const LayerSpec> specs,
+                                       std::span<const std::pair<std::size_t, std::string>> state) {
+  const ModulePath root{name, specs.front().class_name};
+  check_for_clashes(root, specs, state);
+
+  std::vector<Layer*> added;
+  for (const auto& spec : specs) {
+    const ModulePath path = below(root, spec);
+    const std::string layer_name = naming_->layer(path);
+    Layer*& layer = by_identity_[spec.identity];
+    if (layer == nullptr) {
+      layer = &layers_.emplace_back();
+      layer->name = layer_name;
+      layer->class_name = spec.class_name;
+      layer->model = model;
+      layer->expects_calls = spec.expects_calls;
+      layer->is_activation = is_activation(spec.class_name);
+    }
+    if (by_name_.try_emplace(layer_name, layer).second) layer->paths.push_back(path);
+    layer->is_loss = layer->is_loss || spec.is_loss;
+    added.push_back(layer);
+  }
+  added.front()->is_root = true;
+  ++alias_version_;
+  return added;
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,84 @@
+#include "tensortap/store/answers.h"
+
+#include <algorithm>
+
+#include "tensortap/stats/reduce.h"
+#include "tensortap/text.h"
+
+namespace tensortap::detail {
+namespace {
+
+std::size_t position(const std::vector<Reduction>& reductions, const Reduction& wanted) {
+  return std::ranges::find(reductions, wanted) - reductions.begin();
+}
+
+}  // namespace
+
+const Request& plain_request() {
+  static const Request request(ten_statistics());
+  return request;
+}
+
+std::optional<Result> stored_answer(const Measurement& measurement, const Request& request) {
+  if (!measurement.request) return std::nullopt;
+  const Request& stored = *measurement.request;
+  for (const auto& reduction : request.reductions()) {
+    if (position(stored.reductions(), reduction) == stored.reductions().size()) return std::nullopt;
+  }
+  Result result = measurement.result;
+  result.extras.clear();
+  for (const auto& extra : request.extras()) {
+    result.extras.push_back(measurement.result.extras[position(stored.extras(), extra)]);
+  }
+  return result;
+}
+
+Result computed_answer(const Measurement& measurement, const Request& request) {
+  return reduce(View{measurement.raw->data.get(), measurement.dtype, measurement.shape}, request);
+}
+
+Result merged_answer(std::span<const Result> parts, const Request& request) {
+  if (parts.size() == 1) return parts.front();
+  Result all;
+  for (std::size_t i = 0; i < request.extras().size(); ++i) {
+    const Reduction& extra = request.extras()[i];
+    if (extra.op != Reduction::Op::prod) {
+      fail(Error::Kind::argument, quote(extra.name),
+           " cannot be merged across workers. Ask for it of one worker at a time.");
+    }
+    double product = 1;
+    bool any = false;
+    for (const auto& part : parts) {
+      if (part.summary.finite > 0) product *= part.extras[i];
+      any |= part.summary.finite > 0;
+    }
+    all.extras.push_back(any ? product : parts.front().extras[i]);
+  }
+  std::vector<Histogram> histograms;
+  std::vector<Histogram> abs_histograms;
+  for (const auto& part : parts) {
+    all.summary = merge(all.summary, part.summary);
+    if (part.abs_summary)
+      all.abs_summary = merge(all.abs_summary.value_or(Summary{}), *part.abs_summary);
+    histograms.push_back(part.histogram);
+    abs_histograms.push_back(part.abs_histogram);
+  }
+  if (request.needs_histogram()) all.histogram = merge(histograms);
+  if (request.needs_abs_histogram()) all.abs_histogram = merge(abs_histograms);
+  return all;
+}
+
+std::vector<std::pair<std::string, Number>> numbers_of(const Result& result,
+                                                       const Request& request) {
+  std::vector<std::pair<std::string, Number>> numbers;
+  for (const auto& reduction : request.reductions()) {
+    if (reduction.is_extra()) {
+      numbers.emplace_back(reduction.name, result.extras[position(request.extras(), reduction)]);
+    } else if (reduction.op != Reduction::Op::histogram) {
+      numbers.emplace_back(reduction.name, statistic(result, reduction));
+    }
+  }
+  return numbers;
+}
+
+}  // namespace tensortap::detail

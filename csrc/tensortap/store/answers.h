@@ -1,0 +1,31 @@
+#pragma once
+
+// Reductions from stored measurements.
+
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "tensortap/store/measurement.h"
+
+namespace tensortap::detail {
+
+/// The ten statistics.
+const Request& plain_request();
+
+/// The answer to `request` from what is stored, if all of it is.
+std::optional<Result> stored_answer(const Measurement& measurement, const Request& request);
+
+/// The answer from the raw value, by the kernel that recording uses.
+Result computed_answer(const Measurement& measurement, const Request& request);
+
+/// The answer for all parts together. Throws for a reduction that cannot be merged.
+Result merged_answer(std::span<const Result> parts, const Request& request);
+
+/// Every reduction of the request but the histograms.
+std::vector<std::pair<std::string, Number>> numbers_of(const Result& result,
+                                                       const Request& request);
+
+}  // namespace tensortap::detail

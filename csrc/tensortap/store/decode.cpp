@@ -1,0 +1,169 @@
+#include <algorithm>
+#include <functional>
+
+#include "tensortap/store/codec.h"
+#include "tensortap/text.h"
+
+namespace tensortap::detail {
+namespace {
+
+// Far above any real count, and low enough that sums of counts cannot overflow.
+constexpr std::uint64_t max_count = std::uint64_t{1} << 60;
+
+std::int64_t count(std::uint64_t stored) {
+  return static_cast<std::int64_t>(std::min(stored, max_count));
+}
+
+std::optional<std::int64_t> call_of(std::int64_t stored) {
+  return stored < 0 ? std::nullopt : std::optional(stored);
+}
+
+template <typename Field>
+std::vector<std::string> strings(const Field& field) {
+  return {field.begin(), field.end()};
+}
+
+template <typename Field>
+std::vector<std::int64_t> counts(const Field& field) {
+  std::vector<std::int64_t> out(field.size());
+  std::transform(field.begin(), field.end(), out.begin(), count);
+  return out;
+}
+
+Summary decode(const proto::Summary& in) {
+  return {count(in.finite()), count(in.nans()), count(in.infs()), count(in.zeros()), in.min(),
+          in.max(),           in.sum(),         in.l1(),          in.l2(),           in.spread()};
+}
+
+bool decode(const proto::Histogram& in, Histogram& out) {
+  if (in.counts().empty()) return true;
+  out = {{in.edges().begin(), in.edges().end()}, counts(in.counts())};
+  return out.edges.size() == out.counts.size() + 1 &&
+         std::ranges::adjacent_find(out.edges, std::not_fn(std::less{})) == out.edges.end();
+}
+
+bool decode(const proto::Value& in, const ReductionList& list, Result& out) {
+  if (static_cast<std::size_t>(in.extras_size()) != list.extras.size()) return false;
+  out.summary = decode(in.summary());
+  if (list.request->needs_abs_summary()) out.abs_summary = decode(in.abs_summary());
+  for (const auto& extra : list.request->extras()) {
+    const auto at = std::ranges::find(list.extras, extra.name);
+    if (at == list.extras.end()) return false;
+    out.extras.push_back(in.extras(static_cast<int>(at - list.extras.begin())));
+  }
+  return decode(in.histogram(), out.histogram) && decode(in.abs_histogram(), out.abs_histogram);
+}
+
+bool fits(const Measurement& measurement, std::uint64_t payload_bytes) {
+  std::uint64_t bytes = size_of(measurement.dtype);
+  if (bytes == 0) return false;
+  for (const auto size : measurement.shape) {
+    if (__builtin_mul_overflow(bytes, static_cast<std::uint64_t>(size), &bytes)) return false;
+  }
+  return bytes == payload_bytes;
+}
+
+// A later release may know more reductions; the others must still read.
+bool is_known_reduction(const std::string& name) {
+  try {
+    Reduction::parse(name);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+bool parse(const Frame& frame, proto::Record& out) {
+  return frame.state == Frame::State::whole &&
+         out.ParseFromArray(frame.message.data(), static_cast<int>(frame.message.size()));
+}
+
+std::optional<Step> decode_step(int mode, std::uint64_t number, std::uint64_t global) {
+  if (!proto::Mode_IsValid(mode) || number > max_count || global > max_count) return std::nullopt;
+  return Step{static_cast<Mode>(mode), count(number), count(global)};
+}
+
+std::optional<Step> decode(const proto::Step& step) {
+  return decode_step(step.mode(), step.number(), step.global());
+}
+
+Header decode(const proto::Header& header, const std::filesystem::path& file) {
+  if (header.format_version() > format_version) {
+    fail(Error::Kind::storage, quote(file.string()), " has format version ",
+         header.format_version(), ", from ", quote(header.producer()),
+         ", and this release reads up to version ", format_version, ". Upgrade tensortap.");
+  }
+  return {header.segment_id(), header.rank(),    header.world_size(),
+          header.writers(),    header.attempt(), count(header.first_global_step()),
+          header.start_time()};
+}
+
+std::optional<FindingRecord> decode(const proto::Finding& in) {
+  const auto step = decode(in.step());
+  if (!step) return std::nullopt;
+  return FindingRecord{{.rule = in.rule(),
+                        .step = step->number,
+                        .mode = step->mode,
+                        .phase = in.phase(),
+                        .layer = in.layer(),
+                        .call = call_of(in.call()),
+                        .tensor = in.tensor(),
+                        .message = in.message()},
+                       step->global,
+                       in.wall_time()};
+}
+
+SegmentEnd decode(const proto::SegmentEnd& end) {
+  return proto::SegmentEnd::Reason_IsValid(end.reason()) ? static_cast<SegmentEnd>(end.reason())
+                                                         : SegmentEnd::stopped;
+}
+
+void decode(const proto::Definitions& definitions, SegmentIndex& into) {
+  for (const auto& in : definitions.tensors()) {
+    if (in.name().size() > max_name_bytes || into.tensors.contains(in.id())) continue;
+    const bool known_kind = proto::Tensor::Kind_IsValid(in.kind());
+    TensorInfo tensor{in.name(),
+                      known_kind ? static_cast<TensorKind>(in.kind()) : TensorKind::saved_tensor,
+                      in.layer(),
+                      in.layer_class(),
+                      call_of(in.call()),
+                      in.key(),
+                      strings(in.collections()),
+                      strings(in.aliases())};
+    if (in.has_placement()) {
+      const auto& placement = in.placement();
+      tensor.placement = {count(placement.part()), count(placement.parts()),
+                          counts(placement.whole_shape())};
+    }
+    into.define(in.id(), std::make_shared<const TensorInfo>(std::move(tensor)));
+  }
+  for (const auto& in : definitions.reduction_lists()) {
+    auto names = strings(in.names());
+    std::erase_if(names, std::not_fn(is_known_reduction));
+    into.reduction_lists.try_emplace(
+        in.id(), ReductionList{std::make_shared<const Request>(names), strings(in.extras())});
+  }
+}
+
+std::optional<Measurement> decode(const proto::Value& value, std::uint64_t payload_bytes,
+                                  const SegmentIndex& index) {
+  Measurement out;
+  const bool known_dtype = value.dtype() <= static_cast<std::uint32_t>(last_dtype);
+  out.dtype = known_dtype ? static_cast<DType>(value.dtype()) : DType::unknown;
+  out.shape = counts(value.shape());
+  if (value.raw()) {
+    if (!fits(out, payload_bytes)) return std::nullopt;
+    out.raw = Bytes{nullptr, payload_bytes};
+  }
+  if (value.reduction_list() != 0) {
+    const auto list = index.reduction_lists.find(value.reduction_list());
+    if (list == index.reduction_lists.end()) return std::nullopt;
+    if (!decode(value, list->second, out.result)) return std::nullopt;
+    out.request = list->second.request;
+  }
+  return out;
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,81 @@
+#pragma once
+
+// A frame holds one protobuf message and, optionally, raw bytes. See docs/format.md.
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "tensortap/store/file.h"
+
+namespace tensortap::detail {
+
+constexpr std::size_t frame_header_bytes = 20;
+constexpr std::size_t max_message_bytes = std::size_t{256} << 20;
+
+constexpr std::uint64_t frame_bytes(std::uint64_t message, std::uint64_t payload = 0) {
+  return frame_header_bytes + message + (payload > 0 ? payload + sizeof(std::uint32_t) : 0);
+}
+
+class FrameWriter {
+ public:
+  /// `on_progress` is called after each write to the file.
+  explicit FrameWriter(std::unique_ptr<OutputFile> file, std::function<void()> on_progress = {});
+
+  void append(std::string_view message, std::string_view payload = {});
+  /// Where the next frame will start.
+  std::uint64_t offset() const { return written_ + buffer_.size(); }
+  void flush();
+  void sync();
+
+ private:
+  void write(std::string_view bytes);
+
+  std::unique_ptr<OutputFile> file_;
+  std::function<void()> on_progress_;
+  std::string buffer_;
+  std::uint64_t written_ = 0;
+};
+
+struct Frame {
+  enum class State : std::uint8_t {
+    whole,
+    cut_off,          ///< The file ends inside it: the writer died, or is still writing.
+    damaged_header,   ///< Its length is not known.
+    damaged_message,  ///< The next frame starts at `end`.
+  };
+  State state = State::cut_off;
+  std::string_view message;  ///< Valid until the reader's next call.
+  std::uint64_t payload_offset = 0;
+  std::uint64_t payload_bytes = 0;
+  std::uint64_t end = 0;
+};
+
+/// Reads the file as long as it was when it was opened.
+class FrameReader {
+ public:
+  explicit FrameReader(const std::filesystem::path& path);
+
+  std::uint64_t size() const { return size_; }
+  /// Checks the header and the message, but does not read the payload.
+  Frame read(std::uint64_t offset);
+  /// Fills `into`, of the payload's size. False if the payload is damaged.
+  bool read_payload(const Frame& frame, std::span<char> into);
+  /// The first sound header after `offset`.
+  std::optional<std::uint64_t> find_next(std::uint64_t offset);
+
+ private:
+  std::string_view bytes_at(std::uint64_t offset, std::size_t count);
+
+  InputFile file_;
+  std::uint64_t size_;
+  std::string window_;
+  std::uint64_t window_offset_ = 0;
+};
+
+}  // namespace tensortap::detail

@@ -1,0 +1,31 @@
+#pragma once
+
+// The names of a run's files.
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <set>
+#include <string>
+
+namespace tensortap::detail {
+
+std::string worker_name(std::int64_t rank);
+
+/// The files of one worker.
+struct WorkerFiles {
+  std::filesystem::path folder;
+  std::int64_t rank = 0;
+
+  std::filesystem::path segment(std::int64_t number) const;
+  std::filesystem::path index(std::int64_t number) const;
+  std::filesystem::path lock() const;
+};
+
+enum class FileKind : std::uint8_t { segment, index };
+
+/// For each rank, the numbers of its files of that kind. All other files are ignored.
+std::map<std::int64_t, std::set<std::int64_t>> list_files(const std::filesystem::path& folder,
+                                                          FileKind kind);
+
+}  // namespace tensortap::detail

@@ -1,0 +1,77 @@
+#include "tensortap/store/lock.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <mutex>
+#include <set>
+
+#include "tensortap/text.h"
+
+// These are open-file-description locks: unlike flock, a reader can test one without taking it,
+// and unlike process locks, they also exclude a second writer in the same process.
+
+namespace tensortap::detail {
+namespace {
+
+struct HeldLocks {
+  std::mutex mutex;
+  std::set<int> descriptors;
+};
+
+// A DataLoader worker that outlived a killed job would otherwise keep the run locked.
+HeldLocks& held_locks() {
+  static HeldLocks* const held = [] {
+    pthread_atfork([] { held_locks().mutex.lock(); }, [] { held_locks().mutex.unlock(); },
+                   [] {
+                     for (const int descriptor : held_locks().descriptors) ::close(descriptor);
+                     held_locks().descriptors.clear();
+                     held_locks().mutex.unlock();
+                   });
+    return new HeldLocks;  // Never destroyed: a hook may close during exit.
+  }();
+  return *held;
+}
+
+struct flock whole_file(short type) {
+  struct flock range{};
+  range.l_type = type;
+  range.l_whence = SEEK_SET;
+  return range;
+}
+
+}  // namespace
+
+WorkerLock::WorkerLock(const std::filesystem::path& path)
+    : file_(path, O_RDWR | O_CREAT, "create") {
+  auto& held = held_locks();
+  const std::scoped_lock guard(held.mutex);
+  auto range = whole_file(F_WRLCK);
+  if (::fcntl(file_.get(), F_OFD_SETLK, &range) < 0 && (errno == EAGAIN || errno == EACCES)) {
+    fail(Error::Kind::exists, "another hook is writing ", path.stem().string(), " in ",
+         quote(path.parent_path().string()), ". Close that hook, or choose another out_dir.");
+  }
+  held.descriptors.insert(file_.get());
+}
+
+WorkerLock::~WorkerLock() {
+  auto& held = held_locks();
+  const std::scoped_lock guard(held.mutex);
+  // A child that is only starting may still share the descriptor.
+  auto range = whole_file(F_UNLCK);
+  ::fcntl(file_.get(), F_OFD_SETLK, &range);
+  held.descriptors.erase(file_.get());
+}
+
+bool WorkerLock::may_be_held(const std::filesystem::path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) return errno != ENOENT;
+  auto range = whole_file(F_RDLCK);
+  const bool free = ::fcntl(descriptor, F_OFD_GETLK, &range) == 0 && range.l_type == F_UNLCK;
+  ::close(descriptor);
+  return !free;
+}
+
+}  // namespace tensortap::detail

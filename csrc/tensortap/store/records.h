@@ -1,0 +1,69 @@
+#pragma once
+
+// What the writer takes and the reader gives. proto/run.proto is their stored form.
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "tensortap/finding.h"
+#include "tensortap/step.h"
+#include "tensortap/store/measurement.h"
+#include "tensortap/tensor_info.h"
+
+namespace tensortap::detail {
+
+constexpr std::uint32_t format_version = 1;
+
+/// Seconds since 1970.
+double wall_time();
+
+struct Header {
+  std::uint64_t segment_id = 0;
+  std::int64_t rank = 0;
+  std::int64_t world_size = 1;
+  std::int64_t writers = 1;
+  std::int64_t attempt = 0;
+  std::int64_t first_global_step = 0;
+  double start_time = 0;
+};
+
+struct Value {
+  std::shared_ptr<const TensorInfo> tensor;
+  std::uint64_t order = 0;  ///< Sorts a step's values into execution order.
+  Measurement measurement;
+};
+
+struct StepEnd {
+  Step step;
+  double wall_time = 0;
+  double loss_scale = 0;  ///< 0 without a scaler.
+};
+
+struct FindingRecord {
+  Finding finding;
+  std::int64_t global_step = 0;
+  double wall_time = 0;
+};
+
+/// The numbers are those of proto/run.proto.
+enum class SegmentEnd : std::uint8_t { sealed, closed, stopped };
+
+/// A step, or a part of one. All parts of a step come before the next step's first.
+struct Batch {
+  Step step;
+  std::vector<Value> values;
+  std::vector<FindingRecord> findings;
+  bool ends_step = false;
+  double wall_time = 0;
+  std::optional<Measurement> loss_scale;  ///< Measured, since it may live on a device.
+};
+
+/// The memory that a measurement holds, roughly.
+std::size_t bytes_held(const Measurement& measurement);
+
+/// Waits for whatever is still on its way from a device.
+void settle(Measurement& measurement);
+
+}  // namespace tensortap::detail

@@ -1,0 +1,88 @@
+#include "tensortap/store/step_table.h"
+
+#include <algorithm>
+
+namespace tensortap::detail {
+namespace {
+
+std::int64_t global_of(const StepTable::Entry& entry) { return entry.step.global; }
+
+}  // namespace
+
+void StepTable::add(const Entry& entry) {
+  if (entries_.empty() || entry.step.global > entries_.back().step.global) {
+    extend_stretches(entry.step);
+    entries_.push_back(entry);
+  } else {
+    entries_.insert(std::ranges::upper_bound(entries_, entry.step.global, {}, global_of), entry);
+  }
+  for (const Mode mode : {entry.step.mode, Mode::GLOBAL}) {
+    auto& count = counts_[index_of(mode)];
+    count = std::max(count, entry.step.number_in(mode) + 1);
+    has_saved_[index_of(mode)] |= entry.has_values;
+  }
+}
+
+void StepTable::extend_stretches(const Step& step) {
+  auto& all = stretches_[index_of(Mode::GLOBAL)];
+  if (!all.empty()) {
+    const Step first = all.back().first;
+    const std::int64_t distance = step.global - first.global;
+    const bool same = step.mode == first.mode && step.number - first.number == distance;
+    all.back().length = stretches_[index_of(first.mode)].back().length = distance + (same ? 1 : 0);
+    counts_[index_of(first.mode)] = first.number + all.back().length;
+    if (same) return;
+  }
+  all.push_back({step});
+  stretches_[index_of(step.mode)].push_back({step});
+}
+
+std::vector<std::int64_t> StepTable::saved(Mode mode) const {
+  std::vector<std::int64_t> numbers;
+  for (const auto& entry : entries_) {
+    if (!entry.has_values || !entry.step.is_in(mode)) continue;
+    const auto number = entry.step.number_in(mode);
+    if (numbers.empty() || numbers.back() != number) numbers.push_back(number);
+  }
+  return numbers;
+}
+
+std::optional<Step> StepTable::find(Mode mode, std::int64_t number) const {
+  const auto& stretches = stretches_[index_of(mode)];
+  const auto start_of = [&](const Stretch& stretch) { return stretch.first.number_in(mode); };
+  const auto after = std::ranges::upper_bound(stretches, number, {}, start_of);
+  if (after == stretches.begin()) return std::nullopt;
+  const Stretch& stretch = *std::prev(after);
+  const std::int64_t distance = number - start_of(stretch);
+  if (distance >= stretch.length) return std::nullopt;
+  return Step{stretch.first.mode, stretch.first.number + distance, stretch.first.global + distance};
+}
+
+std::span<const StepTable::Entry> StepTable::blocks_of(const Step& step) const {
+  return std::ranges::equal_range(entries_, step.global, {}, global_of);
+}
+
+StepCounts StepTable::counts_before_train_step(std::int64_t number) const {
+  constexpr auto train = index_of(Mode::TRAIN);
+  constexpr auto global = index_of(Mode::GLOBAL);
+  StepCounts counts{};
+  for (const auto& [first, length] : stretches_[global]) {
+    const std::int64_t kept = first.mode == Mode::TRAIN
+                                  ? std::clamp<std::int64_t>(number - first.number, 0, length)
+                                  : length;
+    if (kept == 0) {
+      // A run that began later than `number` is hidden whole.
+      counts[global] = std::min(first.global, counts[global] + number - counts[train]);
+      counts[train] = number;
+      return counts;
+    }
+    counts[index_of(first.mode)] = first.number + kept;
+    counts[global] = first.global + kept;
+    if (kept < length) break;
+  }
+  counts[global] += number - counts[train];
+  counts[train] = number;
+  return counts;
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,277 @@
+#include "tensortap/store/tensor_reader.h"
+
+#include <algorithm>
+#include <array>
+#include <ranges>
+#include <set>
+
+#include "tensortap/store/answers.h"
+#include "tensortap/text.h"
+
+namespace tensortap::detail {
+namespace {
+
+constexpr auto not_found = Error::Kind::not_found;
+
+bool is_all(const Scope& scope) { return scope.worker == "all"; }
+
+void refuse_all(const Scope& scope) {
+  if (is_all(scope)) {
+    fail(Error::Kind::argument, "raw values are not merged across workers. Name one worker.");
+  }
+}
+
+std::string what_is_stored(const Measurement& measurement) {
+  std::string names;
+  if (measurement.request) {
+    for (const auto& reduction : measurement.request->reductions()) {
+      names += (names.empty() ? "" : ", ") + reduction.name;
+    }
+  }
+  return names.empty() ? "only its shape" : names;
+}
+
+std::string nearest_steps(const std::vector<std::int64_t>& steps, std::int64_t step) {
+  if (steps.empty()) return " It has no step in that mode.";
+  const auto after = std::ranges::lower_bound(steps, step);
+  if (after == steps.end()) return concat(" Its last step is ", steps.back(), ".");
+  if (after == steps.begin()) return concat(" Its first step is ", steps.front(), ".");
+  return concat(" Its nearest steps are ", *std::prev(after), " and ", *after, ".");
+}
+
+}  // namespace
+
+TensorReader::TensorReader(std::shared_ptr<RunReader> run, const std::string& name)
+    : run_(std::move(run)), info_(run_->tensor(name)) {}
+
+std::vector<Mode> TensorReader::modes() const {
+  std::vector<Mode> modes;
+  const auto holders = workers_of({});
+  for (const Mode mode : step_modes) {
+    const auto has_mode = [&](const WorkerLog* worker) {
+      return worker->tensor(info_.name)->in_mode[index_of(mode)];
+    };
+    if (std::ranges::any_of(holders, has_mode)) modes.push_back(mode);
+  }
+  return modes;
+}
+
+Mode TensorReader::mode_of(const Scope& scope) const {
+  if (scope.mode) return *scope.mode;
+  const auto saved = modes();
+  return saved.empty() ? Mode::TRAIN : saved.front();
+}
+
+// Those of the scope that have the tensor; all such if the scope names none.
+std::vector<WorkerLog*> TensorReader::workers_of(const Scope& scope) const {
+  const bool any = !scope.worker || is_all(scope);
+  bool known = any;
+  std::vector<WorkerLog*> chosen;
+  for (auto& worker : run_->workers_ | std::views::values) {
+    if (!any && worker.name() != *scope.worker) continue;
+    known = true;
+    if (worker.tensor(info_.name) != nullptr) chosen.push_back(&worker);
+  }
+  if (known) return chosen;
+  const auto names = run_->workers();
+  if (std::ranges::find(names, *scope.worker) != names.end()) return workers_of(scope);
+  fail(not_found, "the run has no worker ", quote(*scope.worker), ". It has ", quote_some(names),
+       ".");
+}
+
+std::vector<std::int64_t> TensorReader::steps(const Scope& scope) const {
+  run_->refresh();
+  const Mode mode = mode_of(scope);
+  std::vector<std::int64_t> numbers;
+  for (auto* worker : workers_of(scope)) {
+    run_->use(*worker).for_each_place(*worker->tensor(info_.name), mode, [&](const auto& place) {
+      numbers.push_back(place.end.step.number_in(mode));
+    });
+    if (!std::ranges::is_sorted(numbers)) std::ranges::sort(numbers);
+    numbers.erase(std::ranges::unique(numbers).begin(), numbers.end());
+  }
+  return numbers;
+}
+
+std::vector<TensorReader::Found> TensorReader::look_up(std::int64_t step,
+                                                       const Scope& scope) const {
+  const Mode mode = mode_of(scope);
+  std::vector<Found> found;
+  for (auto* worker : workers_of(scope)) {
+    const auto at = worker->steps().find(mode, step);
+    if (!at) continue;
+    if (const auto place = run_->use(*worker).find(*worker->tensor(info_.name), *at)) {
+      found.push_back({worker, *place});
+      if (!is_all(scope)) break;
+    }
+  }
+  return found;
+}
+
+// One value, or with "all" one for each distinct part of the tensor.
+std::vector<TensorReader::Found> TensorReader::find(std::int64_t step, const Scope& scope) const {
+  auto found = is_all(scope) ? std::vector<Found>{} : look_up(step, scope);
+  if (found.empty()) {
+    run_->refresh();
+    found = look_up(step, scope);
+  }
+  if (found.empty()) {
+    fail(not_found, quote(info_.name), " was not saved at ", name_of(mode_of(scope)), " step ",
+         step, scope.worker && !is_all(scope) ? " by " + *scope.worker : "", ".",
+         nearest_steps(steps(scope), step));
+  }
+  std::set<std::int64_t> parts;
+  std::erase_if(found, [&](const Found& one) {
+    const auto& placement = one.worker->tensor(info_.name)->info.placement;
+    return placement && !parts.insert(placement->part).second;
+  });
+  return found;
+}
+
+std::vector<std::string> TensorReader::workers(std::int64_t step, std::optional<Mode> mode) const {
+  run_->refresh();
+  std::vector<std::string> names;
+  for (const auto& found : look_up(step, {mode, "all"})) names.push_back(found.worker->name());
+  return names;
+}
+
+std::string TensorReader::describe_damage(const Found& found) const {
+  const Step& step = found.place.end.step;
+  return concat("the record of ", quote(info_.name), " at ", name_of(step.mode), " step ",
+                step.number, ", in ", found.worker->file_of(found.place), ", is damaged.");
+}
+
+Measurement TensorReader::read(const Found& found, bool with_raw) const {
+  auto measurement = run_->use(*found.worker).read(found.place, with_raw);
+  if (!measurement) fail(Error::Kind::storage, describe_damage(found), " Other steps can be read.");
+  return std::move(*measurement);
+}
+
+Measurement TensorReader::describe(std::int64_t step, const Scope& scope) const {
+  const Found first = find(step, scope).front();
+  Measurement measurement = read(first, false);
+  const auto& placement = first.worker->tensor(info_.name)->info.placement;
+  if (is_all(scope) && placement && placement->parts > 1)
+    measurement.shape = placement->whole_shape;
+  return measurement;
+}
+
+Measurement TensorReader::value(std::int64_t step, const Scope& scope) const {
+  refuse_all(scope);
+  Measurement measurement = read(find(step, scope).front(), true);
+  if (!measurement.raw) {
+    fail(not_found, "the raw value of ", quote(info_.name), " was not saved at step ", step,
+         "; the run has ", what_is_stored(measurement),
+         ". Use reduction_value(), or record with save_raw_tensor.");
+  }
+  return measurement;
+}
+
+void TensorReader::for_each(WorkerLog& worker, Mode mode, bool with_raw,
+                            const std::function<void(const StepEnd&, Measurement&&)>& visit) const {
+  std::vector<WorkerLog::Place> places;
+  run_->use(worker).for_each_place(*worker.tensor(info_.name), mode,
+                                   [&](const auto& place) { places.push_back(place); });
+  const auto global = [](const WorkerLog::Place& place) { return place.end.step.global; };
+  if (!std::ranges::is_sorted(places, {}, global)) std::ranges::stable_sort(places, {}, global);
+  places.erase(std::ranges::unique(places, {}, global).begin(), places.end());
+
+  for (const auto& place : places) {
+    auto measurement = worker.read(place, with_raw);
+    // A value that is only raw has its reductions computed.
+    if (measurement && !with_raw && measurement->raw && !measurement->request) {
+      measurement = worker.read(place, true);
+    }
+    if (measurement) {
+      visit(place.end, std::move(*measurement));
+    } else {
+      const auto message = describe_damage({&worker, place}) + " It is left out.";
+      run_->warnings().once(message, message);
+    }
+  }
+}
+
+void TensorReader::for_each_value(
+    const Scope& scope, const std::function<void(std::int64_t, Measurement&&)>& visit) const {
+  refuse_all(scope);
+  run_->refresh();
+  const Mode mode = mode_of(scope);
+  const auto holders = workers_of(scope);
+  if (holders.empty()) return;
+  bool any = false;
+  std::optional<std::int64_t> reduced_step;
+  for_each(*holders.front(), mode, true, [&](const StepEnd& end, Measurement&& measurement) {
+    if (measurement.raw) {
+      any = true;
+      visit(end.step.number_in(mode), std::move(measurement));
+    } else {
+      reduced_step = end.step.number_in(mode);
+    }
+  });
+  if (!any && reduced_step) value(*reduced_step, scope);  // Throws, and says what to record.
+}
+
+Result TensorReader::reduce(std::int64_t step, const Scope& scope, const Request& request) const {
+  std::vector<Result> parts;
+  for (const auto& found : find(step, scope)) {
+    const Measurement measurement = read(found, false);
+    if (auto stored = stored_answer(measurement, request)) {
+      parts.push_back(std::move(*stored));
+    } else if (measurement.raw) {
+      parts.push_back(computed_answer(read(found, true), request));
+    } else {
+      fail(not_found, quote(request.reductions().front().name), " of ", quote(info_.name),
+           " was not saved at step ", step, "; the run has ", what_is_stored(measurement),
+           ". Add it to the ReductionConfig, or record with save_raw_tensor.");
+    }
+  }
+  return merged_answer(parts, request);
+}
+
+Number TensorReader::reduction_value(std::int64_t step, const std::string& name,
+                                     const Scope& scope) const {
+  const Request request(std::array{name});
+  if (request.reductions().front().op == Reduction::Op::histogram) {
+    fail(Error::Kind::argument, quote(name), " is no single number. Use histogram().");
+  }
+  return numbers_of(reduce(step, scope, request), request).front().second;
+}
+
+NamedNumbers TensorReader::reduction_values(std::int64_t step, const Scope& scope) const {
+  const auto found = find(step, scope);
+  const Measurement first = read(found.front(), false);
+  if (!first.request && !first.raw) return {};
+  if (first.request && found.size() == 1) return numbers_of(first.result, *first.request);
+
+  std::vector<std::string> names;
+  for (const auto& reduction : (first.request ? *first.request : plain_request()).reductions()) {
+    if (!reduction.is_extra() || reduction.op == Reduction::Op::prod)
+      names.push_back(reduction.name);
+  }
+  const Request mergeable(names);
+  return names.empty() ? NamedNumbers{} : numbers_of(reduce(step, scope, mergeable), mergeable);
+}
+
+Histogram TensorReader::histogram(std::int64_t step, const Scope& scope, bool absolute) const {
+  const Request request(std::array<std::string, 1>{absolute ? "abs_histogram" : "histogram"});
+  Result result = reduce(step, scope, request);
+  return std::move(absolute ? result.abs_histogram : result.histogram);
+}
+
+void TensorReader::for_each_row(const Scope& scope,
+                                const std::function<void(const Row&)>& visit) const {
+  run_->refresh();
+  for (auto* worker : workers_of(scope)) {
+    for_each(*worker, mode_of(scope), false, [&](const StepEnd& end, Measurement&& measurement) {
+      Row row{worker->name(), end, measurement};
+      if (measurement.request) {
+        row.numbers = numbers_of(measurement.result, *measurement.request);
+      } else if (measurement.raw) {
+        row.numbers = numbers_of(computed_answer(measurement, plain_request()), plain_request());
+      }
+      visit(row);
+    });
+  }
+}
+
+}  // namespace tensortap::detail

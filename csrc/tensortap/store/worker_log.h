@@ -1,0 +1,97 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "tensortap/store/name_order.h"
+#include "tensortap/store/segment.h"
+#include "tensortap/store/step_table.h"
+
+namespace tensortap::detail {
+
+enum class RunState : std::uint8_t { finished, dead, live };
+
+/// Reads all segments of one worker as one sequence of steps, less those that a resume hides.
+class WorkerLog {
+ public:
+  struct Tensor {
+    TensorInfo info;  ///< With the collections and aliases of all definitions.
+    std::array<bool, 4> in_mode{};
+    std::set<std::pair<std::uint32_t, std::uint32_t>> ids;  ///< (segment, id)
+  };
+
+  /// Where one value lies.
+  struct Place {
+    StepEnd end;
+    std::uint32_t segment = 0;
+    std::uint32_t id = 0;
+    std::uint64_t offset = 0;
+  };
+
+  WorkerLog(WorkerFiles files, std::shared_ptr<Warnings> warnings);
+
+  /// Takes in what is new, given the numbers of the worker's segments.
+  void refresh(const std::set<std::int64_t>& numbers);
+
+  const std::string& name() const { return name_; }
+  /// Of the latest attempt.
+  const Header& header() const { return header_; }
+  RunState state() const { return state_; }
+  const StepTable& steps() const { return view_.steps; }
+  const std::list<std::string>& names() const { return view_.order.names(); }
+  /// By its name or an alias. Null if this worker does not have it.
+  const Tensor* tensor(const std::string& name) const;
+  std::vector<std::string> names_at(const Step& step);
+  std::vector<FindingRecord> findings() const;
+
+  /// Visits the tensor's values in the order of the files. A step may come twice, or late.
+  void for_each_place(const Tensor& tensor, Mode mode,
+                      const std::function<void(const Place&)>& visit);
+  std::optional<Place> find(const Tensor& tensor, const Step& step);
+  /// Nothing if the record is damaged.
+  std::optional<Measurement> read(const Place& place, bool with_raw);
+  std::string file_of(const Place& place) const {
+    return parts_[place.segment].segment->file_name();
+  }
+  /// Closes the file that reading left open.
+  void release();
+
+ private:
+  struct Part {
+    std::int64_t number;
+    std::unique_ptr<Segment> segment;
+    std::int64_t hidden_from;  // A global step.
+    std::size_t blocks_taken = 0;
+    std::size_t orders_taken = 0;
+  };
+  struct View {
+    StepTable steps;
+    NameOrder order;
+    std::unordered_map<std::string, Tensor> tensors;
+    std::unordered_map<std::string, std::string> aliases;
+  };
+
+  bool refresh_parts(const std::set<std::int64_t>& numbers);
+  void hide_from(std::int64_t global_step);
+  void take_news(std::uint32_t segment);
+  void take_tensor(std::uint32_t segment, std::uint32_t id, Mode mode);
+  Segment& open(std::uint32_t segment);
+
+  WorkerFiles files_;
+  std::string name_;
+  std::shared_ptr<Warnings> warnings_;
+  std::vector<Part> parts_;
+  View view_;
+  Header header_;
+  RunState state_ = RunState::live;
+  std::optional<std::uint32_t> open_segment_;
+};
+
+}  // namespace tensortap::detail

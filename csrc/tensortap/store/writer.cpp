@@ -1,0 +1,225 @@
+#include "tensortap/store/writer.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <csignal>
+#include <deque>
+#include <mutex>
+#include <utility>
+
+#include "tensortap/text.h"
+
+namespace tensortap::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Waking the thread for each small step would cost more than writing it.
+constexpr auto longest_nap = std::chrono::milliseconds(250);
+constexpr std::size_t bytes_worth_waking = std::size_t{1} << 20;
+constexpr auto poll_interval = std::chrono::milliseconds(50);
+
+std::size_t bytes_held(const Batch& batch) {
+  std::size_t bytes = sizeof(Batch);
+  for (const auto& value : batch.values) bytes += bytes_held(value.measurement);
+  return bytes;
+}
+
+// Signals belong to the job. This also turns SIGXFSZ into an error of the write.
+void block_signals() {
+  sigset_t signals;
+  sigfillset(&signals);
+  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&signals, fault);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
+}  // namespace
+
+struct Writer::Shared {
+  Shared(WriterOptions given, std::shared_ptr<Warnings> sink)
+      : options(std::move(given)), warnings(std::move(sink)) {
+    log.emplace(options.log, [this] { ++progress; });
+  }
+
+  void run();
+  void serve();
+  bool write(Batch batch);
+  void stop(const std::string& cause, bool is_fault);
+
+  const WriterOptions options;
+  const std::shared_ptr<Warnings> warnings;
+  std::optional<LogWriter> log;  // The thread's alone, once it runs.
+  std::atomic<std::uint64_t> progress = 0;
+  std::atomic<bool> stopped = false;
+
+  std::mutex mutex;
+  std::condition_variable work;
+  std::condition_variable changed;
+  std::deque<std::pair<Batch, std::size_t>> queue;
+  std::size_t bytes = 0;  // Queued, or being written.
+  std::uint64_t pushed = 0;
+  std::uint64_t flushed = 0;
+  bool urgent = false;
+  std::optional<SegmentEnd> closing;
+  bool exited = false;
+  std::optional<std::string> fault;
+};
+
+void Writer::Shared::run() {
+  block_signals();
+  try {
+    serve();
+  } catch (const std::exception& error) {
+    const std::scoped_lock lock(mutex);
+    stop(error.what(), true);
+  }
+  log.reset();
+  std::unique_lock lock(mutex);
+  const auto unwritten = std::exchange(queue, {});
+  exited = true;
+  changed.notify_all();
+  lock.unlock();
+}
+
+void Writer::Shared::serve() {
+  std::unique_lock lock(mutex);
+  while (!stopped) {
+    work.wait_for(lock, longest_nap, [&] { return urgent || closing; });
+    urgent = false;
+    const std::uint64_t goal = pushed;
+    const auto ending = closing;
+    bool fits = true;
+    for (auto left = queue.size(); left > 0 && fits && !stopped; --left) {
+      auto [batch, size] = std::move(queue.front());
+      queue.pop_front();
+      lock.unlock();
+      fits = write(std::move(batch));
+      lock.lock();
+      bytes -= size;
+      changed.notify_all();
+    }
+    if (stopped) return;
+    lock.unlock();
+    if (!fits || ending) {
+      log->finish(fits ? *ending : SegmentEnd::stopped);
+    } else {
+      log->flush();
+    }
+    lock.lock();
+    if (!fits) {
+      stop(concat("the run has reached max_bytes (", *options.log.max_bytes,
+                  "). Raise max_bytes, or save less often."),
+           false);
+      return;
+    }
+    flushed = goal;
+    changed.notify_all();
+    if (ending) return;
+  }
+}
+
+bool Writer::Shared::write(Batch batch) {
+  for (auto& value : batch.values) settle(value.measurement);
+  if (batch.loss_scale) settle(*batch.loss_scale);
+  ++progress;
+  return log->write(batch);
+}
+
+// The caller holds the mutex.
+void Writer::Shared::stop(const std::string& cause, bool is_fault) {
+  if (stopped) return;
+  const std::string message = "recording has stopped: " + cause;
+  warnings->once("stopped", message + " Training goes on, and earlier steps can be read.");
+  if (is_fault) fault = message;
+  stopped = true;
+}
+
+Writer::Writer(WriterOptions options, std::shared_ptr<Warnings> warnings)
+    : shared_(std::make_shared<Shared>(std::move(options), std::move(warnings))),
+      first_steps_(shared_->log->first_steps()) {}
+
+Writer::~Writer() {
+  try {
+    close(SegmentEnd::stopped);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): it was given as a warning.
+  }
+}
+
+void Writer::start() {
+  shared_->log->start();
+  thread_ = std::thread([shared = shared_] { shared->run(); });
+  started_ = true;
+}
+
+bool Writer::stopped() const { return shared_->stopped; }
+
+void Writer::push(Batch batch) {
+  Shared& shared = *shared_;
+  const std::size_t size = bytes_held(batch);
+  const std::size_t bound = shared.options.max_queue_bytes;
+  std::unique_lock lock(shared.mutex);
+  // After an interrupt the batch is queued past the bound: nothing is dropped.
+  wait(lock, [&] { return shared.stopped || shared.bytes == 0 || shared.bytes + size <= bound; });
+  if (shared.stopped) return;
+  shared.queue.emplace_back(std::move(batch), size);
+  shared.bytes += size;
+  ++shared.pushed;
+  if (shared.bytes >= std::min(bytes_worth_waking, bound / 2) && !shared.urgent) {
+    shared.urgent = true;
+    shared.work.notify_one();
+  }
+}
+
+bool Writer::flush() {
+  Shared& shared = *shared_;
+  std::unique_lock lock(shared.mutex);
+  const auto done = [&] { return shared.stopped || shared.flushed == shared.pushed; };
+  return wait(lock, done) && !shared.stopped;
+}
+
+void Writer::close(SegmentEnd reason) {
+  Shared& shared = *shared_;
+  if (!started_) shared.log.reset();
+  if (!thread_.joinable()) return;
+  std::unique_lock lock(shared.mutex);
+  shared.closing = reason;
+  const bool exited = wait(lock, [&] { return shared.exited; });
+  const auto fault = shared.fault;
+  lock.unlock();
+  exited ? thread_.join() : thread_.detach();
+  if (fault) fail(Error::Kind::storage, *fault);
+}
+
+// False if the wait was interrupted, or the writer made no progress.
+bool Writer::wait(std::unique_lock<std::mutex>& lock, const std::function<bool()>& done) {
+  Shared& shared = *shared_;
+  if (done()) return true;
+  shared.urgent = true;
+  shared.work.notify_one();
+  std::uint64_t progress = shared.progress;
+  // Polls are counted, not clock time, so that a suspended job is not taken for a dead disk.
+  Clock::duration idle{};
+  while (!shared.changed.wait_for(lock, poll_interval, done)) {
+    const std::uint64_t now = shared.progress;
+    idle = std::exchange(progress, now) == now ? idle + poll_interval : Clock::duration{};
+    if (idle >= shared.options.patience || shared.stopped) {
+      shared.stop(concat("nothing could be written to ", quote(shared.options.log.folder.string()),
+                         " for ", std::chrono::duration<double>(idle).count(),
+                         " s. Check that disk, or choose a local out_dir."),
+                  true);
+      return false;
+    }
+    if (shared.options.interrupted) {
+      lock.unlock();
+      const bool interrupted = shared.options.interrupted();
+      lock.lock();
+      if (interrupted) return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace tensortap::detail
