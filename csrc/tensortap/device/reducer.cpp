@@ -1,47 +1,114 @@
 #include "tensortap/device/reducer.h"
 
+#include <c10/util/Exception.h>
+
+#include <utility>
+
 #include "tensortap/device/buffer_pool.h"
 #include "tensortap/device/host.h"
+#include "tensortap/device/on_device.h"
 #include "tensortap/text.h"
 
 namespace tensortap::detail {
+namespace {
+
+void require_elements(const at::Tensor& tensor) {
+  if (has_elements(tensor)) return;
+  fail(Error::Kind::argument,
+       "The elements of a meta, fake, freed or wrapped tensor, or of this dtype, cannot be read. "
+       "Record only its shape, or pass a plain tensor.");
+}
+
+}  // namespace
 
 struct Reducer::State {
+  /// Measures a tensor on the host, or adds it to `tasks` for its device.
+  void start(const at::Tensor& tensor, bool raw, Measurement& out,
+             std::vector<OnDevice::Task>& tasks) {
+    const Request* request = out.request.get();
+    if (!request && !raw) return;
+    if (!stages_cpu && is_plain_cpu(tensor)) {
+      if (request) out.result = reduce(view_of(tensor), *request, on_torch_threads);
+      if (raw) out.raw = snapshot(tensor, pool);
+      return;
+    }
+
+    require_elements(tensor);
+    const Unobserved unobserved;
+    if (tensor.is_cpu() && !stages_cpu) {
+      measure_unusual(tensor, raw, out);
+    } else if (!on_device.available(tensor.device())) {
+      out.request = nullptr;
+    } else if (at::Tensor plain = plain_form(tensor); plain.numel() > 0) {
+      tasks.push_back({std::move(plain), &out});
+    } else {
+      if (request) out.result = reduce({nullptr, out.dtype, out.shape}, *request);
+      if (raw) out.raw = Bytes{pool.take(0), 0};
+    }
+  }
+
+  void measure_unusual(const at::Tensor& tensor, bool raw, Measurement& out) {
+    const bool sparse = is_sparse(tensor);
+    const at::Tensor plain = raw || !sparse ? plain_form(tensor) : at::Tensor();
+    if (out.request) {
+      out.result = sparse ? reduce_sparse(tensor, *out.request)
+                          : reduce(view_of(plain), *out.request, on_torch_threads);
+    }
+    if (raw) out.raw = snapshot(plain, pool);
+  }
+
+  void queue(std::span<const OnDevice::Task> tasks, const std::shared_ptr<const Request>& request,
+             bool raw) {
+    if (tasks.empty()) return;
+    const Unobserved unobserved;
+    on_device.measure(tasks, request, raw);
+  }
+
+  bool stages_cpu;
+  OnDevice on_device;
   BufferPool pool{std::size_t{256} << 20};
 };
 
 bool all_finite(const at::Tensor& tensor) {
   if (is_plain_cpu(tensor)) return all_finite(view_of(tensor), on_torch_threads);
+  require_elements(tensor);
   const Unobserved unobserved;
-  return all_finite(view_of(plain_form(tensor).cpu()), on_torch_threads);
+  if (!is_sparse(tensor)) return all_finite(view_of(plain_form(tensor).cpu()), on_torch_threads);
+  const Summary summary = reduce_sparse(tensor.cpu(), {}).summary;
+  return summary.nans + summary.infs == 0;
 }
 
-Reducer::Reducer() : state_(std::make_unique<State>()) {}
+Reducer::Reducer() : Reducer([](const std::string& message) { TORCH_WARN(message); }) {}
+
+Reducer::Reducer(Warn warn) : Reducer(std::move(warn), torch_device_api()) {}
+
+Reducer::Reducer(Warn warn, std::shared_ptr<DeviceApi> api, std::size_t most_staged_bytes)
+    : state_(new State{api->stages_cpu(), {std::move(api), std::move(warn), most_staged_bytes}}) {}
 
 Reducer::~Reducer() = default;
 
 Measurement Reducer::measure(const at::Tensor& tensor,
                              const std::shared_ptr<const Request>& request, bool raw) {
+  std::vector<OnDevice::Task> tasks;
   Measurement out{dtype_of(tensor), shape_of(tensor), request};
-  if (!request && !raw) return out;
-  if (is_plain_cpu(tensor)) {
-    if (request) out.result = reduce(view_of(tensor), *request, on_torch_threads);
-    if (raw) out.raw = snapshot(tensor, state_->pool);
-    return out;
-  }
-  if (!has_elements(tensor)) {
-    fail(Error::Kind::argument, "This tensor's elements cannot be read. Record only its shape.");
-  }
-  const Unobserved unobserved;
-  if (request) {
-    out.result = is_sparse(tensor)
-                     ? reduce_sparse(tensor.cpu(), *request)
-                     : reduce(view_of(plain_form(tensor).cpu()), *request, on_torch_threads);
-  }
-  if (raw) out.raw = snapshot(plain_form(tensor).cpu(), state_->pool);
+  state_->start(tensor, raw, out, tasks);
+  state_->queue(tasks, request, raw);
   return out;
 }
 
-void Reducer::commit() {}
+std::vector<Measurement> Reducer::measure(std::span<const at::Tensor> tensors,
+                                          const std::shared_ptr<const Request>& request, bool raw) {
+  std::vector<OnDevice::Task> tasks;
+  std::vector<Measurement> out;
+  out.reserve(tensors.size());  // The tasks point into it.
+  for (const at::Tensor& tensor : tensors) {
+    out.push_back({dtype_of(tensor), shape_of(tensor), request});
+    state_->start(tensor, raw, out.back(), tasks);
+  }
+  state_->queue(tasks, request, raw);
+  return out;
+}
+
+void Reducer::commit() { state_->on_device.commit(); }
 
 }  // namespace tensortap::detail

@@ -2,7 +2,12 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstddef>
+#include <functional>
 #include <memory>
+#include <span>
+#include <string>
+#include <vector>
 
 #include "tensortap/device/tensors.h"
 #include "tensortap/stats/request.h"
@@ -10,21 +15,36 @@
 
 namespace tensortap::detail {
 
-/// Whether no element of a CPU tensor is NaN or Inf. `has_elements` must hold.
+class DeviceApi;
+
+/// Whether no element is NaN or Inf. `has_elements` must hold. It is meant for CPU tensors: for
+/// any other it waits for a copy.
 bool all_finite(const at::Tensor& tensor);
 
 /// Reduces and copies tensors on the device where they live. Not thread-safe.
 class Reducer {
  public:
+  /// Called inside `measure`, at most once for each cause.
+  using Warn = std::function<void(const std::string&)>;
+
+  /// Warns through torch.
   Reducer();
+  explicit Reducer(Warn warn);
+  /// A stream's staged bytes go to the host early when they would pass `most_staged_bytes`.
+  Reducer(Warn warn, std::shared_ptr<DeviceApi> api, std::size_t most_staged_bytes = 64 << 20);
   ~Reducer();
 
   /// Takes the tensor as it is now: a later in-place op does not alter the measurement, and the
   /// tensor is not kept alive. With no request and no `raw`, reads no element and takes any
   /// tensor; otherwise `has_elements` must hold. On the CPU the measurement is whole on return; on
-  /// another device it is `pending` until `commit`.
+  /// another device it is `pending` until `commit`. While a CUDA graph is being captured it has
+  /// only the shape: no `request` and no `raw`.
   Measurement measure(const at::Tensor& tensor, const std::shared_ptr<const Request>& request,
                       bool raw);
+
+  /// The same of each tensor. On a GPU they share their launches.
+  std::vector<Measurement> measure(std::span<const at::Tensor> tensors,
+                                   const std::shared_ptr<const Request>& request, bool raw);
 
   /// Starts the copy to the host of all that is pending. Does not wait for it.
   void commit();

@@ -1,7 +1,7 @@
 tensortap_library(stats
-  dtype.cpp grid.cpp histogram.cpp reduce.cpp request.cpp result.cpp summary.cpp
+  dtype.cpp grid.cpp histogram.cpp pass.cpp reduce.cpp request.cpp result.cpp summary.cpp
   cpu/binning.cpp cpu/dead_units.cpp cpu/elements.cpp cpu/kernels.cpp cpu/layout.cpp
-  cpu/portable.cpp cpu/quantile.cpp cpu/select.cpp cpu/summarize.cpp)
+  cpu/portable.cpp cpu/quantile.cpp cpu/select.cpp cpu/summarize.cpp cuda/output.cpp)
 target_link_libraries(tensortap_stats PUBLIC tensortap_base)
 # A fused multiply-add would move an interpolated quantile off NumPy's by a bit.
 target_compile_options(tensortap_stats PRIVATE -fno-math-errno -fno-trapping-math -ffp-contract=off)
@@ -14,3 +14,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
   set_source_files_properties(cpu/kernels.cpp PROPERTIES COMPILE_DEFINITIONS TENSORTAP_X86)
 endif()
+
+include("${tensortap_SOURCE_DIR}/cmake/Cuda.cmake")
+tensortap_cuda_library(cuda/gpu.cu)

@@ -158,7 +158,7 @@ double value_of(const detail::Result& result, const detail::Request& request,
 }
 
 std::string differences(const detail::Result& result, const detail::Request& request,
-                        const std::vector<double>& values) {
+                        const std::vector<double>& values, double dead_units) {
   const Reference plain(values, false);
   const Reference absolute(values, true);
   std::ostringstream out;
@@ -172,7 +172,9 @@ std::string differences(const detail::Result& result, const detail::Request& req
       continue;
     }
     const double actual = value_of(result, request, reduction.name);
-    if (const Expected expected = reference.expected(reduction); !matches(actual, expected)) {
+    const Expected expected = reduction.op == Op::dead_units ? Expected{dead_units, 1e-15}
+                                                             : reference.expected(reduction);
+    if (!matches(actual, expected)) {
       out << reduction.name << ": " << actual << ", not " << expected.value << '\n';
     }
   }

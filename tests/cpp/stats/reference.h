@@ -20,9 +20,10 @@ double value_of(const detail::Result& result, const detail::Request& request,
                 const std::string& name);
 
 /// Holds every reduction of `request` against long double sums and a sort of `values`, to the
-/// accuracy that the manual states. Returns the differences, one a line.
+/// accuracy that the manual states. `dead_units` is the value expected of it. Returns the
+/// differences, one a line.
 std::string differences(const detail::Result& result, const detail::Request& request,
-                        const std::vector<double>& values);
+                        const std::vector<double>& values, double dead_units = 0);
 
 /// Seeded values of one of several awkward kinds. `single` keeps them within float's range.
 constexpr int kinds_of_values = 16;

@@ -53,10 +53,6 @@ struct Avx2 {
     return static_cast<std::size_t>(__builtin_popcount(mask));
   }
 
-  static std::uint32_t bit_plane(Longs digits, int bit) {
-    return static_cast<std::uint32_t>(_mm256_movemask_epi8(raw(digits << (7 - bit))));
-  }
-
   static Longs count_bits(Longs v) {
     constexpr std::uint64_t nibbles = 0x0f0f0f0f0f0f0f0f;
     const __m256i table =
@@ -71,6 +67,7 @@ struct Avx2 {
     // A scale below 1 can make a product underflow, which only the general loop allows for.
     const std::size_t groups = scale < 1 ? 0 : count / bytes;
     const auto bin = [&](std::size_t i) {
+      if (i % 2 == 0) read_ahead(data, i * bytes);
       const Floats whole = _mm256_floor_ps(load<Floats>(data, i) * scale);
       return _mm256_cvttps_epi32(min(whole - first, Floats{} + (grid_bins - 1)));
     };

@@ -47,10 +47,6 @@ struct Avx512 {
     return static_cast<std::size_t>(__builtin_popcount(mask));
   }
 
-  static std::uint64_t bit_plane(Longs digits, int bit) {
-    return _mm512_test_epi8_mask(raw(digits), _mm512_set1_epi8(static_cast<char>(1 << bit)));
-  }
-
   static Longs count_bits(Longs v) {
     return __builtin_bit_cast(Longs, _mm512_popcnt_epi64(raw(v)));
   }
@@ -60,6 +56,7 @@ struct Avx512 {
     const Floats scales = Floats{} + scale;
     const Floats offset = Floats{} - first;
     const auto bin = [&](std::size_t i) {
+      read_ahead(data, i * bytes);
       // Rounding down never carries a value over an edge.
       const Floats y = _mm512_fmadd_round_ps(load<Floats>(data, i), scales, offset,
                                              _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);

@@ -34,11 +34,21 @@ std::size_t keep(const void* data, std::size_t count, Word mask, Word low, Word 
   std::size_t kept = 0;
   std::size_t i = 0;
   if constexpr (Isa::has_masks && sizeof(Word) == 4) {
-#pragma GCC unroll 4
-    for (; i + lanes <= count; i += lanes) {
-      const auto words = load<Vector<Word, Isa::bytes>>(data, i / lanes);
-      kept += Isa::compress(words, (words & mask) - low, high - low,
-                            static_cast<char*>(out) + kept * sizeof(Word));
+    // Loads come in groups, because a load may wait for the address of each store before it.
+    constexpr std::size_t group = 8;
+    for (; i + group * lanes <= count; i += group * lanes) {
+      const char* at = static_cast<const char*>(data) + i * sizeof(Word);
+      Vector<Word, Isa::bytes> words[group];
+#pragma GCC unroll 8
+      for (std::size_t j = 0; j < group; ++j) {
+        if (j * Isa::bytes % 64 == 0) read_ahead(at, j * Isa::bytes);
+        words[j] = load<Vector<Word, Isa::bytes>>(at, j);
+      }
+#pragma GCC unroll 8
+      for (const auto& each : words) {
+        kept += Isa::compress(each, (each & mask) - low, high - low,
+                              static_cast<char*>(out) + kept * sizeof(Word));
+      }
     }
   }
   for (; i < count; ++i) {
@@ -63,18 +73,38 @@ void tally_by_tables(const std::uint8_t* digits, std::size_t count, std::int64_t
   }
 }
 
-/// Transposes the digits into six planes, one for each bit. The digits that equal a value are then
-/// an `and` of planes, and a population count tallies a whole vector of them.
+/// Turns eight vectors of bytes into eight planes: plane i holds bit i of every byte.
+template <typename V>
+[[gnu::always_inline]] inline void transpose_bits(V (&rows)[8]) {
+#pragma GCC unroll 3
+  for (int step = 4; step > 0; step /= 2) {
+    const std::uint64_t low = ~std::uint64_t{0} / ((1U << step) + 1);  // 0x0f.., 0x33.., 0x55..
+#pragma GCC unroll 8
+    for (int i = 0; i < 8; ++i) {
+      if ((i & step) != 0) continue;
+      const V a = rows[i];
+      const V b = rows[i + step];
+      rows[i] = (a & low) | (b << step & ~low);
+      rows[i + step] = (a >> step & low) | (b & ~low);
+    }
+  }
+}
+
+/// The digits that equal a value are an `and` of bit planes, so a population count tallies a whole
+/// vector of them.
 template <typename Isa>
 void tally_by_planes(const std::uint8_t* digits, std::size_t vectors, std::size_t values,
                      std::int64_t* counts) {
   using V = Vector<std::uint64_t, Isa::bytes>;
   // The padding keeps the planes in different cache sets.
   V planes[6][tally_size / (8 * Isa::bytes) + 1];
-  for (std::size_t i = 0; i < 8 * vectors; ++i) {
-    const auto bytes = load<V>(digits, i);
+  for (std::size_t i = 0; i < vectors; ++i) {
+    V rows[8];
+#pragma GCC unroll 8
+    for (std::size_t j = 0; j < 8; ++j) rows[j] = load<V>(digits, 8 * i + j);
+    transpose_bits(rows);
 #pragma GCC unroll 6
-    for (int bit = 0; bit < 6; ++bit) store(planes[bit], i, Isa::bit_plane(bytes, bit));
+    for (int bit = 0; bit < 6; ++bit) planes[bit][i] = rows[bit];
   }
   for (std::size_t base = 0; base < values; base += 8) {
     const auto unless = [&](int bit) { return (base >> bit & 1) != 0 ? V{} : ~V{}; };

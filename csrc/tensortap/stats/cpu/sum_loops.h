@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #include "tensortap/stats/cpu/kernels.h"
 #include "tensortap/stats/moments.h"
@@ -36,14 +37,26 @@ template <typename T>
   std::memcpy(static_cast<char*>(data) + index * sizeof(T), &value, sizeof(T));
 }
 
+/// Asks early for the cache line that a loop now at `offset` will need. The processor's own
+/// prefetcher falls behind whenever a pass pauses between blocks.
+[[gnu::always_inline]] inline void read_ahead(const void* data, std::size_t offset) {
+  __builtin_prefetch(static_cast<const char*>(data) + offset + 4096);
+}
+
+template <typename T, std::size_t first, typename V, std::size_t... lane>
+[[gnu::always_inline]] inline auto some_lanes(V v, std::index_sequence<lane...> /*lanes*/) {
+  return Vector<T, sizeof(T) * sizeof...(lane)>{v[first + lane]...};
+}
+
 /// Combines the lanes of `v`, halving the vector each time.
 template <typename T, typename V, typename Combine>
 [[gnu::always_inline]] inline T fold(V v, Combine combine) {
   if constexpr (sizeof(V) == 2 * sizeof(T)) {
     return combine(T{v[0]}, T{v[1]});
   } else {
-    using Half = Vector<T, sizeof(V) / 2>;
-    return fold<T>(combine(load<Half>(&v, 0), load<Half>(&v, 1)), combine);
+    constexpr std::size_t half = sizeof(V) / sizeof(T) / 2;
+    constexpr std::make_index_sequence<half> lanes;
+    return fold<T>(combine(some_lanes<T, 0>(v, lanes), some_lanes<T, half>(v, lanes)), combine);
   }
 }
 
@@ -104,6 +117,7 @@ Sums<T, int> sums(const void* data, std::size_t count, T shift) {
     for (const char* end = at + now * pair_bytes; at != end; at += pair_bytes) {
       V a;
       V b;
+      for (std::size_t line = 0; line < pair_bytes; line += 64) read_ahead(at, line);
       Read::pair(at, a, b);
       accumulate<Isa>(even, a, shifts);
       accumulate<Isa>(odd, b, shifts);
