@@ -15,7 +15,8 @@ class Error : public std::runtime_error {
     exists,     ///< The folder already holds this worker's run.
     storage,    ///< The disk failed, or a record is damaged.
     timeout,
-    internal,  ///< Recording stopped because of a fault of ours.
+    internal,   ///< Recording stopped because of a fault of ours.
+    nonfinite,  ///< The watch's alarm, thrown as a NonFiniteError.
   };
 
   Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
