@@ -8,7 +8,7 @@ namespace tensortap::detail {
 namespace {
 
 void require_callable(bool callable) {
-  if (!callable) fail(Error::Kind::argument, "The hook is an empty function. Pass a callable.");
+  if (!callable) fail(Error::Kind::argument, "the hook is an empty function. Pass a callable.");
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ auto& module_of(M& module) {
   if constexpr (requires { module.operator->(); } || std::is_pointer_v<M>) {
     if (!module) {
       throw Error(Error::Kind::argument,
-                  "The module holder or pointer is empty. Construct the module first.");
+                  "the module holder or pointer is empty. Construct the module first.");
     }
     return *module;
   } else {

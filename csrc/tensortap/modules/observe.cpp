@@ -62,9 +62,7 @@ std::shared_ptr<const Span> span_of(const Module& module) {
 
 }  // namespace
 
-bool intercepts() { return interception() == Interception::on; }
-
-HookHandle observe(const Module& module, Observer observer, bool infer) {
+void check_interception() {
   if (interception() == Interception::overruled) {
     fail(Error::Kind::argument,
          "tensortap cannot intercept built-in modules, because the dynamic linker finds LibTorch's "
@@ -73,6 +71,10 @@ HookHandle observe(const Module& module, Observer observer, bool infer) {
          "its symbols with --exclude-libs or a version script. To do without interception, link "
          "tensortap::no_interception instead.");
   }
+}
+
+HookHandle observe(const Module& module, Observer observer, bool infer) {
+  check_interception();
   const auto span = infer ? span_of(module) : nullptr;
   std::vector<HookHandle> handles = {install_on(module, std::move(observer))};
   if (span) {

@@ -5,11 +5,11 @@
 
 namespace tensortap::detail {
 
-/// Hooks a module. Throws if interception was asked for and did not take. Pass `infer` as false
-/// for a Sequential whose first child is also called from elsewhere. See Note [Loose calls].
-HookHandle observe(const torch::nn::Module& module, Observer observer, bool infer = true);
+/// Throws, with the remedy, unless interception took or the program was linked to do without.
+void check_interception();
 
-/// Whether this program was linked with interception.
-bool intercepts();
+/// Hooks a module, after that check. Pass `infer` as false for a Sequential whose first child is
+/// also called from elsewhere. See Note [Loose calls].
+HookHandle observe(const torch::nn::Module& module, Observer observer, bool infer = true);
 
 }  // namespace tensortap::detail

@@ -88,7 +88,7 @@ void rebuild_executors(const std::vector<jit::GraphFunction*>& methods) {
 void instrument(const jit::Module& root) {
   if (!root.hasattr("training")) {
     fail(Error::Kind::argument,
-         "This TorchScript module is frozen, so it has no submodules or parameters left to record. "
+         "this TorchScript module is frozen, so it has no submodules or parameters left to record. "
          "Register the module as it was before torch.jit.freeze or optimize_for_inference.");
   }
   // Modules of one class share their graphs.

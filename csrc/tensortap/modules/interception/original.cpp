@@ -26,7 +26,7 @@ void* find_original(const std::string& symbol) {
   static void* const libtorch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
   void* original = libtorch != nullptr ? dlsym(libtorch, symbol.c_str()) : nullptr;
   if (original == nullptr) {
-    fail(Error::Kind::internal, "This LibTorch does not export ", symbol,
+    fail(Error::Kind::internal, "this LibTorch does not export ", symbol,
          ". Build tensortap against the LibTorch that the program runs with.");
   }
   return original;

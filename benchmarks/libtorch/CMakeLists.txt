@@ -1,0 +1,2 @@
+add_executable(benchmark_libtorch EXCLUDE_FROM_ALL overhead.cpp)
+target_link_libraries(benchmark_libtorch PRIVATE tensortap::tensortap)

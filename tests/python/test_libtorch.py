@@ -1,0 +1,108 @@
+"""A C++ program with no Python records a model, and Python reads the run.
+
+The program is tests/cpp/api/record_model.cpp, which defines the same model as this file.
+"""
+
+import os
+import subprocess
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tensortap as tt
+
+BUILD = Path(os.environ.get("TENSORTAP_BUILD_DIR", Path(__file__).parents[2] / "build" / "dev"))
+PROGRAM = BUILD / "tests" / "cpp" / "api" / "record_model"
+TOKENS = torch.arange(15).reshape(5, 3) % 10
+
+
+class Join(nn.Module):
+    def forward(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(parts, 1)
+
+
+class Net(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(10, 4)
+        self.lstm = nn.LSTM(4, 6)
+        self.features = nn.Sequential(nn.Conv1d(3, 3, 1), nn.BatchNorm1d(3), nn.Tanh())
+        self.shared = nn.Linear(6, 6)
+        self.relu = nn.ReLU(inplace=True)
+        self.join = Join()
+        self.norm = nn.LayerNorm(6)
+        self.head = nn.Linear(6, 2)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.lstm(self.embed(tokens))[0]
+        y = self.shared(self.relu(self.shared(self.features(x))))
+        return self.head(self.norm(self.join([x, y])))
+
+
+@pytest.fixture
+def net() -> Net:
+    torch.manual_seed(0)
+    return Net()
+
+
+def backward(net: Net, criterion: nn.Module) -> None:
+    output = net(TOKENS)
+    criterion(output, torch.ones_like(output)).backward()
+
+
+def record_in_cpp(net: Net, folder: Path, scripted: bool = False) -> tt.Trial:
+    assert PROGRAM.exists(), f"{PROGRAM} is missing. Run scripts/build."
+    torch.save({**net.state_dict(), "tokens": TOKENS}, folder / "tensors.pt")
+    command = [PROGRAM, folder / "tensors.pt", folder / "cpp"]
+    if scripted:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*torch.jit.*deprecated")
+            torch.jit.script(net).save(str(folder / "net.pt"))
+        command.append(folder / "net.pt")
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (0, "")
+    return tt.create_trial(folder / "cpp")
+
+
+@pytest.mark.parametrize("scripted", [False, True], ids=["nn.Module", "TorchScript"])
+def test_cpp_and_python_give_the_same_names_and_statistics(
+    net: Net, tmp_path: Path, scripted: bool
+) -> None:
+    cpp = record_in_cpp(net, tmp_path, scripted)
+    criterion = nn.MSELoss()
+    with tt.attach(net, tmp_path / "python", save_all=True) as hook:
+        hook.register_loss(criterion)
+        backward(net, criterion)
+        hook.save_tensor("tokens", TOKENS)
+    python = tt.create_trial(tmp_path / "python")
+
+    names = python.tensor_names()
+    assert {"lstm_0/output_1.1", "join_0/input_0.1", "gradient/features_0/output_0"} <= set(names)
+    assert sorted(cpp.tensor_names()) == sorted(names)
+    assert cpp.tensor_names(collection="layers") == python.tensor_names(collection="layers")
+    for name in names:
+        ours, theirs = cpp.tensor(name), python.tensor(name)
+        assert (ours.layer, ours.call, ours.kind) == (theirs.layer, theirs.call, theirs.kind)
+        assert ours.shape(0) == theirs.shape(0)
+        expected = pytest.approx(theirs.reduction_values(0), rel=1e-5, abs=1e-7, nan_ok=True)
+        assert ours.reduction_values(0) == expected, name
+
+
+def test_python_reads_the_parameters_gradients_and_custom_tensor_of_a_cpp_program(
+    net: Net, tmp_path: Path
+) -> None:
+    trial = record_in_cpp(net, tmp_path)
+    backward(net, nn.MSELoss())
+
+    np.testing.assert_array_equal(trial.tensor("tokens").value(0), TOKENS)
+    np.testing.assert_array_equal(trial.tensor("head.weight").value(0), net.head.weight.detach())
+    gradient = trial.tensor("gradient/head.weight").value(0)
+    np.testing.assert_allclose(gradient, net.head.weight.grad, rtol=1e-5)
+    for name, parameter in net.named_parameters():
+        for recorded, tensor in ((name, parameter.detach()), (f"gradient/{name}", parameter.grad)):
+            l2 = pytest.approx(tensor.double().norm().item(), rel=1e-5, abs=1e-7)
+            assert trial.tensor(recorded).reduction_value(0, "l2") == l2, recorded
