@@ -29,7 +29,7 @@ double row(const char* name, const std::function<at::Tensor()>& make, std::int64
   // Small tensors vary from call to call, or the branch predictor would learn their values.
   std::vector<at::Tensor> tensors(std::clamp<std::int64_t>((1 << 18) / count, 1, 256));
   for (at::Tensor& tensor : tensors) tensor = make();
-  const auto on_each = [&](auto job) -> std::function<void()> {
+  const auto on_each = [&](const auto& job) -> std::function<void()> {
     return [&tensors, job] {
       for (const at::Tensor& tensor : tensors) job(tensor);
     };

@@ -25,12 +25,13 @@ at::Tensor bits_of(const at::Tensor& x) { return x.view(is_single(x) ? at::kInt 
 
 /// The `sample_position`s.
 at::Tensor sample_positions(const at::Tensor& values) {
-  constexpr std::int64_t low_bits = 0x7fffffff;
   const at::Tensor fractions = at::arange(1, sample_size + 1, values.options().dtype(at::kLong))
                                    .mul(golden_step)
-                                   .bitwise_and(low_bits);
+                                   .bitwise_and(golden_unit - 1);
   const std::int64_t count = values.numel();
-  return fractions.mul(count & low_bits).bitwise_right_shift(31).add(fractions, count >> 31);
+  return fractions.mul(count % golden_unit)
+      .div(golden_unit, "trunc")
+      .add(fractions, count / golden_unit);
 }
 
 /// The range that the grid should cover.

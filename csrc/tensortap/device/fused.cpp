@@ -14,11 +14,6 @@
 namespace tensortap::detail {
 namespace {
 
-bool is_channels_last(const at::Tensor& tensor) {
-  return tensor.is_contiguous(at::MemoryFormat::ChannelsLast) ||
-         tensor.is_contiguous(at::MemoryFormat::ChannelsLast3d);
-}
-
 /// Only a histogram's sample depends on the order of the elements.
 bool readable_in_place(const at::Tensor& tensor, const Pass& pass) {
   if (!pass.histogram) return tensor.is_non_overlapping_and_dense();

@@ -9,10 +9,20 @@
 #include <cstring>
 
 #include "tensortap/device/tensors.h"
+#include "tensortap/device/transpose.h"
 #include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {
+
+/// Calls copy(begin, end) for ranges of about a megabyte of whole `unit`s, on torch's threads.
+template <typename Copy>
+void in_pieces(std::size_t size, std::size_t unit, const Copy& copy) {
+  const std::size_t piece = (1'000'000 / unit + 1) * unit;
+  if (size <= piece) return copy(0, size);
+  on_torch_threads(static_cast<std::int64_t>((size + piece - 1) / piece),
+                   [&](std::int64_t i) { copy(i * piece, std::min((i + 1) * piece, size)); });
+}
 
 double sparse_dead_units(const at::Tensor& tensor) {
   const at::Tensor entries = (tensor.is_sparse() ? tensor : tensor.to_sparse()).coalesce();
@@ -75,20 +85,26 @@ Result reduce_sparse(const at::Tensor& tensor, const Request& request) {
 }
 
 Bytes snapshot(const at::Tensor& tensor, BufferPool& pool) {
-  constexpr std::size_t piece = 1 << 20;
   const std::size_t size = tensor.nbytes();
   std::shared_ptr<std::byte> copy = pool.take(size);
-  if (!tensor.is_contiguous()) {
+  if (size == 0) return {std::move(copy), 0};
+  const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
+  const std::size_t bytes = tensor.itemsize();
+  if (tensor.is_contiguous()) {
+    in_pieces(size, 1, [&](std::size_t begin, std::size_t end) {
+      std::memcpy(copy.get() + begin, data + begin, end - begin);
+    });
+  } else if (is_channels_last(tensor) && (bytes == 2 || bytes == 4)) {
+    const std::size_t image = size / tensor.size(0);
+    const auto channels = static_cast<std::size_t>(tensor.size(1));
+    const std::size_t pixels = image / bytes / channels;
+    in_pieces(size, image, [&](std::size_t begin, std::size_t end) {
+      for (std::size_t at = begin; at < end; at += image)
+        transpose(data + at, copy.get() + at, pixels, channels, bytes);
+    });
+  } else {
     const Unobserved unobserved;
     at::from_blob(copy.get(), tensor.sizes(), tensor.scalar_type()).copy_(tensor);
-  } else if (size > piece) {
-    const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
-    on_torch_threads(static_cast<std::int64_t>((size + piece - 1) / piece), [&](std::int64_t i) {
-      const std::size_t at = i * piece;
-      std::memcpy(copy.get() + at, data + at, std::min(piece, size - at));
-    });
-  } else if (size > 0) {
-    std::memcpy(copy.get(), tensor.const_data_ptr(), size);
   }
   return {std::move(copy), size};
 }

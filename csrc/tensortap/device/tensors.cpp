@@ -117,6 +117,11 @@ bool is_sparse(const at::Tensor& tensor) {
   return tensor.is_sparse() || tensor.key_set().has_any(c10::sparse_csr_ks);
 }
 
+bool is_channels_last(const at::Tensor& tensor) {
+  return tensor.is_contiguous(at::MemoryFormat::ChannelsLast) ||
+         tensor.is_contiguous(at::MemoryFormat::ChannelsLast3d);
+}
+
 bool has_elements(const at::Tensor& tensor) {
   if (is_plain_cpu(tensor)) return true;
   if (dtype_of(tensor) == DType::unknown) return false;

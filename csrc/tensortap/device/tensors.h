@@ -31,6 +31,9 @@ bool is_plain_cpu(const at::Tensor& tensor);
 
 bool is_sparse(const at::Tensor& tensor);
 
+/// Whether a strided tensor is dense, with dimension 1 running fastest.
+bool is_channels_last(const at::Tensor& tensor);
+
 /// An ordinary strided tensor with the same elements, on the same device; the tensor itself if it
 /// is one. Call it under `Unobserved`.
 at::Tensor plain_form(const at::Tensor& tensor);

@@ -33,19 +33,20 @@ float decode_float8(int byte, DType dtype) {
   if (dtype == DType::float8_e8m0fnu) return byte == 0xff ? nan : std::ldexp(1.0F, byte - 127);
 
   const bool unsigned_zero = dtype == DType::float8_e4m3fnuz || dtype == DType::float8_e5m2fnuz;
-  const int digits = dtype == DType::float8_e4m3fn || dtype == DType::float8_e4m3fnuz ? 3 : 2;
-  const int bias = (digits == 3 ? 7 : 15) + (unsigned_zero ? 1 : 0);
-  const int magnitude = byte & 0x7f;
+  const bool e4m3 = dtype == DType::float8_e4m3fn || dtype == DType::float8_e4m3fnuz;
+  const int magnitude = byte % 0x80;
   const float sign = byte == magnitude ? 1.0F : -1.0F;
   if (unsigned_zero && byte == 0x80) return nan;
   if (dtype == DType::float8_e4m3fn && magnitude == 0x7f) return nan;
   if (dtype == DType::float8_e5m2 && magnitude >= 0x7c) {
     return magnitude == 0x7c ? sign * std::numeric_limits<float>::infinity() : nan;
   }
-  const int exponent = magnitude >> digits;
-  const int fraction = magnitude & ((1 << digits) - 1);
-  if (exponent == 0) return sign * std::ldexp(static_cast<float>(fraction), 1 - bias - digits);
-  return sign * std::ldexp(static_cast<float>(fraction + (1 << digits)), exponent - bias - digits);
+  const int steps = e4m3 ? 8 : 4;
+  const int bias = (e4m3 ? 7 : 15) + (unsigned_zero ? 1 : 0);
+  const int exponent = magnitude / steps;
+  const float fraction = static_cast<float>(magnitude % steps) / static_cast<float>(steps);
+  return sign * (exponent == 0 ? std::ldexp(fraction, 1 - bias)
+                               : std::ldexp(1 + fraction, exponent - bias));
 }
 
 const std::array<float, 256>& float8_values(DType dtype) {
@@ -72,9 +73,9 @@ bool is_integral(DType dtype) { return dtype >= DType::int8 && dtype <= DType::b
 
 void widen_to_float(const void* data, DType dtype, std::size_t count, float* out) {
   if (dtype == DType::float16) {
-    cpu::kernels().float16.widen(data, count, out);
+    cpu::kernels().widen_float16(data, count, out);
   } else if (dtype == DType::bfloat16) {
-    cpu::kernels().bfloat16.widen(data, count, out);
+    cpu::kernels().widen_bfloat16(data, count, out);
   } else if (dtype >= DType::float8_e4m3fn && dtype <= DType::float8_e8m0fnu) {
     const auto& values = float8_values(dtype);
     const auto* bytes = static_cast<const std::uint8_t*>(data);

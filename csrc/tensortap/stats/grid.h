@@ -11,7 +11,6 @@
 #include <cmath>
 #include <cstdint>
 #include <span>
-#include <type_traits>
 
 #include "tensortap/stats/dtype.h"
 #include "tensortap/stats/histogram.h"
@@ -25,7 +24,8 @@ constexpr int least_sample = 8;      ///< With fewer usable values the grid span
 constexpr int most_trimmed = 3;      ///< Sampled values dropped from each end.
 constexpr double bulk_margin = 1.5;  ///< Added on each side, in widths of the trimmed sample.
 constexpr int bulk_widths = grid_bins - 3;  ///< Leaves room for rounding and the two outer bins.
-constexpr std::int64_t golden_step = 1327217885;  ///< 2^31 over the golden ratio.
+constexpr std::int64_t golden_unit = 0x80000000;
+constexpr std::int64_t golden_step = 1327217885;  ///< The unit over the golden ratio.
 
 /// Bin i is [(first + i) * width, (first + i + 1) * width).
 struct Grid {
@@ -43,9 +43,8 @@ Resolution resolution_of(DType dtype);
 
 /// The position of sample `i` among `count` elements. A regular stride could meet one channel only.
 TENSORTAP_SHARED std::int64_t sample_position(int i, std::int64_t count) {
-  constexpr std::int64_t low_bits = 0x7fffffff;
-  const std::int64_t fraction = ((i + 1) * golden_step) & low_bits;
-  return (count >> 31) * fraction + (((count & low_bits) * fraction) >> 31);
+  const std::int64_t fraction = (i + 1) * golden_step % golden_unit;
+  return count / golden_unit * fraction + count % golden_unit * fraction / golden_unit;
 }
 
 /// The binary exponent e with 2^(e - 1) <= |x| < 2^e; far below any other for zero.
@@ -96,12 +95,13 @@ TENSORTAP_SHARED Grid choose_grid(const double* sample, double min, double max,
 /// The bin of a finite `x`, where `scale` is 1 / width.
 template <typename T>
 TENSORTAP_SHARED int bin_of(T x, T scale, T first) {
-  using Int = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
   T y = x * scale;
-  y = (y == 0) & (x < 0) ? -1 : y;  // The product underflowed.
+  // A product that underflowed gives way to a fraction of the same sign.
+  y = (y == 0) != (x == 0) ? lesser(greater(x, T{-0.5}), T{0.5}) : y;
   y = lesser(greater(y, first), first + (grid_bins - 1));
-  const auto whole = static_cast<Int>(y);
-  return static_cast<int>(whole - (static_cast<T>(whole) > y ? 1 : 0) - static_cast<Int>(first));
+  // The difference may round up to a whole number.
+  const auto bin = static_cast<int>(y - first);
+  return bin - (first + static_cast<T>(bin) > y ? 1 : 0);
 }
 
 /// The histogram with `counts` in the bins of `grid`, less the empty bins at its ends.

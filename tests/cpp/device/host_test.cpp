@@ -57,7 +57,7 @@ TEST_CASE("every value of the small floats widens as in torch") {
 }
 
 TEST_CASE("values that overflow their own dtype's arithmetic") {
-  const auto request = all_reductions();
+  const auto& request = all_reductions();
   const auto value = [&](const at::Tensor& tensor, const char* name) {
     return value_of(Reducer().measure(tensor, request, false).result, *request, name);
   };
@@ -91,6 +91,17 @@ TEST_CASE("a snapshot is not altered later, and keeps no tensor alive") {
   tensor.zero_();
   CHECK_THAT(differences(measurement, before), none());
   CHECK(tensor.storage().use_count() == owners);
+}
+
+TEST_CASE("a channels-last snapshot is row-major") {
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kDouble}) {
+    for (const auto& sizes :
+         {std::vector<std::int64_t>{2, 19, 7, 11}, {5, 64, 32, 32}, {9, 8, 3, 3}}) {
+      const at::Tensor images = normal(sizes).to(type).contiguous(at::MemoryFormat::ChannelsLast);
+      CAPTURE(type, sizes);
+      CHECK_THAT(differences(Reducer().measure(images, nullptr, true), images), none());
+    }
+  }
 }
 
 TEST_CASE("measuring leaves no mark on autograd, autocast or the generator") {

@@ -41,7 +41,7 @@ TEST_CASE("a histogram shows the bulk beside outliers") {
   for (unsigned seed = 0; seed < 50; ++seed) {
     std::vector<double> values = normal_values(4096, 0, 1, seed);
     for (double& x : values) x = after_relu ? std::max(x, 0.0) : x;
-    values[seed * 61] = 1e9;
+    values[seed * 61UL] = 1e9;
     values[seed * 67 + 1] = after_relu ? 0 : -1e6;
     const Histogram histogram = histogram_of_values(values);
     CAPTURE(after_relu, seed);

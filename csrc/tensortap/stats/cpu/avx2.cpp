@@ -9,8 +9,8 @@ namespace {
 struct Compressions {
   constexpr Compressions() {
     for (unsigned mask = 0; mask < 256; ++mask) {
-      for (int lane = 7; lane >= 0; --lane) {
-        if ((mask >> lane & 1) != 0) lanes[mask] = lanes[mask] << 8 | lane;
+      for (unsigned lane = 8; lane-- > 0;) {
+        if ((mask >> lane & 1U) != 0) lanes[mask] = lanes[mask] << 8U | lane;
       }
     }
   }
@@ -62,24 +62,17 @@ struct Avx2 {
     return __builtin_bit_cast(Longs, _mm256_sad_epu8(each, _mm256_setzero_si256()));
   }
 
-  static void bins(const void* data, std::size_t count, float scale, float first,
-                   std::uint8_t* out) {
-    // A scale below 1 can make a product underflow, which only the general loop allows for.
-    const std::size_t groups = scale < 1 ? 0 : count / bytes;
-    const auto bin = [&](std::size_t i) {
-      if (i % 2 == 0) read_ahead(data, i * bytes);
-      const Floats whole = _mm256_floor_ps(load<Floats>(data, i) * scale);
-      return _mm256_cvttps_epi32(min(whole - first, Floats{} + (grid_bins - 1)));
-    };
-    // The saturating packs raise what lies below the grid to bin 0.
-    for (std::size_t i = 0; i < groups; ++i) {
-      store(out, i,
-            _mm256_packus_epi16(_mm256_packs_epi32(bin(4 * i), bin(4 * i + 1)),
-                                _mm256_packs_epi32(bin(4 * i + 2), bin(4 * i + 3))));
-    }
-    const std::size_t done = groups * bytes;
-    cpu::bins<Avx2>(static_cast<const char*>(data) + done * sizeof(float), count - done, scale,
-                    first, out + done);
+  /// As `bin_of`, but what lies below the grid is left negative.
+  static __m256i bins(Floats x, float scale, float first) {
+    Floats y = x * scale;
+    if (scale < 1)
+      y += x < 0 ? Floats{} - 0x1p-126F : Floats{};  // The product may have underflowed.
+    return _mm256_cvttps_epi32(min(_mm256_floor_ps(y) - first, Floats{} + (grid_bins - 1)));
+  }
+
+  /// Narrows to bytes, in any order, and raises negative numbers to 0.
+  static __m256i pack(__m256i a, __m256i b, __m256i c, __m256i d) {
+    return _mm256_packus_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
   }
 };
 

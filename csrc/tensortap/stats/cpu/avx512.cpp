@@ -51,27 +51,17 @@ struct Avx512 {
     return __builtin_bit_cast(Longs, _mm512_popcnt_epi64(raw(v)));
   }
 
-  static void bins(const void* data, std::size_t count, float scale, float first,
-                   std::uint8_t* out) {
-    const Floats scales = Floats{} + scale;
-    const Floats offset = Floats{} - first;
-    const auto bin = [&](std::size_t i) {
-      read_ahead(data, i * bytes);
-      // Rounding down never carries a value over an edge.
-      const Floats y = _mm512_fmadd_round_ps(load<Floats>(data, i), scales, offset,
-                                             _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-      return _mm512_cvttps_epi32(min(y, Floats{} + (grid_bins - 1)));
-    };
-    // The saturating packs raise what lies below the grid to bin 0.
-    const std::size_t groups = count / bytes;
-    for (std::size_t i = 0; i < groups; ++i) {
-      store(out, i,
-            _mm512_packus_epi16(_mm512_packs_epi32(bin(4 * i), bin(4 * i + 1)),
-                                _mm512_packs_epi32(bin(4 * i + 2), bin(4 * i + 3))));
-    }
-    const std::size_t done = groups * bytes;
-    cpu::bins<Avx512>(static_cast<const char*>(data) + done * sizeof(float), count - done, scale,
-                      first, out + done);
+  /// As `bin_of`, but what lies below the grid is left negative.
+  static __m512i bins(Floats x, float scale, float first) {
+    // Rounding down never carries a value over an edge.
+    const Floats y = _mm512_fmadd_round_ps(x, _mm512_set1_ps(scale), _mm512_set1_ps(-first),
+                                           _MM_FROUND_TO_NEG_INF + _MM_FROUND_NO_EXC);
+    return _mm512_cvttps_epi32(min(y, Floats{} + (grid_bins - 1)));
+  }
+
+  /// Narrows to bytes, in any order, and raises negative numbers to 0.
+  static __m512i pack(__m512i a, __m512i b, __m512i c, __m512i d) {
+    return _mm512_packus_epi16(_mm512_packs_epi32(a, b), _mm512_packs_epi32(c, d));
   }
 };
 

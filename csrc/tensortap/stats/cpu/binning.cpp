@@ -17,16 +17,17 @@ Binned bin(const Elements<T>& elements, const Summary& summary) {
     return out;
   }
 
-  const RealKernels<T>& kernel = real_kernels<T>();
   const bool only_finite = summary.nans + summary.infs == 0;
-  out.counts = count_digits(
-      elements, last_bin + 1, [&](const void* data, std::size_t size, std::uint8_t* digits) {
-        Block<T> finite;
-        if (!only_finite) {
-          size = kernel.keep(data, size, magnitude_bits<T>, 0, infinity_bits<T> - 1, finite.data);
-          data = finite.data;
+  out.counts =
+      count_digits(elements, last_bin + 1, [&](const Reading<T>& in, std::uint8_t* digits) {
+        if (only_finite) {
+          in.loops.bins(in.data, in.size, scale, first, digits);
+          return in.size;
         }
-        kernel.bins(data, size, scale, first, digits);
+        Block<T> finite;
+        const std::size_t size = in.loops.keep(in.data, in.size, magnitude_bits<T>, 0,
+                                               infinity_bits<T> - 1, finite.data);
+        loops_for<T>().bins(finite.data, size, scale, first, digits);
         return size;
       });
   out.counts[bin_of(T{0}, scale, first)] += elements.view.implicit_zeros;

@@ -22,7 +22,7 @@ struct Binned {
 template <typename T>
 Binned bin(const Elements<T>& elements, const Summary& summary);
 
-/// Counts the digits, all below `values`, that write(block, size, out) gives for each block. It
+/// Counts the digits, all below `values`, that write(reading, out) gives for each block. It
 /// returns how many it wrote.
 template <typename T, typename Write>
 Counts count_digits(const Elements<T>& elements, std::size_t values, const Write& write) {
@@ -38,7 +38,7 @@ Counts count_digits(const Elements<T>& elements, std::size_t values, const Write
         kernels().tally(digits.data(), held, values, counts.data());
         held = 0;
       }
-      held += write(elements.read(begin, size, block.data), size, digits.data() + held);
+      held += write(elements.read(begin, size, block.data), digits.data() + held);
     });
     kernels().tally(digits.data(), held, values, counts.data());
     const std::scoped_lock lock(mutex);

@@ -1,6 +1,7 @@
 #pragma once
 
-// The loops of histograms and quantiles. See Note [One copy for each instruction set].
+// The loops that turn elements into digits, and the table of all loops.
+// See Note [One copy for each instruction set].
 
 #include <cstddef>
 #include <cstdint>
@@ -8,167 +9,100 @@
 
 #include "tensortap/stats/cpu/kernels.h"
 #include "tensortap/stats/cpu/sum_loops.h"
+#include "tensortap/stats/cpu/tally_loops.h"
 #include "tensortap/stats/grid.h"
 
 namespace tensortap::detail::cpu {
 
-template <typename Isa, typename T>
+/// Reads `vectors` vectors from element `first` on.
+template <typename Isa, typename Read, std::size_t vectors>
+[[gnu::always_inline]] inline void read_group(const void* data, std::size_t first,
+                                              typename Read::V (&group)[vectors]) {
+  constexpr std::size_t stored = sizeof(typename Read::Stored);
+  constexpr std::size_t vector_bytes = Isa::bytes / sizeof(typename Read::Real) * stored;
+  const char* at = static_cast<const char*>(data) + first * stored;
+#pragma GCC unroll 8
+  for (std::size_t line = 0; line < vectors * vector_bytes; line += 64) read_ahead(at, line);
+#pragma GCC unroll 4
+  for (std::size_t i = 0; i < vectors; i += 2)
+    Read::pair(at + i * vector_bytes, group[i], group[i + 1]);
+}
+
+template <typename Isa, typename Read, typename T = typename Read::Real>
 void bins(const void* __restrict data, std::size_t count, T scale, T first,
           std::uint8_t* __restrict out) {
-  for (std::size_t i = 0; i < count; ++i) {
-    out[i] = static_cast<std::uint8_t>(bin_of(load<T>(data, i), scale, first));
+  std::size_t i = 0;
+  if constexpr (Isa::has_masks && sizeof(T) == 4) {
+    for (; i + Isa::bytes <= count; i += Isa::bytes) {
+      typename Read::V group[4];
+      read_group<Isa, Read>(data, i, group);
+      const auto bin = [&](int j) { return Isa::bins(group[j], scale, first); };
+      store(out + i, 0, Isa::pack(bin(0), bin(1), bin(2), bin(3)));
+    }
+  }
+  if constexpr (std::is_same_v<T, typename Read::Stored>) {
+    for (; i < count; ++i)
+      out[i] = static_cast<std::uint8_t>(bin_of(load<T>(data, i), scale, first));
   }
 }
 
 template <typename Isa, typename Word>
-void digits(const Word* __restrict words, std::size_t count, Word low, int shift,
+void digits(const Word* __restrict words, std::size_t count, Word low, unsigned shift,
             std::uint8_t* __restrict out) {
   for (std::size_t i = 0; i < count; ++i) {
     out[i] = static_cast<std::uint8_t>((words[i] - low) >> shift);
   }
 }
 
-template <typename Isa, typename Word>
+template <typename Isa, typename Read, typename Word = WordOf<typename Read::Real>>
 std::size_t keep(const void* data, std::size_t count, Word mask, Word low, Word high, void* out) {
-  constexpr std::size_t lanes = Isa::bytes / sizeof(Word);
   std::size_t kept = 0;
   std::size_t i = 0;
   if constexpr (Isa::has_masks && sizeof(Word) == 4) {
     // Loads come in groups, because a load may wait for the address of each store before it.
-    constexpr std::size_t group = 8;
-    for (; i + group * lanes <= count; i += group * lanes) {
-      const char* at = static_cast<const char*>(data) + i * sizeof(Word);
-      Vector<Word, Isa::bytes> words[group];
+    constexpr std::size_t group_size = 8 * Isa::bytes / sizeof(Word);
+    static_assert(half_step % group_size == 0);
+    for (; i + group_size <= count; i += group_size) {
+      typename Read::V group[8];
+      read_group<Isa, Read>(data, i, group);
 #pragma GCC unroll 8
-      for (std::size_t j = 0; j < group; ++j) {
-        if (j * Isa::bytes % 64 == 0) read_ahead(at, j * Isa::bytes);
-        words[j] = load<Vector<Word, Isa::bytes>>(at, j);
-      }
-#pragma GCC unroll 8
-      for (const auto& each : words) {
-        kept += Isa::compress(each, (each & mask) - low, high - low,
+      for (const auto& values : group) {
+        const auto words = __builtin_bit_cast(typename Isa::Words, values);
+        kept += Isa::compress(words, (words & mask) - low, high - low,
                               static_cast<char*>(out) + kept * sizeof(Word));
       }
     }
   }
-  for (; i < count; ++i) {
-    const auto word = load<Word>(data, i);
-    store(out, kept, word);
-    kept += (word & mask) - low <= high - low ? 1 : 0;
+  if constexpr (sizeof(Word) == sizeof(typename Read::Stored)) {
+    for (; i < count; ++i) {
+      const auto word = load<Word>(data, i);
+      store(out, kept, word);
+      kept += (word & mask) - low <= high - low ? 1 : 0;
+    }
   }
   return kept;
 }
 
-/// Four tables, so that a run of equal digits does not wait on one counter.
-template <typename Isa>
-void tally_by_tables(const std::uint8_t* digits, std::size_t count, std::int64_t* counts) {
-  std::uint32_t tables[4][digit_values] = {};
-  std::size_t i = 0;
-  for (; i + 4 <= count; i += 4) {
-    for (std::size_t j = 0; j < 4; ++j) ++tables[j][digits[i + j] % digit_values];
-  }
-  for (; i < count; ++i) ++tables[0][digits[i] % digit_values];
-  for (std::size_t value = 0; value < digit_values; ++value) {
-    counts[value] += tables[0][value] + tables[1][value] + tables[2][value] + tables[3][value];
-  }
-}
-
-/// Turns eight vectors of bytes into eight planes: plane i holds bit i of every byte.
-template <typename V>
-[[gnu::always_inline]] inline void transpose_bits(V (&rows)[8]) {
-#pragma GCC unroll 3
-  for (int step = 4; step > 0; step /= 2) {
-    const std::uint64_t low = ~std::uint64_t{0} / ((1U << step) + 1);  // 0x0f.., 0x33.., 0x55..
-#pragma GCC unroll 8
-    for (int i = 0; i < 8; ++i) {
-      if ((i & step) != 0) continue;
-      const V a = rows[i];
-      const V b = rows[i + step];
-      rows[i] = (a & low) | (b << step & ~low);
-      rows[i + step] = (a >> step & low) | (b & ~low);
-    }
-  }
-}
-
-/// The digits that equal a value are an `and` of bit planes, so a population count tallies a whole
-/// vector of them.
-template <typename Isa>
-void tally_by_planes(const std::uint8_t* digits, std::size_t vectors, std::size_t values,
-                     std::int64_t* counts) {
-  using V = Vector<std::uint64_t, Isa::bytes>;
-  // The padding keeps the planes in different cache sets.
-  V planes[6][tally_size / (8 * Isa::bytes) + 1];
-  for (std::size_t i = 0; i < vectors; ++i) {
-    V rows[8];
-#pragma GCC unroll 8
-    for (std::size_t j = 0; j < 8; ++j) rows[j] = load<V>(digits, 8 * i + j);
-    transpose_bits(rows);
-#pragma GCC unroll 6
-    for (int bit = 0; bit < 6; ++bit) planes[bit][i] = rows[bit];
-  }
-  for (std::size_t base = 0; base < values; base += 8) {
-    const auto unless = [&](int bit) { return (base >> bit & 1) != 0 ? V{} : ~V{}; };
-    const V flip[3] = {unless(3), unless(4), unless(5)};
-    V totals[8] = {};
-    for (std::size_t i = 0; i < vectors; ++i) {
-      const V group =
-          (planes[3][i] ^ flip[0]) & (planes[4][i] ^ flip[1]) & (planes[5][i] ^ flip[2]);
-      const V bit0 = planes[0][i];
-      const V bit1 = planes[1][i];
-      const V bit2 = planes[2][i];
-      // Total j counts the digits that have at least the bits of j, which takes no negations.
-      const V members[8] = {
-          group,        group & bit0,        group & bit1,        group & bit1 & bit0,
-          group & bit2, group & bit2 & bit0, group & bit2 & bit1, group & bit2 & bit1 & bit0};
-#pragma GCC unroll 8
-      for (int j = 0; j < 8; ++j) totals[j] += Isa::count_bits(members[j]);
-    }
-#pragma GCC unroll 3
-    for (int bit = 1; bit < 8; bit *= 2) {
-#pragma GCC unroll 8
-      for (int j = 0; j < 8; ++j) {
-        if ((j & bit) == 0) totals[j] -= totals[j | bit];
-      }
-    }
-    // Four totals share a word, to save on sums across lanes.
-    static_assert(tally_size < 1 << 16);
-#pragma GCC unroll 2
-    for (std::size_t j = 0; j < 8; j += 4) {
-      const V packed = totals[j] | totals[j + 1] << 16 | totals[j + 2] << 32 | totals[j + 3] << 48;
-      const auto word = fold<std::uint64_t>(packed, [](auto a, auto b) { return a + b; });
-      for (std::size_t k = 0; k < 4; ++k) counts[base + j + k] += word >> (16 * k) & 0xffff;
-    }
+template <typename Isa, typename Read, typename T = typename Read::Real>
+constexpr Loops<T> make_loops() noexcept {
+  if constexpr (Isa::has_masks || std::is_same_v<T, typename Read::Stored>) {
+    return {sums<Isa, Read>, bins<Isa, Read>, keep<Isa, Read>, digits<Isa, WordOf<T>>};
+  } else {
+    return {};
   }
 }
 
 template <typename Isa>
-void tally(const std::uint8_t* digits, std::size_t count, [[maybe_unused]] std::size_t values,
-           std::int64_t* counts) {
-  std::size_t done = 0;
-  if constexpr (Isa::has_masks) {
-    const std::size_t vectors = count / (8 * Isa::bytes);
-    if (vectors > 0) tally_by_planes<Isa>(digits, vectors, values, counts);
-    done = vectors * 8 * Isa::bytes;
-  }
-  if (done < count) tally_by_tables<Isa>(digits + done, count - done, counts);
-}
-
-template <typename Isa, typename T>
-constexpr RealKernels<T> make_real_kernels() {
-  return {sums<Isa, ReadReal<Isa, T>>, bins<Isa, T>, keep<Isa, WordOf<T>>, digits<Isa, WordOf<T>>};
-}
-
-template <typename Isa>
-constexpr Kernels make_kernels(const char* name) {
-  Kernels table{name,
-                make_real_kernels<Isa, float>(),
-                make_real_kernels<Isa, double>(),
-                {sums<Isa, ReadFloat16<Isa>>, widen_float16<Isa>},
-                {sums<Isa, ReadBfloat16<Isa>>, widen_bfloat16<Isa>},
-                tally<Isa>,
-                carries<Isa>};
-  if constexpr (Isa::has_masks) table.float32.bins = Isa::bins;
-  return table;
+constexpr Kernels make_kernels(const char* name) noexcept {
+  return {name,
+          make_loops<Isa, ReadReal<Isa, float>>(),
+          make_loops<Isa, ReadReal<Isa, double>>(),
+          make_loops<Isa, ReadFloat16<Isa>>(),
+          make_loops<Isa, ReadBfloat16<Isa>>(),
+          widen_float16<Isa>,
+          widen_bfloat16<Isa>,
+          tally<Isa>,
+          carries<Isa>};
 }
 
 }  // namespace tensortap::detail::cpu

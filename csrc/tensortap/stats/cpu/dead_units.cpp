@@ -37,7 +37,7 @@ std::uint64_t value_bits(DType dtype) {
 /// Visits the tensor in memory order, and stops looking at a channel once it has shown a value.
 template <typename Word, int words = 1>
 std::size_t count_dead(const View& view, Axis channels, std::vector<Axis> others) {
-  const auto mask = static_cast<Word>(value_bits(view.dtype));
+  const std::uint64_t mask = value_bits(view.dtype);
   Axis run{1, 0};
   if (std::abs(others[0].stride) < std::abs(channels.stride)) {
     run = others[0];
@@ -48,7 +48,8 @@ std::size_t count_dead(const View& view, Axis channels, std::vector<Axis> others
     const char* first = static_cast<const char*>(view.data) + offset * bytes;
     for (std::int64_t i = 0; i < run.size; ++i) {
       const char* at = first + i * run.stride * bytes;
-      if (((element<Word>(at, 0) | element<Word>(at, words - 1)) & mask) != 0) return true;
+      const std::uint64_t bits = element<Word>(at, 0) | element<Word>(at, words - 1);
+      if ((bits & mask) != 0) return true;
     }
     return false;
   };

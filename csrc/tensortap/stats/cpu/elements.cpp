@@ -29,6 +29,10 @@ void convert_run(const Run& run, T* __restrict out, Convert convert) {
 
 template <typename Stored, typename T>
 void cast_run(const Run& run, T* out) {
+  if (std::is_same_v<Stored, T> && run.step == sizeof(T)) {
+    std::memcpy(out, run.data, run.count * sizeof(T));
+    return;
+  }
   convert_run<Stored>(run, out, [](Stored x) { return static_cast<T>(x); });
 }
 
@@ -129,7 +133,20 @@ void gather(const View& view, const std::vector<Axis>& axes, std::int64_t begin,
 bool fits_float(DType dtype) { return dtype == DType::float32 || size_of(dtype) <= 2; }
 
 template <typename T>
-const void* Elements<T>::read(std::int64_t begin, std::size_t size, T* buffer) const {
+Reading<T> Elements<T>::read(std::int64_t begin, std::size_t size, T* buffer) const {
+  if constexpr (std::is_same_v<T, float>) {
+    const bool half = view.dtype == DType::float16 || view.dtype == DType::bfloat16;
+    if (half && layout.dense() && !absolute && size % half_step == 0) {
+      const Loops<T>& loops = view.dtype == DType::float16 ? kernels().float16 : kernels().bfloat16;
+      if (loops.sums != nullptr)
+        return {static_cast<const char*>(view.data) + 2 * begin, size, loops};
+    }
+  }
+  return {read_reals(begin, size, buffer), size, loops_for<T>()};
+}
+
+template <typename T>
+const void* Elements<T>::read_reals(std::int64_t begin, std::size_t size, T* buffer) const {
   const auto* data = static_cast<const char*>(view.data);
   if (!layout.dense()) {
     gather(view, layout.axes(), begin, size, buffer);

@@ -25,7 +25,7 @@ struct alignas(64) Block {
 constexpr std::int64_t chunk_size = 32 * block_size;
 
 template <typename T>
-constexpr WordOf<T> magnitude_bits = std::numeric_limits<WordOf<T>>::max() >> 1;
+constexpr WordOf<T> magnitude_bits = std::numeric_limits<WordOf<T>>::max() / 2;
 template <typename T>
 constexpr auto infinity_bits = __builtin_bit_cast(WordOf<T>, std::numeric_limits<T>::infinity());
 
@@ -37,11 +37,21 @@ T element(const void* block, std::size_t index) {
   return value;
 }
 
+/// A block of elements, and the loops that can read it.
+template <typename T>
+struct Reading {
+  const void* data;
+  std::size_t size;
+  const Loops<T>& loops;
+};
+
 /// The stored elements of a view, or their absolute values, as blocks of float or double.
 template <typename T>
 struct Elements {
   /// Up to `block_size` elements, in place if the view allows it and else in `buffer`.
-  const void* read(std::int64_t begin, std::size_t size, T* buffer) const;
+  Reading<T> read(std::int64_t begin, std::size_t size, T* buffer) const;
+  /// The same, but always as values of `T`.
+  const void* read_reals(std::int64_t begin, std::size_t size, T* buffer) const;
 
   /// Fills `sample_size` values for `choose_grid`.
   void sample(double* out) const;

@@ -15,6 +15,7 @@ namespace tensortap::detail::cpu {
 constexpr std::size_t block_size = 4096;
 /// The room that `keep` needs after the elements that it keeps.
 constexpr std::size_t keep_slack = 16;
+constexpr std::size_t half_step = 128;
 /// The values of a digit, and the most digits that `tally` takes at once.
 constexpr std::size_t digit_values = 64;
 constexpr std::size_t tally_size = 4 * block_size;
@@ -23,34 +24,30 @@ constexpr std::size_t tally_size = 4 * block_size;
 template <typename T>
 using WordOf = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
 
-/// Loops over elements of the type `T`, which is float or double.
+/// Loops that read the elements of one dtype as `T`, which is float or double.
 template <typename T>
-struct RealKernels {
+struct Loops {
   using Word = WordOf<T>;
   Sums<T, int> (*sums)(const void* data, std::size_t count, T shift);
   /// Writes the `bin_of` of finite elements, in any order.
   void (*bins)(const void* data, std::size_t count, T scale, T first, std::uint8_t* out);
-  /// Copies the elements whose bits under `mask` lie in [low, high]. `out` may be `data`.
+  /// Copies, as `T` and in any order, the elements whose bits under `mask` lie in [low, high].
+  /// `out` may be `data` if that holds `T`.
   std::size_t (*keep)(const void* data, std::size_t count, Word mask, Word low, Word high,
                       void* out);
   /// Writes (word - low) >> shift.
-  void (*digits)(const Word* words, std::size_t count, Word low, int shift, std::uint8_t* out);
-};
-
-/// Loops over 16-bit floats.
-struct HalfKernels {
-  /// `count` must be a multiple of this.
-  static constexpr std::size_t sums_step = 32;
-  Sums<float, int> (*sums)(const void* data, std::size_t count, float shift);
-  void (*widen)(const void* data, std::size_t count, float* out);
+  void (*digits)(const Word* words, std::size_t count, Word low, unsigned shift, std::uint8_t* out);
 };
 
 struct Kernels {
   const char* name;
-  RealKernels<float> float32;
-  RealKernels<double> float64;
-  HalfKernels float16;
-  HalfKernels bfloat16;
+  Loops<float> float32;
+  Loops<double> float64;
+  // These two take only multiples of `half_step` elements, and are null in the portable table.
+  Loops<float> float16;
+  Loops<float> bfloat16;
+  void (*widen_float16)(const void* data, std::size_t count, float* out);
+  void (*widen_bfloat16)(const void* data, std::size_t count, float* out);
   /// Adds to `counts` how often each value occurs. All digits are below `values`.
   void (*tally)(const std::uint8_t* digits, std::size_t count, std::size_t values,
                 std::int64_t* counts);
@@ -71,7 +68,7 @@ const Kernels& kernels();
 void use_kernels(const Kernels& table);
 
 template <typename T>
-const RealKernels<T>& real_kernels() {
+const Loops<T>& loops_for() {
   if constexpr (std::is_same_v<T, float>) {
     return kernels().float32;
   } else {

@@ -13,7 +13,7 @@ namespace tensortap::detail::cpu {
 namespace {
 
 /// More candidates than this are narrowed by further passes, not copied.
-constexpr std::int64_t most_copied = 1 << 19;
+constexpr std::int64_t most_copied = 500'000;
 /// So few are ranked by comparing all with all.
 constexpr std::size_t few = 16;
 
@@ -22,14 +22,14 @@ constexpr Word all_bits = ~Word{0};
 
 /// The shift that turns the distance of a candidate from `low` into a digit.
 template <typename Word>
-int digit_shift(const Candidates<Word>& candidates) {
-  return std::max(0, static_cast<int>(std::bit_width(candidates.high - candidates.low)) - 6);
+unsigned digit_shift(const Candidates<Word>& candidates) {
+  return std::bit_width((candidates.high - candidates.low) / digit_values);
 }
 
 /// Narrows `candidates` to those with the digit of `rank`, and returns how many lie below them.
 template <typename Word>
 std::int64_t narrow(Candidates<Word>& candidates, const Counts& counts, std::int64_t rank) {
-  const int shift = digit_shift(candidates);
+  const unsigned shift = digit_shift(candidates);
   const Word last = (candidates.high - candidates.low) >> shift;
   std::int64_t below = 0;
   Word digit = 0;
@@ -67,23 +67,23 @@ Pair<Word> around(const Word* words, std::size_t size, Word high) {
 /// Selects from a copy of all candidates, which it overwrites.
 template <typename T, typename Word>
 Pair<Word> select_in_copy(Word* words, Candidates<Word> candidates, Pair<std::int64_t> ranks) {
-  const RealKernels<T>& kernel = real_kernels<T>();
+  const Loops<T>& loops = loops_for<T>();
   auto size = static_cast<std::size_t>(candidates.count);
   while (size > few) {
     if (candidates.low == candidates.high) return {candidates.low, candidates.low};
-    const int shift = digit_shift(candidates);
+    const unsigned shift = digit_shift(candidates);
     const std::size_t values = ((candidates.high - candidates.low) >> shift) + 1;
     Counts counts{};
     alignas(64) std::array<std::uint8_t, tally_size> digits;
     for (std::size_t begin = 0; begin < size; begin += tally_size) {
       const std::size_t now = std::min(tally_size, size - begin);
-      kernel.digits(words + begin, now, candidates.low, shift, digits.data());
+      loops.digits(words + begin, now, candidates.low, shift, digits.data());
       kernels().tally(digits.data(), now, values, counts.data());
     }
     const std::int64_t below = narrow(candidates, counts, ranks.first);
     ranks = {ranks.first - below, ranks.second - below};
     if (ranks.second >= candidates.count) return around(words, size, candidates.high);
-    size = kernel.keep(words, size, all_bits<Word>, candidates.low, candidates.high, words);
+    size = loops.keep(words, size, all_bits<Word>, candidates.low, candidates.high, words);
   }
   return select_among_few(words, size, ranks);
 }
@@ -101,9 +101,9 @@ Pair<Word> copy_and_select(const Elements<T>& elements, Candidates<Word> candida
   elements.for_each_chunk([&](std::int64_t chunk) {
     Block<T> block;
     elements.for_each_block(chunk, [&](std::int64_t begin, std::size_t size) {
+      const Reading<T> in = elements.read(begin, size, block.data);
       const std::size_t kept =
-          real_kernels<T>().keep(elements.read(begin, size, block.data), size, all_bits<Word>,
-                                 candidates.low, candidates.high, block.data);
+          in.loops.keep(in.data, size, all_bits<Word>, candidates.low, candidates.high, block.data);
       // Another thread of the program may have changed the tensor since it was counted.
       const std::size_t at = std::min(room, found.fetch_add(kept, std::memory_order_relaxed));
       std::memcpy(words + at, block.data, std::min(kept, room - at) * sizeof(Word));
@@ -115,14 +115,13 @@ Pair<Word> copy_and_select(const Elements<T>& elements, Candidates<Word> candida
 
 template <typename T, typename Word>
 Counts count_next_digit(const Elements<T>& elements, const Candidates<Word>& candidates) {
-  const RealKernels<T>& kernel = real_kernels<T>();
-  return count_digits(
-      elements, digit_values, [&](const void* data, std::size_t size, std::uint8_t* out) {
-        Block<Word> kept;
-        size = kernel.keep(data, size, all_bits<Word>, candidates.low, candidates.high, kept.data);
-        kernel.digits(kept.data, size, candidates.low, digit_shift(candidates), out);
-        return size;
-      });
+  return count_digits(elements, digit_values, [&](const Reading<T>& in, std::uint8_t* out) {
+    Block<Word> kept;
+    const std::size_t size =
+        in.loops.keep(in.data, in.size, all_bits<Word>, candidates.low, candidates.high, kept.data);
+    in.loops.digits(kept.data, size, candidates.low, digit_shift(candidates), out);
+    return size;
+  });
 }
 
 }  // namespace

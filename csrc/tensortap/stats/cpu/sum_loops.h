@@ -1,64 +1,17 @@
 #pragma once
 
-// The statistics pass, for any vector width.
-//
-// Note [One copy for each instruction set]
-// These loops are compiled once for each instruction set. Every function here is a template on
-// `Isa`, a type private to one source file, or is always inlined, and none calls an inline
-// function of the standard library. So the linker cannot give one table another's code.
+// The statistics pass, for any vector width. See Note [One copy for each instruction set].
 
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <utility>
+#include <type_traits>
 
 #include "tensortap/stats/cpu/kernels.h"
+#include "tensortap/stats/cpu/vectors.h"
 #include "tensortap/stats/moments.h"
 
 namespace tensortap::detail::cpu {
-
-template <typename T, std::size_t bytes>
-struct VectorOf {
-  using Type [[gnu::vector_size(bytes)]] = T;
-};
-template <typename T, std::size_t bytes>
-using Vector = typename VectorOf<T, bytes>::Type;
-
-/// Element `index` of an array of `T` with any alignment.
-template <typename T>
-[[gnu::always_inline]] inline T load(const void* data, std::size_t index = 0) {
-  T value;
-  std::memcpy(&value, static_cast<const char*>(data) + index * sizeof(T), sizeof(T));
-  return value;
-}
-
-template <typename T>
-[[gnu::always_inline]] inline void store(void* data, std::size_t index, T value) {
-  std::memcpy(static_cast<char*>(data) + index * sizeof(T), &value, sizeof(T));
-}
-
-/// Asks early for the cache line that a loop now at `offset` will need. The processor's own
-/// prefetcher falls behind whenever a pass pauses between blocks.
-[[gnu::always_inline]] inline void read_ahead(const void* data, std::size_t offset) {
-  __builtin_prefetch(static_cast<const char*>(data) + offset + 4096);
-}
-
-template <typename T, std::size_t first, typename V, std::size_t... lane>
-[[gnu::always_inline]] inline auto some_lanes(V v, std::index_sequence<lane...> /*lanes*/) {
-  return Vector<T, sizeof(T) * sizeof...(lane)>{v[first + lane]...};
-}
-
-/// Combines the lanes of `v`, halving the vector each time.
-template <typename T, typename V, typename Combine>
-[[gnu::always_inline]] inline T fold(V v, Combine combine) {
-  if constexpr (sizeof(V) == 2 * sizeof(T)) {
-    return combine(T{v[0]}, T{v[1]});
-  } else {
-    constexpr std::size_t half = sizeof(V) / sizeof(T) / 2;
-    constexpr std::make_index_sequence<half> lanes;
-    return fold<T>(combine(some_lanes<T, 0>(v, lanes), some_lanes<T, half>(v, lanes)), combine);
-  }
-}
 
 // How the elements of each dtype become pairs of vectors. The order of the lanes is free.
 
@@ -96,8 +49,17 @@ struct ReadFloat16 {
   }
 };
 
-template <typename Isa, typename Read, typename T = typename Read::Real>
-Sums<T, int> sums(const void* data, std::size_t count, T shift) {
+template <typename Isa>
+struct WithoutZeros : Isa {
+  template <typename Counts, typename V>
+  static Counts count_zero(Counts counts, V /*x*/) {
+    return counts;
+  }
+};
+
+template <typename Isa, typename Read, typename T>
+[[gnu::always_inline]] inline Sums<T, int> sums_about(const void* data, std::size_t count,
+                                                      T shift) {
   using V = typename Read::V;
   using Counts = Vector<std::make_signed_t<WordOf<T>>, Isa::bytes>;
   constexpr std::size_t pair_size = 2 * Isa::bytes / sizeof(T);
@@ -106,8 +68,14 @@ Sums<T, int> sums(const void* data, std::size_t count, T shift) {
   constexpr std::size_t strip = 128;
   constexpr auto infinity = static_cast<T>(HUGE_VAL);
 
+  // Zeros among 16-bit floats are counted before they are widened, twice as many at once.
+  constexpr bool halves = sizeof(typename Read::Stored) == 2;
+  using Halves = Vector<std::int16_t, Isa::bytes>;
+  using Ops = std::conditional_t<halves, WithoutZeros<Isa>, Isa>;
+
   const auto* at = static_cast<const char*>(data);
   const V shifts = V{} + shift;
+  Halves half_zeros{};
   Sums<V, Counts> all{V{} + infinity, V{} - infinity, V{}, V{}, V{}, Counts{}};
   for (std::size_t pairs = count / pair_size; pairs > 0;) {
     const std::size_t now = lesser(pairs, strip);
@@ -119,8 +87,9 @@ Sums<T, int> sums(const void* data, std::size_t count, T shift) {
       V b;
       for (std::size_t line = 0; line < pair_bytes; line += 64) read_ahead(at, line);
       Read::pair(at, a, b);
-      accumulate<Isa>(even, a, shifts);
-      accumulate<Isa>(odd, b, shifts);
+      accumulate<Ops>(even, a, shifts);
+      accumulate<Ops>(odd, b, shifts);
+      if constexpr (halves) half_zeros = Isa::count_zero(half_zeros, load<Halves>(at) & 0x7fff);
     }
     all.min = Isa::min(even.min, odd.min);
     all.max = Isa::max(even.max, odd.max);
@@ -137,7 +106,9 @@ Sums<T, int> sums(const void* data, std::size_t count, T shift) {
                    fold<T>(all.shifted, add),
                    fold<T>(all.squares, add),
                    static_cast<int>(fold<std::make_signed_t<WordOf<T>>>(all.zeros, add))};
-  if constexpr (std::is_same_v<T, typename Read::Stored>) {
+  if constexpr (halves) {
+    out.zeros = fold<std::int16_t>(half_zeros, add);
+  } else {
     for (std::size_t i = 0; i < count % pair_size; ++i) {
       accumulate<ScalarOps>(out, load<T>(at, i), shift);
     }
@@ -145,10 +116,17 @@ Sums<T, int> sums(const void* data, std::size_t count, T shift) {
   return out;
 }
 
+template <typename Isa, typename Read, typename T = typename Read::Real>
+Sums<T, int> sums(const void* data, std::size_t count, T shift) {
+  // Most tensors need no shift, and the adders are what limits the loop.
+  return shift == 0 ? sums_about<Isa, Read>(data, count, T{0})
+                    : sums_about<Isa, Read>(data, count, shift);
+}
+
 template <typename Isa>
 void widen_bfloat16(const void* data, std::size_t count, float* out) {
   for (std::size_t i = 0; i < count; ++i) {
-    out[i] = __builtin_bit_cast(float, std::uint32_t{load<std::uint16_t>(data, i)} << 16);
+    out[i] = __builtin_bit_cast(float, std::uint32_t{load<std::uint16_t>(data, i)} << 16U);
   }
 }
 

@@ -15,12 +15,12 @@ namespace {
 template <typename T>
 [[gnu::noinline]] Moments mend_block(const void* data, std::size_t size, Sums<T, int> sums,
                                      T& shift) {
-  const RealKernels<T>& kernel = real_kernels<T>();
+  const Loops<T>& loops = loops_for<T>();
   Block<T> block;
   Moments rest;
   if (!std::isfinite(sums.l1)) {
     const auto keep = [&](WordOf<T> low, WordOf<T> high) {
-      return kernel.keep(data, size, magnitude_bits<T>, low, high, block.data);
+      return loops.keep(data, size, magnitude_bits<T>, low, high, block.data);
     };
     // Infinities alone leave l1 infinite, and then need no pass of their own.
     const std::size_t nans =
@@ -31,7 +31,7 @@ template <typename T>
     if (finite == 0) return rest;
     data = block.data;
     size = finite;
-    sums = kernel.sums(data, size, shift);
+    sums = loops.sums(data, size, shift);
   }
 
   const int count = static_cast<int>(size);
@@ -45,11 +45,11 @@ template <typename T>
     for (std::size_t i = 0; i < size; ++i) block.data[i] = element<T>(data, i) * factor;
     data = block.data;
     shift = 0;
-    sums = kernel.sums(data, size, shift);
+    sums = loops.sums(data, size, shift);
   }
   for (int tries = 0; tries < 4 && !trusted(sums, count, shift); ++tries) {
     shift = lesser(greater(shift + sums.shifted / static_cast<T>(count), sums.min), sums.max);
-    sums = kernel.sums(data, size, shift);
+    sums = loops.sums(data, size, shift);
   }
 
   Moments out = settle(sums, count, shift);
@@ -64,34 +64,18 @@ template <typename T>
   return out;
 }
 
-/// The kernel that reads the view's 16-bit floats in place, if there is one.
-const HalfKernels* half_kernels(const Elements<float>& elements) {
-  if (elements.absolute || !elements.layout.dense()) return nullptr;
-  if (elements.view.dtype == DType::bfloat16) return &kernels().bfloat16;
-  return elements.view.dtype == DType::float16 ? &kernels().float16 : nullptr;
-}
-
 template <typename T>
 Moments summarize_chunk(const Elements<T>& elements, std::int64_t chunk) {
-  const RealKernels<T>& kernel = real_kernels<T>();
   Block<T> block;
   Moments total;
   T shift = 0;  // One that suited a block is likely to suit the next.
   elements.for_each_block(chunk, [&](std::int64_t begin, std::size_t size) {
     const int count = static_cast<int>(size);
-    const void* data = nullptr;
-    const Sums<T, int> sums = [&] {
-      if constexpr (std::is_same_v<T, float>) {
-        const HalfKernels* half = half_kernels(elements);
-        if (half != nullptr && size % HalfKernels::sums_step == 0) {
-          return half->sums(static_cast<const char*>(elements.view.data) + 2 * begin, size, shift);
-        }
-      }
-      data = elements.read(begin, size, block.data);
-      return kernel.sums(data, size, shift);
-    }();
+    const Reading<T> reading = elements.read(begin, size, block.data);
+    const Sums<T, int> sums = reading.loops.sums(reading.data, size, shift);
     if (trusted(sums, count, shift)) return merge_into(total, settle(sums, count, shift));
-    if (data == nullptr) data = elements.read(begin, size, block.data);
+    const bool real = &reading.loops == &loops_for<T>();
+    const void* data = real ? reading.data : elements.read_reals(begin, size, block.data);
     merge_into(total, mend_block(data, size, sums, shift));
   });
   return total;
@@ -142,7 +126,7 @@ double product(const Elements<T>& elements) {
     Block<T> block;
     Product part;
     elements.for_each_block(chunk, [&](std::int64_t begin, std::size_t size) {
-      const void* data = elements.read(begin, size, block.data);
+      const void* data = elements.read_reals(begin, size, block.data);
       for (std::size_t i = 0; i < size; ++i) {
         if (const T x = element<T>(data, i); std::isfinite(x)) part.multiply(x);
       }

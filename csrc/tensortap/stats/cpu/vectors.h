@@ -1,0 +1,59 @@
+#pragma once
+
+// Vectors of any width.
+//
+// Note [One copy for each instruction set]
+// The loops are compiled once for each instruction set. Every function among them is a template on
+// `Isa`, a type private to one source file, or is always inlined, and none calls an inline
+// function of the standard library. So the linker cannot give one table another's code.
+
+#include <cstddef>
+#include <cstring>
+#include <utility>
+
+namespace tensortap::detail::cpu {
+
+template <typename T, std::size_t bytes>
+struct VectorOf {
+  using Type [[gnu::vector_size(bytes)]] = T;
+};
+template <typename T, std::size_t bytes>
+using Vector = typename VectorOf<T, bytes>::Type;
+
+/// Element `index` of an array of `T` with any alignment.
+template <typename T>
+[[gnu::always_inline]] inline T load(const void* data, std::size_t index = 0) {
+  T value;
+  std::memcpy(&value, static_cast<const char*>(data) + index * sizeof(T), sizeof(T));
+  return value;
+}
+
+template <typename T>
+[[gnu::always_inline]] inline void store(void* data, std::size_t index, T value) {
+  std::memcpy(static_cast<char*>(data) + index * sizeof(T), &value, sizeof(T));
+}
+
+/// Asks early for the cache line that a loop now at `offset` will need. The processor's own
+/// prefetcher falls behind whenever a pass pauses between blocks.
+[[gnu::always_inline]] inline void read_ahead(const void* data, std::size_t offset) {
+  __builtin_prefetch(static_cast<const char*>(data) + offset + 4096);
+}
+
+template <typename T, std::size_t first, typename V, std::size_t... lane>
+[[gnu::always_inline]] inline auto some_lanes(V v, std::index_sequence<lane...> /*lanes*/) {
+  return Vector<T, sizeof(T) * sizeof...(lane)>{v[first + lane]...};
+}
+
+/// Combines the lanes of `v`, halving the vector each time.
+template <typename T, typename V, typename Combine>
+[[gnu::always_inline]] inline T fold(V v, Combine combine) {
+  if constexpr (sizeof(V) == 2 * sizeof(T)) {
+    return combine(T{v[0]}, T{v[1]});
+  } else {
+    constexpr std::size_t half = sizeof(V) / sizeof(T) / 2;
+    constexpr std::make_index_sequence<half> lanes;
+    return fold<T>(combine(some_lanes<T, 0>(v, lanes), some_lanes<T, half>(v, lanes)), combine);
+  }
+}
+
+}  // namespace tensortap::detail::cpu
