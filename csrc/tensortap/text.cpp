@@ -31,11 +31,11 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
 
 }  // namespace
 
-std::string quote(std::string_view text) {
+std::string printable(std::string_view text) {
   std::size_t end = std::min(text.size(), longest_quote);
   while (end > 0 && end < text.size() && continues_character(text[end])) --end;
   const bool valid = is_utf8(text);
-  std::string out = "'";
+  std::string out;
   for (const unsigned char byte : text.substr(0, end)) {
     if (byte < 0x20 || byte == 0x7F || (byte > 0x7F && !valid)) {
       constexpr std::string_view digits = "0123456789abcdef";
@@ -44,7 +44,20 @@ std::string quote(std::string_view text) {
       out += static_cast<char>(byte);
     }
   }
-  return out + (end < text.size() ? "...'" : "'");
+  return out + (end < text.size() ? "..." : "");
+}
+
+std::string quote(std::string_view text) { return concat("'", printable(text), "'"); }
+
+std::string shell_word(std::string_view text) {
+  const auto is_plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 ||
+           std::string_view("_-./=:,@+").find(static_cast<char>(c)) != std::string_view::npos;
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return std::string(text);
+  std::string out = "'";
+  for (const char c : printable(text)) out += c == '\'' ? std::string("'\\''") : std::string(1, c);
+  return out + "'";
 }
 
 std::string quote_some(std::span<const std::string> names, std::size_t most) {

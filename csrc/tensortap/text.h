@@ -24,8 +24,14 @@ template <typename... Parts>
   throw Error(kind, concat(parts...));
 }
 
-/// `text` in single quotes, shortened, with control characters escaped.
+/// `text` shortened, with control characters escaped.
+std::string printable(std::string_view text);
+
+/// The same in single quotes.
 std::string quote(std::string_view text);
+
+/// `text` as one word of a shell command.
+std::string shell_word(std::string_view text);
 
 /// "'a', 'b' and 3 more".
 std::string quote_some(std::span<const std::string> names, std::size_t most = 4);

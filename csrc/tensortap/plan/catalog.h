@@ -53,14 +53,14 @@ struct Slot {
   std::int64_t last_step = -1;  ///< The last global step that it had a value in.
   std::size_t uses = 0;         ///< In that step.
   std::int64_t last_stretch = 0;
-  bool leads_step = false;  ///< A saved name that was first saved with no step open.
+  std::int64_t followed_step = -1;  ///< The last global step that looked at it, saved or not.
+  bool leads_step = false;          ///< A saved name that was first saved with no step open.
 };
 
 struct Layer {
   std::string name;
   std::string class_name;
   std::vector<ModulePath> paths;  ///< The first names it, and the others are aliases.
-  std::size_t model = 0;
   bool expects_calls = true;
   bool is_activation = false;
   // Read without a lock, to skip calls that matter to no one.
@@ -86,8 +86,7 @@ class Catalog {
 
   /// Gives a layer for each spec, the first of which is the root's. `state` lists the parameters
   /// and buffers as (index of the spec, key). Throws on a clash of names, having changed nothing.
-  std::vector<Layer*> add_model(std::size_t model, const std::string& name,
-                                std::span<const LayerSpec> specs,
+  std::vector<Layer*> add_model(const std::string& name, std::span<const LayerSpec> specs,
                                 std::span<const std::pair<std::size_t, std::string>> state);
   std::deque<Layer>& layers() { return layers_; }
 

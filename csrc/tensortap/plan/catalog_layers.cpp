@@ -37,8 +37,7 @@ void Catalog::check_for_clashes(const ModulePath& root, std::span<const LayerSpe
   }
 }
 
-std::vector<Layer*> Catalog::add_model(std::size_t model, const std::string& name,
-                                       std::span<const LayerSpec> specs,
+std::vector<Layer*> Catalog::add_model(const std::string& name, std::span<const LayerSpec> specs,
                                        std::span<const std::pair<std::size_t, std::string>> state) {
   const ModulePath root{name, specs.front().class_name};
   check_for_clashes(root, specs, state);
@@ -52,7 +51,6 @@ std::vector<Layer*> Catalog::add_model(std::size_t model, const std::string& nam
       layer = &layers_.emplace_back();
       layer->name = layer_name;
       layer->class_name = spec.class_name;
-      layer->model = model;
       layer->expects_calls = spec.expects_calls;
       layer->is_activation = is_activation(spec.class_name);
     }

@@ -1,6 +1,7 @@
 #include "tensortap/plan/selection.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "tensortap/plan/checks.h"
 #include "tensortap/text.h"
@@ -27,27 +28,13 @@ Selection::Selection(const Options& options)
     : schedule_(options.save_config),
       reductions_(options.reduction_config),
       included_(options.include_collections) {
-  using enum TensorKind;
-  const std::initializer_list<std::pair<std::string, Kinds>> built_in{
-      {"weights", bit(parameter)},
-      {"biases", bit(parameter)},
-      {"buffers", bit(buffer)},
-      {"gradients", bit(gradient)},
-      {"inputs", bit(input)},
-      {"outputs", bit(output)},
-      {"layers", bit(input) | bit(output)},
-      {"activation_gradients", bit(activation_gradient)},
-      {"optimizer_state", bit(optimizer_state)},
-      {"updates", bit(update)},
-      {"losses", 0},
-      {"scalars", bit(saved_scalar)},
-      {"default", 0}};
-  for (const auto& [name, kinds] : built_in) {
+  for (const auto& [name, kinds] : built_in_collections) {
     const bool always = name == "losses" || name == "scalars" || name == "default";
-    entries_.push_back({.config = {name},
-                        .kinds = kinds,
-                        .enabled = always || options.save_all || contains(included_, name),
-                        .built_in = true});
+    entries_.push_back(
+        {.config = {std::string(name)},
+         .kinds = kinds,
+         .enabled = always || options.save_all || contains(included_, std::string(name)),
+         .built_in = true});
   }
   set({"default", options.include_regex}, true);
 }
@@ -131,6 +118,10 @@ Route& Selection::classify(TensorInfo& info, const Traits& traits) {
 bool Selection::may_save(TensorKind kind) const {
   return std::ranges::any_of(
       entries_, [&](const Entry& entry) { return (entry.possible_kinds() & bit(kind)) != 0; });
+}
+
+bool Selection::asks_for_optimizer() const {
+  return contains(included_, "optimizer_state") || contains(included_, "updates");
 }
 
 std::vector<std::string> Selection::empty_collections() const {

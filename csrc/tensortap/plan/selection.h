@@ -5,9 +5,10 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <tuple>
+#include <utility>
 #include <vector>
 
+#include "tensortap/collections.h"
 #include "tensortap/options.h"
 #include "tensortap/pattern.h"
 #include "tensortap/plan/schedule.h"
@@ -59,6 +60,8 @@ class Selection {
   Route& classify(TensorInfo& info, const Traits& traits);
   /// Whether any step may save a tensor of this kind.
   bool may_save(TensorKind kind) const;
+  /// Whether `include_collections` names one that only an optimizer can fill.
+  bool asks_for_optimizer() const;
   /// The enabled collections of the user's own that no tensor has joined.
   std::vector<std::string> empty_collections() const;
 
@@ -69,9 +72,6 @@ class Selection {
   const Demand& demand(Route& route);
 
  private:
-  using Kinds = std::uint32_t;
-  static constexpr Kinds bit(TensorKind kind) { return Kinds{1} << static_cast<int>(kind); }
-
   struct Entry {
     Collection config;
     Kinds kinds = 0;  // Of the tensors that join it by what they are.

@@ -1,6 +1,7 @@
 #include "tensortap/store/answers.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "tensortap/stats/reduce.h"
 #include "tensortap/text.h"
@@ -35,6 +36,20 @@ std::optional<Result> stored_answer(const Measurement& measurement, const Reques
 
 Result computed_answer(const Measurement& measurement, const Request& request) {
   return reduce(View{measurement.raw->data.get(), measurement.dtype, measurement.shape}, request);
+}
+
+bool is_single(const Measurement& measurement) {
+  return measurement.raw && measurement.raw->size == size_of(measurement.dtype);
+}
+
+double single_value(const Measurement& measurement) {
+  const Summary summary = computed_answer(measurement, {}).summary;
+  if (summary.finite > 0) return summary.sum;
+  if (summary.nans > 0) return std::numeric_limits<double>::quiet_NaN();
+  const bool is_complex = name_of(measurement.dtype).starts_with("complex");
+  const auto top_byte =
+      static_cast<unsigned char>(measurement.raw->data.get()[measurement.raw->size - 1]);
+  return (!is_complex && top_byte >= 0x80 ? -1 : 1) * std::numeric_limits<double>::infinity();
 }
 
 Result merged_answer(std::span<const Result> parts, const Request& request) {

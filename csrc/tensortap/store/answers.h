@@ -24,6 +24,11 @@ Result computed_answer(const Measurement& measurement, const Request& request);
 /// The answer for all parts together. Throws for a reduction that cannot be merged.
 Result merged_answer(std::span<const Result> parts, const Request& request);
 
+/// Whether it is raw, and has one element.
+bool is_single(const Measurement& measurement);
+/// That element; of a complex number, its magnitude.
+double single_value(const Measurement& measurement);
+
 /// Every reduction of the request but the histograms.
 std::vector<std::pair<std::string, Number>> numbers_of(const Result& result,
                                                        const Request& request);

@@ -5,6 +5,7 @@
 #include <thread>
 #include <tuple>
 
+#include "tensortap/collections.h"
 #include "tensortap/pattern.h"
 #include "tensortap/text.h"
 
@@ -180,7 +181,17 @@ std::vector<std::string> RunReader::tensor_names(const NameFilter& filter) {
     }
     order.add(chosen);
   }
+  if (order.names().empty() && filter.collection) check_collection(*filter.collection);
   return {order.names().begin(), order.names().end()};
+}
+
+void RunReader::check_collection(const std::string& name) {
+  std::vector<std::string> known;
+  for (const auto& [saved, members] : collections()) known.push_back(saved);
+  for (const auto& built_in : built_in_collections) known.emplace_back(built_in.name);
+  if (contains(known, name)) return;
+  fail(not_found, "the run has no collection ", quote(name), ".", suggestion(name, known),
+       " collections() lists them all.");
 }
 
 const WorkerLog::Tensor* RunReader::find_tensor(const std::string& name) const {

@@ -66,6 +66,7 @@ class RunReader {
 
   void refresh();
   void warn_of_stale_workers();
+  void check_collection(const std::string& name);
   bool awaits_workers() const;
   Mode mode_or_default(std::optional<Mode> mode) const;
   const WorkerLog::Tensor* find_tensor(const std::string& name) const;

@@ -179,7 +179,8 @@ void TensorReader::for_each(WorkerLog& worker, Mode mode, bool with_raw,
   for (const auto& place : places) {
     auto measurement = worker.read(place, with_raw);
     // A value that is only raw has its reductions computed.
-    if (measurement && !with_raw && measurement->raw && !measurement->request) {
+    if (measurement && !with_raw && measurement->raw &&
+        (!measurement->request || is_single(*measurement))) {
       measurement = worker.read(place, true);
     }
     if (measurement) {
@@ -269,6 +270,7 @@ void TensorReader::for_each_row(const Scope& scope,
       } else if (measurement.raw) {
         row.numbers = numbers_of(computed_answer(measurement, plain_request()), plain_request());
       }
+      if (is_single(measurement)) row.value = single_value(measurement);
       visit(row);
     });
   }

@@ -53,6 +53,7 @@ class TensorReader {
     const StepEnd& end;
     const Measurement& measurement;
     NamedNumbers numbers;
+    std::optional<double> value;  ///< Of a raw tensor of one element.
   };
   /// Visits `reduction_values` of every step; with no worker named, of every worker.
   void for_each_row(const Scope& scope, const std::function<void(const Row&)>& visit) const;

@@ -1,0 +1,167 @@
+// The engine's module calls, and the parameters and buffers that they see.
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "tensortap/capture/engine.h"
+#include "tensortap/text.h"
+
+namespace tensortap::detail {
+namespace {
+
+constexpr std::int64_t suspicious_forwards = 1000;
+
+bool is_single(const at::Tensor& tensor) { return !tensor.is_nested() && tensor.sym_numel() == 1; }
+
+}  // namespace
+
+void Engine::on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> inputs,
+                     std::span<const KeyedTensor> outputs) {
+  if (current_backward() >= 0) {
+    for (const auto& [key, tensor] : inputs) {
+      gradients_.follow_recomputed(layer, TensorKind::input, key, tensor);
+    }
+    for (const auto& [key, tensor] : outputs) {
+      gradients_.follow_recomputed(layer, TensorKind::output, key, tensor);
+    }
+    return;
+  }
+  if (phase == Phase::before) {
+    if (layer.is_root) enter_root(layer);
+    const Call call = begin_call(layer, inputs);
+    // The `after` of another layer may be skipped on a step that needs no calls.
+    if (needs_now_.calls || layer.is_root || layer.is_loss) stack_.push(call);
+    return;
+  }
+  auto call = stack_.pop(layer);
+  if (phase == Phase::aborted) return;
+  if (!call || !clock_.open() || call->global_step != clock_.open()->global) {
+    call = begin_call(layer, inputs, outputs);
+  }
+  for (const auto& output : outputs) take(*call, TensorKind::output, output, call->traced >= 0);
+  if (has_lazy_parameters_ && stack_.find() == nullptr) take_state(true);
+  if (layer.is_root || layer.is_loss) watch_.check();
+}
+
+void Engine::enter_root(Layer& root) {
+  if (stack_.find(&root) != nullptr) {
+    if (models_.source_of(root).is_reentered()) return;
+    while (stack_.pop(root)) {
+    }
+  }
+  if (root.is_loss) return;
+  const bool is_first = &root == models_.first_root();
+  if (clock_.open() && forward_would_end_step(is_first)) end_step();
+  if (!clock_.open()) begin_step(coming_mode());
+  // Parameters may have been unfrozen since the last forward, as a GAN's are.
+  state_is_stale_ = true;
+  if (is_first && ++forwards_ == suspicious_forwards + 1) {
+    warnings_->once(
+        "long step",
+        concat("one step has passed ", suspicious_forwards,
+               " forwards. It ends only when every registered optimizer has stepped, or "
+               "at step(). Call step(), or put the model in eval mode to evaluate."));
+  }
+}
+
+Call Engine::begin_call(Layer& layer, std::span<const KeyedTensor> inputs,
+                        std::span<const KeyedTensor> outputs) {
+  if (!clock_.open()) begin_step(coming_mode());
+  const std::int64_t step = clock_.open()->global;
+  saw_call_ = true;
+  if (std::exchange(layer.last_step, step) != step) layer.call_count = 0;
+  Call call{&layer, step, layer.call_count++};
+  if (!needs_now_.calls) return call;
+
+  if (state_is_stale_ || (!follows_parameters_ && c10::GradMode::is_enabled())) take_state(false);
+  if (watch_.is_on()) {
+    const Call* parent = stack_.find();
+    const bool traced = parent != nullptr && parent->global_step == step;
+    call.traced = watch_.begin_call(layer, call.index, traced ? parent->traced : -1);
+  }
+  for (const auto& input : inputs) {
+    const bool returned = std::ranges::any_of(
+        outputs, [&](const KeyedTensor& output) { return output.tensor.is_same(input.tensor); });
+    take(call, TensorKind::input, input,
+         call.traced >= 0 && !watch_.knows_input(call.traced, input.tensor, returned));
+  }
+  return call;
+}
+
+void Engine::take(const Call& call, TensorKind kind, const KeyedTensor& keyed, bool watched) {
+  const auto& [key, tensor] = keyed;
+  Layer& layer = *call.layer;
+  const bool is_input = kind == TensorKind::input;
+  const bool is_loss = !is_input && (layer.is_loss || (layer.is_root && key == "loss"));
+  const bool may_save = saving_calls_ && (is_input ? saving_inputs_ : needs_now_.outputs);
+  if (!watched && !is_loss && !may_save) return;
+
+  Slot& slot = catalog_.of_call(layer, call.index, kind, key);
+  const std::uint64_t order = journal_.next_order(Section::flow);
+  std::optional<Measurement> saved;
+  if (journal_.is_writing()) {
+    static const Demand raw{.due = true, .raw = true};
+    static const Demand nothing;
+    const Demand& demand = !is_loss || !is_single(tensor) ? catalog_.demand(slot)
+                           : selection_.keeps_losses()    ? raw
+                                                          : nothing;
+    if (demand.due) saved = journal_.measure(slot, tensor, demand);
+  }
+  const std::int32_t event = watched ? watch_.see(slot, tensor, order, call.traced, saved) : -1;
+  if (saved) {
+    journal_.add(*clock_.open(), catalog_.use(slot, call.global_step), order, std::move(*saved));
+  }
+  if (watched || (may_save && selection_.is_due(TensorKind::activation_gradient))) {
+    gradients_.follow_activation(slot, key, tensor, event);
+  }
+}
+
+void Engine::take_state(bool after_call) {
+  const bool follows = c10::GradMode::is_enabled();
+  state_is_stale_ = has_lazy_parameters_ = false;
+  follows_parameters_ = follows;
+  models_.visit_state([&](Slot& slot, const at::Tensor& tensor) {
+    // A lazy module's tensors are empty until its first call. A gradient node that was made for
+    // that shape would reject the real gradient.
+    if (!tensor.is_nested() && tensor.sym_numel() == 0) {
+      has_lazy_parameters_ = !after_call;
+      if (after_call) record_state(slot, tensor);
+      return;
+    }
+    record_state(slot, tensor);
+    if (follows && slot.base.kind == TensorKind::parameter) {
+      gradients_.follow_parameter(slot, tensor);
+    }
+  });
+}
+
+void Engine::take_state_without_calls() {
+  if (!needs_now_.calls) return;
+  models_.visit_state([&](Slot& slot, const at::Tensor& tensor) {
+    record_state(slot, tensor);
+    if (slot.base.kind == TensorKind::parameter && clock_.open()->mode == Mode::TRAIN) {
+      gradients_.read_parameter(slot, tensor);
+    }
+  });
+}
+
+void Engine::record_state(Slot& slot, const at::Tensor& tensor) {
+  const Step& step = *clock_.open();
+  if (std::exchange(slot.followed_step, step.global) == step.global) return;
+  std::optional<Measurement> saved;
+  // Outside TRAIN they do not change, so a stretch of steps has them once.
+  if (saving_calls_ && (step.mode == Mode::TRAIN || slot.last_stretch != clock_.stretch())) {
+    const Demand& demand = catalog_.demand(slot);
+    if (demand.due) saved = journal_.measure(slot, tensor, demand);
+  }
+  const std::uint64_t order = journal_.next_order(Section::state);
+  if (!tensor.is_cpu() && slot.base.kind == TensorKind::parameter)
+    watch_.see(slot, tensor, order, -1, saved);
+  if (!saved) return;
+  slot.last_stretch = clock_.stretch();
+  journal_.add(step, catalog_.use(slot, step.global), order, std::move(*saved));
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,225 @@
+// The engine's set-up, steps and saved values. engine_calls.cpp has the module calls.
+
+#include <charconv>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "tensortap/capture/engine.h"
+#include "tensortap/plan/checks.h"
+#include "tensortap/text.h"
+
+namespace tensortap::detail {
+namespace {
+
+constexpr std::uint8_t needs_calls = 1;
+constexpr std::uint8_t needs_inputs = 2;
+constexpr std::uint8_t needs_outputs = 4;
+// With no step open, a call opens one, whose needs are not known yet.
+constexpr std::uint8_t needs_all = needs_calls | needs_inputs | needs_outputs;
+
+constexpr std::size_t suspicious_repeats = 1000;
+
+std::int64_t from_environment(const char* name, std::int64_t otherwise) {
+  const char* text = std::getenv(name);
+  if (text == nullptr || *text == 0) return otherwise;
+  std::int32_t number = 0;
+  const char* end = text + std::strlen(text);
+  const auto [stop, error] = std::from_chars(text, end, number);
+  if (error != std::errc{} || stop != end) {
+    fail(Error::Kind::argument, "the variable ", name, " must be a whole number, not ", quote(text),
+         ". Correct it or unset it.");
+  }
+  return number < 0 ? otherwise : number;  // Launchers set -1 for a job that is not distributed.
+}
+
+RecorderSetup checked(RecorderSetup setup) {
+  check(setup.options);
+  const std::string folder = setup.out_dir.string();
+  if (folder.empty()) fail(Error::Kind::argument, "out_dir is empty. Name a folder.");
+  if (folder.find("://") != std::string::npos) {
+    fail(Error::Kind::argument, "out_dir ", quote(folder),
+         " is a URL. Name a local or mounted folder.");
+  }
+  if (!setup.rank) setup.rank = from_environment("RANK", 0);
+  if (!setup.world_size) setup.world_size = from_environment("WORLD_SIZE", 1);
+  setup.world_size = std::max(*setup.world_size, *setup.rank + 1);
+  return setup;
+}
+
+std::optional<WriterOptions> writer_options(const RecorderSetup& setup) {
+  const Options& options = setup.options;
+  const bool all = options.include_workers == Workers::all;
+  if (options.dry_run || (!all && *setup.rank != 0)) return std::nullopt;
+  return WriterOptions{.log = {.folder = setup.out_dir,
+                               .header = {.rank = *setup.rank,
+                                          .world_size = *setup.world_size,
+                                          .writers = all ? *setup.world_size : 1},
+                               .overwrite = options.overwrite,
+                               .resume_from_step = options.resume_from_step,
+                               .max_bytes = options.max_bytes,
+                               .disk = setup.disk ? setup.disk : real_disk()},
+                       .max_queue_bytes = static_cast<std::size_t>(options.max_queue_bytes),
+                       .interrupted = setup.interrupted};
+}
+
+}  // namespace
+
+Engine::Engine(RecorderSetup setup, const std::weak_ptr<Gate>& gate,
+               const std::shared_ptr<Warnings>& warnings)
+    : setup_(checked(std::move(setup))),
+      warnings_(warnings),
+      selection_(setup_.options),
+      catalog_(setup_.naming, selection_, *warnings),
+      models_(catalog_),
+      journal_(writer_options(setup_), catalog_, warnings),
+      optimizers_(selection_, catalog_, models_, journal_),
+      watch_(setup_.options.watch, setup_.out_dir.string(), worker_name(*setup_.rank), models_,
+             journal_, *warnings),
+      omissions_(selection_, catalog_, *warnings, setup_.remedy_for_unseen),
+      gradients_(gate, catalog_, journal_, optimizers_, watch_, omissions_),
+      clock_(journal_.first_steps()),
+      needs_(needs_all) {
+  if (selection_.knows_all_names()) start();
+}
+
+void Engine::start() {
+  if (started_) return;
+  selection_.check_names();
+  journal_.start();
+  started_ = true;
+}
+
+Interest Engine::interest(const Layer& layer, Phase phase) const {
+  const std::uint8_t needs = needs_.load(std::memory_order_relaxed);
+  const bool is_root = layer.is_root.load(std::memory_order_relaxed);
+  if (is_root && phase == Phase::before) return {true, true, false};
+  const bool may_give_loss = is_root || layer.is_loss.load(std::memory_order_relaxed);
+  return {may_give_loss || (needs & needs_calls) != 0, (needs & needs_inputs) != 0,
+          phase == Phase::after && (may_give_loss || (needs & needs_outputs) != 0)};
+}
+
+bool Engine::forward_would_end_step(bool of_first_root) {
+  return setup_.steps->forward_ends_step(
+      {of_first_root, clock_.open()->mode, coming_mode(), optimizers_.any_pending()});
+}
+
+void Engine::begin_step(Mode mode) {
+  start();
+  const Step& step = clock_.begin(mode);
+  selection_.begin_step(step);
+  journal_.begin_step(step, clock_.starts_stretch());
+  optimizers_.begin_step();
+  gradients_.begin_step(step);
+  watch_.begin_step(step);
+  saw_call_ = follows_parameters_ = has_lazy_parameters_ = false;
+  state_is_stale_ = true;
+  forwards_ = 0;
+
+  using enum TensorKind;
+  const auto due = [&](TensorKind kind) {
+    return journal_.is_writing() && selection_.is_due(kind);
+  };
+  const bool outputs = due(output) || due(activation_gradient);
+  saving_inputs_ = due(input) || (due(activation_gradient) && selection_.may_save(input));
+  saving_calls_ = saving_inputs_ || outputs || due(parameter) || due(buffer) || due(gradient);
+  needs_now_ = {saving_calls_ || watch_.is_on(), saving_inputs_ || watch_.is_on(),
+                outputs || watch_.is_on()};
+  needs_ = (needs_now_.calls ? needs_calls : 0) | (needs_now_.inputs ? needs_inputs : 0) |
+           (needs_now_.outputs ? needs_outputs : 0);
+  take_waiting();
+}
+
+void Engine::end_step() {
+  const Mode mode = clock_.open()->mode;
+  const bool had_backward = gradients_.end_step();
+  if (saving_calls_ && saw_call_) omissions_.end_followed_step(mode, had_backward);
+  auto loss_scale = optimizers_.measure_loss_scale();
+  watch_.end_step(loss_scale);
+  journal_.end_step(std::move(loss_scale));
+  stack_.keep_only_roots();
+  clock_.end();
+  needs_ = needs_all;
+}
+
+void Engine::step() {
+  if (clock_.open()) {
+    // The user has said where the iteration ends, so all that was saved in it belongs to it.
+    take_waiting();
+  } else if (!waiting_.empty() || setup_.steps->counts_empty_steps()) {
+    begin_step(waiting_.empty() ? coming_mode() : waiting_mode_);
+  } else {
+    return;
+  }
+  if (!saw_call_ && setup_.reads_state_at_step_end) take_state_without_calls();
+  end_step();
+}
+
+void Engine::wind_up() {
+  if (clock_.open()) end_step();
+  if (waiting_.empty()) return;
+  begin_step(waiting_mode_);
+  end_step();
+}
+
+void Engine::set_mode(Mode mode) {
+  const auto& open = clock_.open();
+  if (open ? open->mode != mode : waiting_mode_ != mode) wind_up();
+  set_mode_ = mode;
+}
+
+void Engine::finish() {
+  wind_up();
+  watch_.finish();
+  if (journal_.is_writing()) omissions_.close(!optimizers_.empty());
+}
+
+std::optional<Finding> Engine::take_alarm() {
+  auto alarm = watch_.take_alarm();
+  const Options& options = setup_.options;
+  if (alarm && options.on_nonfinite == OnNonFinite::raise && !options.nonfinite_callback) {
+    // The exception cuts this step short, and whoever catches it will want to read the run.
+    if (clock_.open()) end_step();
+    journal_.flush();
+  }
+  return alarm;
+}
+
+void Engine::save(TensorKind kind, const std::string& name, const at::Tensor& value,
+                  std::span<const std::string> collections) {
+  Slot& slot = catalog_.saved(kind, name, collections, clock_.open().has_value());
+  const bool comes_next = !clock_.open() || (slot.leads_step && models_.first_root() != nullptr &&
+                                             forward_would_end_step(true));
+  const Demand demand{.due = true, .raw = journal_.is_writing()};
+  Measurement measurement = journal_.measure(slot, value, demand);
+  if (slot.traits.is_loss && clock_.open()) {
+    watch_.see(slot, value, 0, -1, measurement);
+    watch_.check();
+  }
+  if (!comes_next) return add_saved(slot, std::move(measurement));
+  if (waiting_.empty()) waiting_mode_ = coming_mode();
+  waiting_.push_back({&slot, std::move(measurement)});
+}
+
+void Engine::take_waiting() {
+  for (auto& [slot, measurement] : std::exchange(waiting_, {}))
+    add_saved(*slot, std::move(measurement));
+}
+
+void Engine::add_saved(Slot& slot, Measurement measurement) {
+  const Step& step = *clock_.open();
+  journal_.add(step, catalog_.use(slot, step.global), journal_.next_order(Section::flow),
+               std::move(measurement));
+  if (slot.uses == suspicious_repeats + 1) {
+    warnings_->once("repeats", concat(quote(slot.base.name), " was saved over ", suspicious_repeats,
+                                      " times in one step. End each iteration with step()."));
+  }
+}
+
+void Engine::on_optimizer(std::size_t optimizer, Phase phase) {
+  if (!clock_.open()) return;
+  if (phase == Phase::before) optimizers_.before_update(optimizer);
+  if (phase == Phase::after) optimizers_.after_update(optimizer, *clock_.open());
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,173 @@
+#include "tensortap/capture/gradients.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+
+#include "tensortap/capture/gate.h"
+
+namespace tensortap::detail {
+namespace {
+
+std::pair<const void*, std::int64_t> identity_of(const at::Tensor& gradient) {
+  if (!gradient.defined()) return {};
+  return {gradient.unsafeGetTensorImpl(), gradient.is_inference() ? 0 : gradient._version()};
+}
+
+template <typename Action>
+void enter(const std::weak_ptr<Gate>& weak, const Action& action) {
+  if (const auto gate = weak.lock())
+    gate->observe([&](Engine& engine) { action(engine.gradients()); });
+}
+
+}  // namespace
+
+void Gradients::follow_activation(Slot& slot, std::string_view key, const at::Tensor& tensor,
+                                  std::int32_t event) {
+  const bool has_graph = c10::GradMode::is_enabled();
+  if (has_graph ? !tensor.requires_grad()
+                : step_->mode != Mode::TRAIN || c10::InferenceMode::is_enabled()) {
+    return;
+  }
+  Slot& gradient = catalog_.gradient_of(slot);
+  const Tap tap{&gradient, *step_, journal_.is_writing() ? catalog_.demand(gradient) : Demand{},
+                event};
+  if (!has_graph) {
+    deferred_[slot.layer].push_back({slot.base.kind, std::string(key), next_node_number(), tap});
+    return;
+  }
+  if (tap.demand.due && slot.base.kind == TensorKind::output) omissions_.expect(gradient);
+  attach(tensor, tap);
+}
+
+void Gradients::follow_recomputed(const Layer& layer, TensorKind kind, std::string_view key,
+                                  const at::Tensor& tensor) {
+  await_backward_end();
+  const auto waiting = deferred_.find(&layer);
+  if (waiting == deferred_.end() || !c10::GradMode::is_enabled()) return;
+  // The checkpoint's own node was made just before the calls that it now repeats.
+  const std::uint64_t checkpoint = running_node_number();
+  const auto first = std::ranges::find_if(waiting->second, [&](const Deferred& entry) {
+    return entry.node_number > checkpoint && entry.kind == kind && entry.key == key;
+  });
+  if (first == waiting->second.end()) return;
+  if (tensor.requires_grad()) attach(tensor, first->tap);
+  waiting->second.erase(first);
+}
+
+void Gradients::attach(const at::Tensor& tensor, const Tap& tap) {
+  if ((!tap.demand.due && tap.event < 0) || !has_elements(tensor)) return;
+  GradientCallback callback = [gate = gate_, tap](const at::Tensor& gradient) {
+    enter(gate, [&](Gradients& self) { self.take_activation(tap, gradient); });
+  };
+  tensor.is_leaf() ? leaves_.add(tensor, std::move(callback))
+                   : on_gradient(tensor, std::move(callback));
+}
+
+void Gradients::take_activation(const Tap& tap, const at::Tensor& gradient) {
+  await_backward_end();
+  const bool is_open = step_ == tap.step;
+  const std::uint64_t order = journal_.next_order(is_open ? Section::flow : Section::optimizer);
+  std::optional<Measurement> saved;
+  if (tap.demand.due)
+    saved = journal_.measure(*tap.slot, optimizers_.unscaled(gradient), tap.demand);
+  if (is_open && tap.event >= 0) {
+    watch_.see_gradient(*tap.slot, gradient, order, tap.event, saved,
+                        optimizers_.loss_scale().defined());
+  }
+  if (saved)
+    journal_.add(tap.step, catalog_.use(*tap.slot, tap.step.global), order, std::move(*saved));
+}
+
+void Gradients::follow_parameter(Slot& slot, const at::Tensor& parameter) {
+  if (!parameter.requires_grad() || !parameter.is_leaf()) return;
+  Slot& gradient = catalog_.gradient_of(slot);
+  if (std::exchange(gradient.followed_step, step_->global) == step_->global) return;
+  const bool due = journal_.is_writing() && catalog_.demand(gradient).due;
+  if (!due && !watch_.is_on()) return;
+  if (due) omissions_.expect(gradient);
+  leaves_.add(parameter, [gate = gate_, index = parameters_.size(),
+                          slot = &gradient](const at::Tensor& share) {
+    enter(gate, [&](Gradients& self) {
+      // Another thread may have ended the step since the hook fired.
+      if (index < self.parameters_.size() && self.parameters_[index].slot == slot)
+        self.take_share(index, share);
+    });
+  });
+  parameters_.push_back(
+      {&gradient, parameter.unsafeGetTensorImpl(), identity_of(parameter.grad())});
+}
+
+void Gradients::read_parameter(Slot& slot, const at::Tensor& parameter) {
+  if (!parameter.requires_grad() || !parameter.is_leaf() || !parameter.grad().defined()) return;
+  parameters_.push_back(
+      {.slot = &catalog_.gradient_of(slot), .order = journal_.next_order(Section::flow)});
+  Parameter& entry = parameters_.back();
+  measure(entry, parameter.grad());
+  watch_.see_gradient(*entry.slot, parameter.grad(), entry.order, -1, entry.latest, false);
+}
+
+void Gradients::take_share(std::size_t index, const at::Tensor& share) {
+  await_backward_end();
+  Parameter& parameter = parameters_[index];
+  parameter.fresh = true;
+  parameter.order = journal_.next_order(Section::flow);
+  watch_.see_gradient(*parameter.slot, share, parameter.order, -1, std::nullopt,
+                      watch_.is_on() && optimizers_.loss_scale().defined());
+  // An optimizer that steps within backward has already dropped `.grad`.
+  if (!parameter.tensor->grad().defined()) measure(parameter, share);
+}
+
+void Gradients::measure(Parameter& parameter, const at::Tensor& gradient) {
+  if (!journal_.is_writing()) return;
+  const Demand& demand = catalog_.demand(*parameter.slot);
+  if (!demand.due) return;
+  parameter.latest.reset();
+  parameter.latest = journal_.measure(*parameter.slot, optimizers_.unscaled(gradient), demand);
+}
+
+void Gradients::await_backward_end() {
+  had_backward_ = true;
+  const int id = current_backward();
+  if (id < 0 || !backward_passes_.insert(id).second) return;
+  at_backward_end([weak = gate_, id] {
+    enter(weak, [id](Gradients& self) { self.end_backward(id); });
+    if (const auto gate = weak.lock()) gate->announce_news();
+  });
+}
+
+void Gradients::end_backward(int id) {
+  backward_passes_.erase(id);
+  // A reentrant checkpoint runs passes within the pass, and only the outermost is the last.
+  if (within_node() && !backward_passes_.empty()) return;
+  for (Parameter& parameter : parameters_) {
+    const at::Tensor& gradient = parameter.tensor->grad();
+    // Some wrappers set `.grad` themselves, and then no hook fires.
+    const bool changed =
+        std::exchange(parameter.seen, identity_of(gradient)) != identity_of(gradient);
+    const bool fresh = std::exchange(parameter.fresh, false);
+    if (!gradient.defined() || !(fresh || changed)) continue;
+    if (parameter.order == 0) parameter.order = journal_.next_order(Section::flow);
+    measure(parameter, gradient);
+  }
+  optimizers_.end_backward();
+  watch_.check();
+}
+
+bool Gradients::end_step() {
+  for (Parameter& parameter : parameters_) {
+    if (!parameter.latest) continue;
+    journal_.add(*step_, catalog_.use(*parameter.slot, step_->global), parameter.order,
+                 std::move(*parameter.latest));
+    watch_.mark_saved(*parameter.slot);
+  }
+  parameters_.clear();
+  leaves_.clear();
+  deferred_.clear();
+  backward_passes_.clear();
+  step_.reset();
+  return std::exchange(had_backward_, false);
+}
+
+}  // namespace tensortap::detail

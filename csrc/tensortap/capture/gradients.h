@@ -1,0 +1,95 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "tensortap/capture/autograd.h"
+#include "tensortap/capture/omissions.h"
+#include "tensortap/capture/optimizers.h"
+#include "tensortap/capture/watch.h"
+
+namespace tensortap::detail {
+
+class Gate;
+
+/// A gradient that is waited for. It may come after its step has ended.
+struct Tap {
+  Slot* slot = nullptr;
+  Step step;
+  Demand demand;
+  std::int32_t event = -1;  ///< Of its tensor in the watch's trace, if the watch wants it.
+};
+
+/// Follows the gradients of activations and parameters through backward passes.
+class Gradients {
+ public:
+  Gradients(std::weak_ptr<Gate> gate, Catalog& catalog, Journal& journal, Optimizers& optimizers,
+            Watch& watch, Omissions& omissions)
+      : gate_(std::move(gate)),
+        catalog_(catalog),
+        journal_(journal),
+        optimizers_(optimizers),
+        watch_(watch),
+        omissions_(omissions) {}
+
+  void begin_step(const Step& step) { step_ = step; }
+  /// Gives the parameters' gradients to the journal. Returns whether a backward pass was seen.
+  bool end_step();
+
+  /// `slot` is that of a layer's input or output, and `event` as in Tap.
+  void follow_activation(Slot& slot, std::string_view key, const at::Tensor& tensor,
+                         std::int32_t event);
+  /// For a call that a checkpoint repeats during backward.
+  void follow_recomputed(const Layer& layer, TensorKind kind, std::string_view key,
+                         const at::Tensor& tensor);
+  void follow_parameter(Slot& slot, const at::Tensor& parameter);
+  /// Takes `.grad` as it now is.
+  void read_parameter(Slot& slot, const at::Tensor& parameter);
+
+ private:
+  struct Parameter {
+    Slot* slot;                                 // Of the gradient.
+    c10::TensorImpl* tensor;                    // Which `leaves_` keeps alive.
+    std::pair<const void*, std::int64_t> seen;  // `.grad` and its version, when last looked at.
+    bool fresh = false;
+    std::uint64_t order = 0;
+    std::optional<Measurement> latest;
+  };
+  /// Reentrant checkpoints run their first forward with no graph, so these wait for the second.
+  struct Deferred {
+    TensorKind kind;
+    std::string key;
+    std::uint64_t node_number;
+    Tap tap;
+  };
+
+  void attach(const at::Tensor& tensor, const Tap& tap);
+  void take_activation(const Tap& tap, const at::Tensor& gradient);
+  void take_share(std::size_t index, const at::Tensor& share);
+  void measure(Parameter& parameter, const at::Tensor& gradient);
+  void await_backward_end();
+  void end_backward(int id);
+
+  std::weak_ptr<Gate> gate_;
+  Catalog& catalog_;
+  Journal& journal_;
+  Optimizers& optimizers_;
+  Watch& watch_;
+  Omissions& omissions_;
+
+  std::optional<Step> step_;
+  LeafHooks leaves_;
+  std::vector<Parameter> parameters_;
+  std::unordered_map<const Layer*, std::vector<Deferred>> deferred_;
+  std::set<int> backward_passes_;  // Those whose end is waited for.
+  bool had_backward_ = false;
+};
+
+}  // namespace tensortap::detail

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/flat_hash_map.h>
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "tensortap/capture/sources.h"
+#include "tensortap/mode.h"
+
+namespace tensortap::detail {
+
+/// The registered models. Parameters and buffers are fetched anew each time and never held, since
+/// training code replaces, moves and swaps them.
+class Models {
+ public:
+  explicit Models(Catalog& catalog) : catalog_(catalog) {}
+
+  std::vector<Layer*> add(const ModelSpec& spec);
+
+  /// The first root that is no loss module; null if there is none.
+  const Layer* first_root() const { return first_root_; }
+  /// By the first root's training flag.
+  Mode mode() const;
+  ModelSource& source_of(const Layer& root) const;
+
+  /// Visits each distinct parameter and buffer once.
+  void visit_state(const std::function<void(Slot&, const at::Tensor&)>& visit);
+  /// Null unless the last `visit_state` met this tensor.
+  Slot* slot_of(const at::Tensor& tensor) const;
+
+ private:
+  struct Model {
+    std::shared_ptr<ModelSource> source;
+    std::vector<Layer*> layers;
+  };
+
+  Catalog& catalog_;
+  std::vector<Model> models_;
+  const Layer* first_root_ = nullptr;
+  ska::flat_hash_map<const c10::TensorImpl*, Slot*> visited_;
+};
+
+}  // namespace tensortap::detail

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "tensortap/capture/journal.h"
+#include "tensortap/capture/models.h"
+
+namespace tensortap::detail {
+
+/// The registered optimizers: whether they have stepped, their state, updates and loss scale.
+class Optimizers {
+ public:
+  Optimizers(Selection& selection, Catalog& catalog, Models& models, Journal& journal)
+      : selection_(selection), catalog_(catalog), models_(models), journal_(journal) {}
+
+  std::size_t add(std::shared_ptr<OptimizerSource> source);
+  bool empty() const { return entries_.empty(); }
+
+  void begin_step();
+  /// Whether one has neither stepped nor been skipped by its scaler.
+  bool any_pending();
+  void before_update(std::size_t optimizer);
+  void after_update(std::size_t optimizer, const Step& step);
+
+  /// The factor on this step's gradients, on any device; undefined without a scaler.
+  const at::Tensor& loss_scale();
+  /// Of the scale, if `loss_scale` found one in this step.
+  std::optional<Measurement> measure_loss_scale();
+  /// The gradient as it would be without a scaler.
+  at::Tensor unscaled(const at::Tensor& gradient);
+  /// The scaler may change its factor before the next backward pass.
+  void end_backward() { scale_is_current_ = false; }
+
+ private:
+  struct Entry {
+    std::shared_ptr<OptimizerSource> source;
+    bool done = false;
+    std::vector<std::pair<Slot*, at::Tensor>> before;  // Copies of parameters whose update is due.
+  };
+  struct Item {
+    Slot* parameter;
+    std::string key;
+    at::Tensor tensor;
+  };
+  std::vector<Item> list(Entry& entry);
+  void record(const Step& step, Slot& slot, const at::Tensor& tensor);
+
+  Selection& selection_;
+  Catalog& catalog_;
+  Models& models_;
+  Journal& journal_;
+  std::vector<Entry> entries_;
+  at::Tensor scale_;
+  bool scale_is_current_ = false;
+};
+
+}  // namespace tensortap::detail
