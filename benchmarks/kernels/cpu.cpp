@@ -27,7 +27,7 @@ std::shared_ptr<const Request> statistics_and(std::vector<std::string> names) {
 /// Prints one row, and returns the cost of the statistics in units of at::sum.
 double row(const char* name, const std::function<at::Tensor()>& make, std::int64_t count) {
   // Small tensors vary from call to call, or the branch predictor would learn their values.
-  std::vector<at::Tensor> tensors(std::clamp<std::int64_t>((1 << 18) / count, 1, 256));
+  std::vector<at::Tensor> tensors(std::clamp<std::int64_t>((1U << 18U) / count, 1, 256));
   for (at::Tensor& tensor : tensors) tensor = make();
   const auto on_each = [&](const auto& job) -> std::function<void()> {
     return [&tensors, job] {
@@ -44,7 +44,7 @@ double row(const char* name, const std::function<at::Tensor()>& make, std::int64
       {on_each([](const at::Tensor& x) { x.sum(); }), measuring(statistics_and({})),
        measuring(statistics_and({"histogram"})), measuring(statistics_and({"histogram", "median"})),
        on_each([](const at::Tensor& x) { all_finite(x); }), measuring(nullptr)},
-      static_cast<int>(std::max<std::int64_t>(1, (1 << 22) / (each * (count + 2000)))));
+      static_cast<int>(std::max<std::int64_t>(1, (1U << 22U) / (each * (count + 2000)))));
   std::printf("%-24s%10lld", name, static_cast<long long>(count));
   for (const double time : seconds) std::printf("%12.2f", 1e6 * time / static_cast<double>(each));
   std::printf("%12.2f\n", seconds[1] / seconds[0]);
@@ -54,7 +54,7 @@ double row(const char* name, const std::function<at::Tensor()>& make, std::int64
 void other_kinds() {
   const auto images = [] { return at::randn({16, 64, 32, 32}); };
   const auto large = [](const char* name, const std::function<at::Tensor()>& make) {
-    row(name, make, 1 << 20);
+    row(name, make, 1U << 20U);
   };
   large("channels-last", [&] { return images().contiguous(at::MemoryFormat::ChannelsLast); });
   large("after ReLU", [&] { return images().relu(); });
@@ -62,11 +62,11 @@ void other_kinds() {
   large("near 1e-30", [&] { return images().mul(1e-30); });
   large("half -inf", [&] { return images().masked_fill(images().gt(0), -HUGE_VAL); });
   large("a third of each row", [] { return at::randn({4096, 768}).slice(1, 0, 256); });
-  large("every other element", [] { return at::randn({1 << 21}).slice(0, 0, 1 << 21, 2); });
+  large("every other element", [] { return at::randn({1U << 21U}).slice(0, 0, 1U << 21U, 2); });
   large("bfloat16", [&] { return images().to(at::kBFloat16); });
   large("float16", [&] { return images().to(at::kHalf); });
   large("float64", [&] { return images().to(at::kDouble); });
-  large("int64", [] { return at::randint(50257, {1 << 20}, at::kLong); });
+  large("int64", [] { return at::randint(50257, {1U << 20U}, at::kLong); });
   large("bool", [&] { return images().gt(0); });
 }
 
@@ -95,9 +95,9 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   const auto float32 = [](std::int64_t count) {
     return row("float32", [count] { return at::randn({count}); }, count);
   };
-  for (const std::int64_t count : {128, 4096, 16384, 1 << 17}) float32(count);
-  const double medium = float32(1 << 20);
-  const double large = float32(1 << 24);
+  for (const std::int64_t count : {128, 4096, 16384, 131072}) float32(count);
+  const double medium = float32(1U << 20U);
+  const double large = float32(1U << 24U);
   other_kinds();
   std::printf(
       "\nThe ten statistics cost %.2f times at::sum at 2^20 elements (target: 2.5),\n"

@@ -58,11 +58,11 @@ int main() {  // NOLINT(bugprone-exception-escape)
   for (const char* title : {"copy", "statistics", "+histogram", "+median", "GB/s", "of copy"})
     std::printf("%12s", title);
   std::printf("\n");
-  const double share = row("float32, 2^28", at::kFloat, 1, 1 << 28);
-  row("bfloat16, 2^28", at::kBFloat16, 1, 1 << 28);
-  row("float16, 2^28", at::kHalf, 1, 1 << 28);
-  row("float64, 2^27", at::kDouble, 1, 1 << 27);
-  row("float32, 256 of 2^18", at::kFloat, 256, 1 << 18);
+  const double share = row("float32, 2^28", at::kFloat, 1, 1U << 28U);
+  row("bfloat16, 2^28", at::kBFloat16, 1, 1U << 28U);
+  row("float16, 2^28", at::kHalf, 1, 1U << 28U);
+  row("float64, 2^27", at::kDouble, 1, 1U << 27U);
+  row("float32, 256 of 2^18", at::kFloat, 256, 1U << 18U);
   row("float32, 256 of 768", at::kFloat, 256, 768);
   std::printf("\nThe statistics of float32 reach %.0f%% of a copy's bandwidth (target: 80%%).\n",
               100 * share);

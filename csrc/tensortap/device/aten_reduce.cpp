@@ -20,7 +20,7 @@ namespace tensortap::detail::aten {
 namespace {
 
 /// The elements taken at once, which bounds the temporaries.
-constexpr std::int64_t piece_size = 1 << 23;
+constexpr std::int64_t piece_size = 1U << 23U;
 
 /// Joins small tensors into bytes: counts as int64, and reals in the widest type of the device.
 class Packer {
@@ -106,10 +106,11 @@ Moments unpack_moments(Unpacker& in, std::int64_t size) {
 void pack_neighbours(const at::Tensor& sorted, const at::Tensor& finite, double percent,
                      Packer& out) {
   const auto share = static_cast<std::int64_t>(std::ldexp(percent / 100, 62));
+  constexpr std::int64_t half = 0x80000000;  // The share is split, or the product would overflow.
   const at::Tensor last = finite.sub(1).clamp_min(0);
-  const at::Tensor rank = last.mul(share & 0x7fffffff)
+  const at::Tensor rank = last.mul(share % half)
                               .bitwise_right_shift(31)
-                              .add(last, share >> 31)
+                              .add(last, share / half)
                               .bitwise_right_shift(31);
   out.add(rank);
   out.add(sorted.gather(0, at::arange(3, rank.options()).add(rank).minimum(last)));

@@ -10,16 +10,14 @@
 #include <optional>
 #include <thread>
 
-#include "tensortap/text.h"
-
 namespace tensortap::detail {
 namespace {
 
-/// A function of a library that torch has loaded, or null. So we link to nothing of CUDA.
+/// A function of the CUDA driver, if torch has loaded that. So we link to nothing of CUDA.
 template <typename Function>
-Function* loaded_function(const char* library, const char* name) {
-  void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-  return handle == nullptr ? nullptr : reinterpret_cast<Function*>(dlsym(handle, name));
+Function* driver_function(const char* name) {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  return driver == nullptr ? nullptr : reinterpret_cast<Function*>(dlsym(driver, name));
 }
 
 /// By default, asking after an event breaks a graph capture that any other thread has under way.
@@ -33,8 +31,7 @@ class RelaxedCapture {
  private:
   void exchange() {
     if (!cuda_) return;
-    static auto* const swap_mode =
-        loaded_function<int(int*)>("libcuda.so.1", "cuThreadExchangeStreamCaptureMode");
+    static auto* const swap_mode = driver_function<int(int*)>("cuThreadExchangeStreamCaptureMode");
     if (swap_mode != nullptr) swap_mode(&mode_);
   }
 
@@ -73,27 +70,10 @@ class TorchTransfer final : public Transfer {
   std::optional<c10::Event> event_;
 };
 
-/// A template, because older torch has no Stream::native_handle.
-template <typename Stream>
-void* cuda_stream_of(const Stream& stream) {
-  if constexpr (requires { stream.native_handle(); }) {
-    return stream.native_handle();
-  } else {
-    static auto* const current = loaded_function<std::int32_t(std::int32_t, void**)>(
-        "libtorch_cuda.so", "aoti_torch_get_current_cuda_stream");
-    const c10::StreamGuard on_stream(stream);
-    void* handle = nullptr;
-    if (current == nullptr || current(stream.device_index(), &handle) != 0) {
-      fail(Error::Kind::internal, "This torch does not give away its CUDA streams. Upgrade it.");
-    }
-    return handle;
-  }
-}
-
 /// Torch for ROCm calls its devices CUDA too. Ask only once there is a tensor on the device.
 bool is_nvidia(c10::Device device) {
   if (!device.is_cuda()) return false;
-  static const bool driver = loaded_function<void()>("libcuda.so.1", "cuInit") != nullptr;
+  static const bool driver = driver_function<void()>("cuInit") != nullptr;
   return driver;
 }
 
@@ -116,12 +96,11 @@ class TorchDeviceApi final : public DeviceApi {
     return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
   }
 
-  void* native_handle(c10::Stream stream) const override { return cuda_stream_of(stream); }
+  void* native_handle(c10::Stream stream) const override { return stream.native_handle(); }
 
   bool capturing(c10::Stream stream) const override {
     if (!is_nvidia(stream.device())) return false;
-    static auto* const ask =
-        loaded_function<int(void*, int*)>("libcuda.so.1", "cuStreamIsCapturing");
+    static auto* const ask = driver_function<int(void*, int*)>("cuStreamIsCapturing");
     int status = 0;  // CU_STREAM_CAPTURE_STATUS_NONE
     return ask != nullptr && ask(native_handle(stream), &status) == 0 && status != 0;
   }

@@ -83,7 +83,7 @@ Launched launch_fused(DeviceApi& api, Staging& staging, std::span<const at::Tens
 
 std::string check_fused(const std::shared_ptr<DeviceApi>& api, c10::Device device) {
   const Pass pass{false, true, {37.3}};
-  Staging staging(api, 1 << 16);
+  Staging staging(api, 1U << 16U);
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf, at::kDouble}) {
     const at::Tensor values = check_values(device, type);
     const Launched fused = launch_fused(*api, staging, {&values, 1}, pass);

@@ -16,7 +16,7 @@ using HostBytes = std::shared_ptr<const std::byte>;
 
 /// A small value may be kept for long, and must not hold a whole pinned buffer meanwhile.
 HostBytes own_if_small(const HostBytes& bytes, std::size_t size) {
-  if (size > 64 << 10) return bytes;
+  if (size > 64U << 10U) return bytes;
   std::shared_ptr<std::byte> copy(new std::byte[size], std::default_delete<std::byte[]>());
   std::memcpy(copy.get(), bytes.get(), size);
   return copy;

@@ -66,7 +66,7 @@ struct Reducer::State {
 
   bool stages_cpu;
   OnDevice on_device;
-  BufferPool pool{std::size_t{256} << 20};
+  BufferPool pool{256U << 20U};
 };
 
 bool all_finite(const at::Tensor& tensor) {

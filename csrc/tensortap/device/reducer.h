@@ -31,7 +31,7 @@ class Reducer {
   Reducer();
   explicit Reducer(Warn warn);
   /// A stream's staged bytes go to the host early when they would pass `most_staged_bytes`.
-  Reducer(Warn warn, std::shared_ptr<DeviceApi> api, std::size_t most_staged_bytes = 64 << 20);
+  Reducer(Warn warn, std::shared_ptr<DeviceApi> api, std::size_t most_staged_bytes = 64U << 20U);
   ~Reducer();
 
   /// Takes the tensor as it is now: a later in-place op does not alter the measurement, and the

@@ -57,7 +57,7 @@ class Batch {
 
  private:
   static constexpr std::size_t alignment = 16;
-  static constexpr std::size_t least_capacity = 256 << 10;
+  static constexpr std::size_t least_capacity = 256U << 10U;
 
   static at::Tensor slice(const at::Tensor& buffer, std::size_t offset, std::size_t bytes) {
     return buffer.narrow(0, static_cast<std::int64_t>(offset), static_cast<std::int64_t>(bytes));

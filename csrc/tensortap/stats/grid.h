@@ -96,8 +96,7 @@ TENSORTAP_SHARED Grid choose_grid(const double* sample, double min, double max,
 template <typename T>
 TENSORTAP_SHARED int bin_of(T x, T scale, T first) {
   T y = x * scale;
-  // A product that underflowed gives way to a fraction of the same sign.
-  y = (y == 0) != (x == 0) ? lesser(greater(x, T{-0.5}), T{0.5}) : y;
+  if ((y == 0) != (x == 0)) y = x < 0 ? -1 : 0;  // The product underflowed.
   y = lesser(greater(y, first), first + (grid_bins - 1));
   // The difference may round up to a whole number.
   const auto bin = static_cast<int>(y - first);

@@ -49,7 +49,7 @@ TEST_CASE("tensors are measured on each GPU") {
     }
   }
   SECTION("a tensor with several tiles for each thread, twice alike") {
-    const at::Tensor host = normal({(1 << 24) + 5});
+    const at::Tensor host = normal({(1U << 24U) + 5});
     const at::Tensor tensor = host.to(device);
     const auto request = shared_request({"sum", "std", "histogram", "median"});
     const Measurement first = finished(reducer.measure(tensor, request, false));
@@ -59,7 +59,7 @@ TEST_CASE("tensors are measured on each GPU") {
     CHECK(first.result.summary.spread == second.result.summary.spread);
   }
   SECTION("a snapshot on a side stream comes before an in-place op") {
-    const at::Tensor host = normal({1 << 20});
+    const at::Tensor host = normal({1U << 20U});
     Measurement measurement;
     {
       const c10::StreamGuard on_side(cuda.getStreamFromGlobalPool(device));

@@ -66,7 +66,7 @@ TEST_CASE("values that overflow their own dtype's arithmetic") {
   CHECK(value(at::full({300}, -1, at::kChar), "sum") == -300);
   CHECK(value(at::full({2}, -128, at::kChar), "abs_max") == 128);
   CHECK(value(at::arange(50257), "mean") == 25128);
-  CHECK(value(at::arange(3).add(std::int64_t{1} << 40), "std") == 1);
+  CHECK(value(at::arange(3).add(1'000'000'000'000), "std") == 1);
   CHECK(value(at::full({4}, std::numeric_limits<std::int64_t>::min()), "l1") == 0x1p65);
 }
 

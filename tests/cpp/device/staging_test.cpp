@@ -16,7 +16,7 @@ using namespace tensortap::test;
 namespace {
 
 struct Rig {
-  explicit Rig(const cuda::Kernels* fused = nullptr, std::size_t most_bytes = 64 << 20)
+  explicit Rig(const cuda::Kernels* fused = nullptr, std::size_t most_bytes = 64U << 20U)
       : reducer([this](const std::string& message) { warnings.push_back(message); }, device,
                 most_bytes) {
     device->fused = fused;
@@ -101,7 +101,7 @@ TEST_CASE("the ATen path agrees with long double on awkward values") {
 }
 
 TEST_CASE("the ATen path joins the pieces of a large tensor") {
-  constexpr std::int64_t rows = (1 << 13) + 1;
+  constexpr std::int64_t rows = (1U << 13U) + 1;
   const at::Tensor row = normal({1024});
   const at::Tensor tensor = row.repeat({rows, 1});
   tensor[rows - 1][0] = 1e3;

@@ -104,8 +104,9 @@ TEST_CASE("a nested tensor is measured by its elements") {
 }
 
 TEST_CASE("a tensor with no readable elements still has a shape") {
-  const at::Tensor meta = at::empty({1 << 20, 1 << 20}, at::device(at::kMeta).dtype(at::kBFloat16));
-  check_only_shape(meta, {1 << 20, 1 << 20});
+  const at::Tensor meta =
+      at::empty({1U << 20U, 1U << 20U}, at::device(at::kMeta).dtype(at::kBFloat16));
+  check_only_shape(meta, {1U << 20U, 1U << 20U});
   CHECK(Reducer().measure(meta, nullptr, false).dtype == DType::bfloat16);
   check_only_shape(at::empty({4}, at::kBits16), {4});
   check_only_shape(at::Tensor(), {});

@@ -26,7 +26,7 @@ struct Stored {
         std::memcpy(at, &single, 4);
       } else {
         // The top bits: a bfloat16 near the value, or as float16 some other value.
-        const auto half = static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(single) >> 16);
+        const auto half = static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(single) >> 16U);
         std::memcpy(at, &half, 2);
         float widened = 0;
         widen_to_float(at, dtype, 1, &widened);

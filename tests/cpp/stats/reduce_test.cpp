@@ -87,12 +87,12 @@ TEST_CASE("quantile25 is the 25th percentile") {
 }
 
 TEST_CASE("a quantile of 2^24 + 1 elements is exact") {
-  constexpr std::int64_t count = (1 << 24) + 1;
+  constexpr std::int64_t count = (1U << 24U) + 1;
   std::vector<float> data(count);
   // A permutation of 0 to 2^24, since 1000003 is prime.
   for (std::int64_t i = 0; i < count; ++i) data[i] = static_cast<float>(i * 1000003 % count);
   const auto request = request_for({"median", "quantile25"});
-  CHECK(reduce_flat(data, DType::float32, request).extras == std::vector<double>{1 << 23, 1 << 22});
+  CHECK(reduce_flat(data, DType::float32, request).extras == std::vector<double>{0x1p23, 0x1p22});
 }
 
 TEST_CASE("a median between two clusters, each too large to copy") {

@@ -32,7 +32,7 @@ template <typename Isa, typename Read, typename T = typename Read::Real>
 void bins(const void* __restrict data, std::size_t count, T scale, T first,
           std::uint8_t* __restrict out) {
   std::size_t i = 0;
-  if constexpr (Isa::has_masks && sizeof(T) == 4) {
+  if constexpr (sizeof(T) == 4) {
     for (; i + Isa::bytes <= count; i += Isa::bytes) {
       typename Read::V group[4];
       read_group<Isa, Read>(data, i, group);

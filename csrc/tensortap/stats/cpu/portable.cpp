@@ -10,6 +10,7 @@ struct Portable {
   static constexpr bool has_masks = false;
   using Floats = Vector<float, bytes>;
   using Doubles = Vector<double, bytes>;
+  using Ints = Vector<std::int32_t, bytes>;
   using Words = Vector<std::uint32_t, bytes>;
 
   template <typename V>
@@ -35,15 +36,24 @@ struct Portable {
   static Floats widen_float16(const char* data) {
     const auto half = __builtin_convertvector(load<Vector<std::uint16_t, bytes / 2>>(data), Words);
     const Words magnitude = half & 0x7fff;
-    const Words normal =
-        (magnitude << 13) + (magnitude >= 0x7c00 ? Words{} + (224U << 23) : Words{} + (112U << 23));
+    const Words normal = (magnitude << 13) +
+                         (magnitude >= 0x7c00 ? Words{} + (224U << 23U) : Words{} + (112U << 23U));
     const Floats subnormal =
-        __builtin_convertvector(__builtin_bit_cast(Vector<std::int32_t, bytes>, magnitude),
-                                Floats) *
-        0x1p-24F;
+        __builtin_convertvector(__builtin_bit_cast(Ints, magnitude), Floats) * 0x1p-24F;
     const Words widened = magnitude < 0x400 ? __builtin_bit_cast(Words, subnormal) : normal;
     return __builtin_bit_cast(Floats, widened | (half & 0x8000) << 16);
   }
+
+  /// As `bin_of`.
+  static Ints bins(Floats x, float scale, float first) {
+    Floats y = x * scale;
+    y += x < 0 ? Floats{} - 0x1p-126F : Floats{};  // The product may have underflowed.
+    y = min(max(y, Floats{} + first), Floats{} + (first + (grid_bins - 1)));
+    const Ints bin = __builtin_convertvector(y - first, Ints);
+    return bin + (__builtin_convertvector(bin, Floats) + first > y);
+  }
+
+  static Ints pack(Ints a, Ints b, Ints c, Ints d) { return a | b << 8 | c << 16 | d << 24; }
 };
 
 }  // namespace

@@ -49,7 +49,7 @@ Stretch<T> locate(const Elements<T>& elements, const Summary& summary, const Bin
   if (rank < below + negatives) return {{least_negative, bits(low), negatives}, below, true};
   const std::int64_t others = negatives + summary.zeros;
   if (rank < below + others || high == 0) return {{0, 0, summary.zeros}, below + negatives, false};
-  return {{1, bits(high) - open, std::max<std::int64_t>(count - others, 0)}, below + others, false};
+  return {{1, bits(high) - open, count - others}, below + others, false};
 }
 
 template <typename T>

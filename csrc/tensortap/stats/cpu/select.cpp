@@ -88,9 +88,11 @@ Pair<Word> select_in_copy(Word* words, Candidates<Word> candidates, Pair<std::in
   return select_among_few(words, size, ranks);
 }
 
+// Not inlined, so that its buffers stay out of the frames of the recursion.
 template <typename T, typename Word>
-Pair<Word> copy_and_select(const Elements<T>& elements, Candidates<Word> candidates,
-                           Pair<std::int64_t> ranks) {
+[[gnu::noinline]] Pair<Word> copy_and_select(const Elements<T>& elements,
+                                             Candidates<Word> candidates,
+                                             Pair<std::int64_t> ranks) {
   const auto room = static_cast<std::size_t>(candidates.count);
   Block<Word> small;
   std::unique_ptr<Word[]> large;
@@ -129,7 +131,8 @@ Counts count_next_digit(const Elements<T>& elements, const Candidates<Word>& can
 template <typename T>
 Pair<WordOf<T>> select(const Elements<T>& elements, Candidates<WordOf<T>> candidates,
                        Pair<std::int64_t> ranks) {
-  if (candidates.low == candidates.high) return {candidates.low, candidates.low};
+  if (candidates.low >= candidates.high || candidates.count <= 0)
+    return {candidates.low, candidates.low};
   if (candidates.count <= most_copied) return copy_and_select(elements, candidates, ranks);
 
   const Counts counts = count_next_digit(elements, candidates);

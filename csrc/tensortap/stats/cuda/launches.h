@@ -84,8 +84,11 @@ class KernelsOn final : public Kernels {
     if (launch.histogram) queue(CountBins<F, Block>{}, blocks);
     for (const double percent : work.pass.percents) {
       launch.percent = percent;
-      for (launch.shift = F::width; launch.shift >= 0; launch.shift -= digit_bits) {
-        if (launch.shift < F::width) queue(CountDigits<F, Block>{}, blocks);
+      launch.shift = F::width;
+      queue(ChooseDigits<F, Block>{}, jobs);
+      while (launch.shift > 0) {
+        launch.shift -= digit_bits;
+        queue(CountDigits<F, Block>{}, blocks);
         queue(ChooseDigits<F, Block>{}, jobs);
       }
       ++launch.quantile;

@@ -25,8 +25,8 @@
 
 namespace tensortap::detail::cuda {
 
-constexpr int digit_bits = 8;
-constexpr int digit_values = 1 << digit_bits;
+constexpr unsigned digit_bits = 8;
+constexpr int digit_values = 256;
 
 /// The state of a radix selection of two adjacent ranks.
 struct Selection {
@@ -50,7 +50,7 @@ struct Launch {
   // Of the quantile and the digit in hand.
   int quantile;
   double percent;
-  int shift;
+  unsigned shift;
 
   template <typename T>
   TENSORTAP_DEVICE T& output_at(int job, std::size_t offset) const {
@@ -82,7 +82,7 @@ struct Format {
   using Bits =
       std::conditional_t<wide, std::uint64_t,
                          std::conditional_t<dtype == DType::float32, std::uint32_t, std::uint16_t>>;
-  static constexpr int width = 8 * sizeof(Bits);
+  static constexpr unsigned width = 8 * sizeof(Bits);
   static constexpr Bits sign = Bits{1} << (width - 1);
   static constexpr Bits magnitude = sign - 1;  ///< As an element, a NaN.
   /// A thread takes this many elements at once, in loads of 16 bytes.
@@ -94,7 +94,7 @@ struct Format {
     if constexpr (dtype == DType::float16) {
       return Block::widen_float16(bits);
     } else if constexpr (dtype == DType::bfloat16) {
-      return from_bits<float>(std::uint32_t{bits} << 16);
+      return from_bits<float>(std::uint32_t{bits} << 16U);
     } else {
       return from_bits<Real>(bits);
     }
@@ -111,7 +111,7 @@ struct Tile {
 
   TENSORTAP_DEVICE typename F::Bits operator[](int i) const {
     if constexpr (F::width == 16) {
-      return static_cast<std::uint16_t>(parts[i / 8].words[i % 8 / 2] >> (i % 2 * 16));
+      return static_cast<std::uint16_t>(parts[i / 8].words[i % 8 / 2] >> (i % 2 == 0 ? 0U : 16U));
     } else {
       return parts[i / F::per_load].words[i % F::per_load];
     }
@@ -125,7 +125,7 @@ struct Tile {
 template <typename F>
 TENSORTAP_SHARED std::int64_t lead_of(const Job& job) {
   return static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(job.data) % 16 /
-                                   (F::width / 8));
+                                   sizeof(typename F::Bits));
 }
 
 /// The 16 bytes from element `first` on, which may reach outside the tensor.
@@ -157,7 +157,8 @@ TENSORTAP_DEVICE void for_each_tile(const Block& block, const Launch& launch, in
   const int first_block = launch.first_blocks[job_index];
   const std::int64_t step = (launch.first_blocks[job_index + 1] - first_block) * span;
   const auto* data = static_cast<const typename F::Bits*>(job.data);
-  const std::uint64_t magnitudes = ~std::uint64_t{0} / (F::sign | F::magnitude) * F::magnitude;
+  const std::uint64_t magnitudes =
+      ~std::uint64_t{0} / (std::uint64_t{F::sign} + F::magnitude) * F::magnitude;
   const std::uint64_t mask = launch.absolute ? magnitudes : ~std::uint64_t{0};
 
   std::int64_t first = (block.index() - first_block) * span + block.thread() * F::per_load;
