@@ -1,6 +1,10 @@
 tensortap_library(base fork.cpp pattern.cpp text.cpp)
 target_link_libraries(tensortap_base PUBLIC Threads::Threads)
 
-foreach(part stats store plan device capture modules)
+foreach(part stats store plan device capture modules api)
   add_subdirectory(${part})
 endforeach()
+
+if(TENSORTAP_PYTHON)
+  add_subdirectory(bindings)
+endif()

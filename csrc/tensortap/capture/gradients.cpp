@@ -57,7 +57,7 @@ void Gradients::follow_recomputed(const Layer& layer, TensorKind kind, std::stri
 }
 
 void Gradients::attach(const at::Tensor& tensor, const Tap& tap) {
-  if ((!tap.demand.due && tap.event < 0) || !has_elements(tensor)) return;
+  if ((!tap.demand.due && tap.event < 0) || !(has_elements(tensor) || tensor.is_meta())) return;
   GradientCallback callback = [gate = gate_, tap](const at::Tensor& gradient) {
     enter(gate, [&](Gradients& self) { self.take_activation(tap, gradient); });
   };

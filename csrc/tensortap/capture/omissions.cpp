@@ -50,7 +50,7 @@ std::string Omissions::unseen_modules() {
     }
   }
   if (names.empty()) return {};
-  return concat("No call was seen of ", quote_some(names), ". To record them, ", remedy_, ".");
+  return concat("No call was seen of ", quote_some(names), ". If they do run, ", remedy_, ".");
 }
 
 std::string Omissions::missing_gradients() {

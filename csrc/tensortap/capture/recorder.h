@@ -34,7 +34,7 @@ struct RecorderSetup {
   std::shared_ptr<const Naming> naming = std::make_shared<Naming>();
   /// In a step that saw no module call, read parameters and gradients as `step()` finds them.
   bool reads_state_at_step_end = false;
-  /// Completes "To record them, ..." in the warning about modules that were never seen.
+  /// Completes "If they do run, ..." in the warning about modules that were never seen.
   std::string remedy_for_unseen;
   /// Polled while a call waits for the disk. True ends the wait.
   std::function<bool()> interrupted;

@@ -1,0 +1,84 @@
+#include "tensortap/bindings/arrays.h"
+
+#include <algorithm>
+#include <limits>
+#include <memory>
+#include <variant>
+
+namespace tensortap::detail {
+namespace {
+
+constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
+
+struct Column {
+  std::string name;
+  std::vector<double> numbers;
+};
+
+std::vector<double>& column_named(std::vector<Column>& columns, const std::string& name) {
+  const auto found = std::ranges::find(columns, name, &Column::name);
+  return (found != columns.end() ? *found : columns.emplace_back(Column{name})).numbers;
+}
+
+}  // namespace
+
+py::array to_array(const Measurement& measurement) {
+  const Bytes& raw = *measurement.raw;
+  const DType dtype = measurement.dtype;
+  const bool is_complex = dtype == DType::complex32;
+  if (is_complex || dtype == DType::bfloat16 || name_of(dtype).starts_with("float8")) {
+    py::array wide(py::dtype(is_complex ? "complex64" : "float32"), measurement.shape);
+    widen_to_float(raw.data.get(), is_complex ? DType::float16 : dtype,
+                   wide.nbytes() / sizeof(float), static_cast<float*>(wide.mutable_data()));
+    return wide;
+  }
+  const py::capsule owner(new Bytes(raw), [](void* bytes) { delete static_cast<Bytes*>(bytes); });
+  return {py::dtype(std::string(name_of(dtype))), measurement.shape, raw.data.get(), owner};
+}
+
+py::dict to_columns(const TensorReader& tensor, const Scope& scope) {
+  std::vector<std::int64_t> modes;
+  std::vector<std::int64_t> steps;
+  std::vector<std::int64_t> globals;
+  std::vector<std::int64_t> sizes;
+  std::vector<double> times;
+  std::vector<double> scales;
+  std::vector<Column> reductions;
+  py::list workers;
+  py::str worker;
+  const std::string* last_worker = nullptr;
+  tensor.for_each_row(scope, [&](const TensorReader::Row& row) {
+    const auto put = [&](const std::string& name, double number) {
+      auto& column = column_named(reductions, name);
+      column.resize(steps.size(), not_a_number);
+      column.push_back(number);
+    };
+    double size = 1;
+    for (const auto length : row.measurement.shape) size *= static_cast<double>(length);
+    if (row.value) put("value", *row.value);
+    for (const auto& [name, number] : row.numbers) {
+      put(name, std::visit([](auto held) { return static_cast<double>(held); }, number));
+    }
+    if (std::exchange(last_worker, &row.worker) != &row.worker) worker = row.worker;
+    workers.append(worker);
+    modes.push_back(static_cast<std::int64_t>(row.end.step.mode));
+    steps.push_back(row.end.step.number);
+    globals.push_back(row.end.step.global);
+    sizes.push_back(static_cast<std::int64_t>(std::min(size, 0x1p62)));
+    times.push_back(row.end.wall_time);
+    scales.push_back(row.end.loss_scale);
+  });
+
+  py::dict numbers;
+  for (auto& [name, column] : reductions) {
+    column.resize(steps.size(), not_a_number);
+    numbers[to_text(name)] = to_array(column);
+  }
+  using namespace py::literals;
+  return py::dict("worker"_a = workers, "mode"_a = to_array(modes), "step"_a = to_array(steps),
+                  "global_step"_a = to_array(globals), "numel"_a = to_array(sizes),
+                  "wall_time"_a = to_array(times), "loss_scale"_a = to_array(scales),
+                  "reductions"_a = numbers);
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,132 @@
+// tensortap._capture: the recorder, for PyTorch in Python. See Note [The GIL].
+
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "tensortap/bindings/module_hooks.h"
+#include "tensortap/bindings/python_sources.h"
+
+namespace tensortap::detail {
+namespace {
+
+using MaybeInt = std::optional<std::int64_t>;
+/// (path, class name, identity, is a loss, expects calls)
+using LayerTuple = std::tuple<std::string, std::string, std::uint64_t, bool, bool>;
+
+// Only peeks, so that no handler runs under the recorder's lock. Python raises the interrupt as
+// soon as the recorder has returned.
+bool interrupted() {
+  const py::gil_scoped_acquire gil;
+  if (PyOS_InterruptOccurred() == 0) return false;
+  PyErr_SetInterrupt();
+  return true;
+}
+
+std::shared_ptr<Session> open_session(const std::filesystem::path& out_dir, py::handle options,
+                                      MaybeInt rank, MaybeInt world_size, py::object flatten,
+                                      py::object deliver) {
+  auto session = std::make_shared<Session>();
+  session->flatten = std::move(flatten);
+  session->deliver = std::move(deliver);
+  RecorderSetup setup{.out_dir = out_dir,
+                      .options = to_options(options),
+                      .rank = rank,
+                      .world_size = world_size,
+                      .remedy_for_unseen =
+                          "call them as module(x), not as module.forward(x), and "
+                          "outside torch.compile and TorchScript",
+                      .interrupted = interrupted};
+  if (options.attr("auto_step").cast<bool>()) setup.steps = std::make_shared<AutomaticSteps>();
+  // Through torch's own queue, which knows how to carry a Python exception out of backward.
+  setup.on_news = [weak = std::weak_ptr(session)] {
+    const py::gil_scoped_acquire gil;
+    if (const auto alive = weak.lock()) {
+      const py::object variable = py::module_::import("torch.autograd").attr("Variable");
+      variable.attr("_execution_engine").attr("queue_callback")(alive->deliver);
+    }
+  };
+  const py::gil_scoped_release released;
+  session->recorder = std::make_unique<Recorder>(std::move(setup));
+  return session;
+}
+
+// Gives a (before, after) pair of reporters for each layer.
+py::list register_model(const std::shared_ptr<Session>& session, const std::string& name,
+                        const std::vector<LayerTuple>& layers, const py::list& modules) {
+  ModelSpec model{.name = name, .source = python_model(modules)};
+  for (const auto& layer : layers) model.layers.push_back(std::make_from_tuple<LayerSpec>(layer));
+  py::list reporters;
+  for (Layer* layer :
+       session->call([&](Recorder& recorder) { return recorder.register_model(model); })) {
+    reporters.append(py::make_tuple(make_call_reporter(session, *layer, Phase::before),
+                                    make_call_reporter(session, *layer, Phase::after)));
+  }
+  return reporters;
+}
+
+at::Tensor tensor_of(py::handle object) {
+  const auto* tensor = as_tensor(object);
+  if (tensor == nullptr) throw py::type_error("expected a tensor");
+  return *tensor;
+}
+
+/// A method of the recorder whose arguments need no conversion of ours.
+template <typename Result, typename... Arguments>
+auto method(Result (Recorder::*member)(Arguments...)) {
+  return [member](Session& session, Arguments... arguments) {
+    return session.call([&](Recorder& recorder) { return (recorder.*member)(arguments...); });
+  };
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(bugprone-*,performance-*)
+PYBIND11_MODULE(_capture, module) {
+  translate_errors();
+  py::classh<Session>(module, "Recorder")
+      .def(py::init(&open_session))
+      .def("register_model", register_model)
+      .def("register_optimizer",
+           [](Session& session, py::object optimizer, py::object scaler) {
+             const auto source = python_optimizer(std::move(optimizer), std::move(scaler));
+             return method(&Recorder::register_optimizer)(session, source);
+           })
+      .def("on_optimizer",
+           [](Session& session, std::size_t optimizer, bool after) {
+             method (&Recorder::on_optimizer)(session, optimizer,
+                                              after ? Phase::after : Phase::before);
+           })
+      .def("set_mode",
+           [](Session& session, int mode) {
+             method (&Recorder::set_mode)(session, static_cast<Mode>(mode));
+           })
+      .def("save_tensor",
+           [](Session& session, const std::string& name, py::handle value,
+              const std::vector<std::string>& collections) {
+             method (&Recorder::save_tensor)(session, name, tensor_of(value), collections);
+           })
+      .def("save_scalar",
+           [](Session& session, const std::string& name, py::handle value) {
+             method (&Recorder::save_scalar)(session, name, tensor_of(value));
+           })
+      .def("collection_patterns",
+           [](Session& session, const std::string& name) {
+             return method(&Recorder::get_collection)(session, name).include_regex;
+           })
+      .def("set_collection",
+           [](Session& session, py::handle collection, bool enable) {
+             method (&Recorder::set_collection)(session, to_collection(collection), enable);
+           })
+      .def("needs_every_before", method(&Recorder::needs_every_before))
+      .def("step", method(&Recorder::step))
+      .def("flush", method(&Recorder::flush))
+      .def("close", method(&Recorder::close))
+      .def("has_news", [](const Session& session) { return session.recorder->has_news(); })
+      .def("warn", [](Session& session) { warn(session.recorder->take_warnings()); })
+      .def("take_alarm", [](Session& session) -> py::object {
+        const auto alarm = method(&Recorder::take_alarm)(session);
+        return alarm ? to_python(*alarm) : py::none();
+      });
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,144 @@
+#include "tensortap/bindings/common.h"
+
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "tensortap/error.h"
+
+namespace tensortap::detail {
+namespace {
+
+py::object from_package(const char* module, const char* name) {
+  return py::module_::import(module).attr(name);
+}
+
+const char* class_of(Error::Kind kind) {
+  switch (kind) {
+    case Error::Kind::argument:
+      return "ArgumentError";
+    case Error::Kind::not_found:
+      return "NotFoundError";
+    case Error::Kind::exists:
+      return "RunExistsError";
+    case Error::Kind::storage:
+      return "StorageError";
+    case Error::Kind::timeout:
+      return "WaitTimeoutError";
+    default:
+      return "TensortapError";
+  }
+}
+
+template <typename Field>
+void read(py::handle from, const char* name, Field& field) {
+  field = from.attr(name).cast<Field>();
+}
+
+template <typename Field>
+void read(py::handle from, const char* name, std::optional<Field>& field,
+          Field (*convert)(py::handle)) {
+  if (const py::object value = from.attr(name); !value.is_none()) field = convert(value);
+}
+
+template <typename Config>
+Config to_schedule(py::handle from) {
+  Config config;
+  read(from, "save_interval", config.save_interval);
+  read(from, "start_step", config.start_step);
+  read(from, "end_step", config.end_step);
+  read(from, "save_steps", config.save_steps);
+  return config;
+}
+
+}  // namespace
+
+void translate_errors() {
+  py::register_local_exception_translator([](std::exception_ptr thrown) {  // NOLINT(performance-*)
+    try {
+      if (thrown) std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      py::set_error(from_package("tensortap._errors", class_of(error.kind())),
+                    to_text(error.what()));
+    }
+  });
+}
+
+void warn(const std::vector<std::string>& messages) {
+  for (const auto& message : messages) from_package("tensortap._errors", "warn")(to_text(message));
+}
+
+py::str to_text(const std::string& text) {
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace");
+  if (decoded == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::str>(decoded);
+}
+
+py::object to_python(const Finding& finding) {
+  using namespace py::literals;
+  const auto text_or_none = [](const std::string& text) -> py::object {
+    return text.empty() ? py::object(py::none()) : to_text(text);
+  };
+  return from_package("tensortap._finding", "Finding")(
+      "rule"_a = to_text(finding.rule), "step"_a = finding.step,
+      "tensor"_a = text_or_none(finding.tensor), "message"_a = to_text(finding.message),
+      "mode"_a = from_package("tensortap._modes", "modes")(static_cast<int>(finding.mode)),
+      "worker"_a = finding.worker, "phase"_a = text_or_none(finding.phase),
+      "layer"_a = text_or_none(finding.layer), "call"_a = finding.call);
+}
+
+SaveConfig to_save_config(py::handle config) {
+  auto result = to_schedule<SaveConfig>(config);
+  if (const py::object by_mode = config.attr("mode_save_configs"); !by_mode.is_none()) {
+    for (const auto& [mode, own] : py::dict(by_mode)) {
+      result.mode_save_configs[static_cast<Mode>(mode.attr("value").cast<int>())] =
+          to_schedule<ModeSaveConfig>(own);
+    }
+  }
+  return result;
+}
+
+ReductionConfig to_reduction_config(py::handle config) {
+  ReductionConfig result;
+  read(config, "reductions", result.reductions);
+  read(config, "save_raw_tensor", result.save_raw_tensor);
+  read(config, "save_shape", result.save_shape);
+  return result;
+}
+
+Collection to_collection(py::handle collection) {
+  Collection result;
+  read(collection, "name", result.name);
+  read(collection, "include_regex", result.include_regex);
+  read(collection, "reduction_config", result.reduction_config, to_reduction_config);
+  read(collection, "save_config", result.save_config, to_save_config);
+  return result;
+}
+
+Options to_options(py::handle options) {
+  Options result;
+  if (const py::object config = options.attr("save_config"); !config.is_none()) {
+    result.save_config = to_save_config(config);
+  }
+  if (!options.attr("include_collections").is_none()) {
+    read(options, "include_collections", result.include_collections);
+  }
+  read(options, "reduction_config", result.reduction_config, to_reduction_config);
+  read(options, "include_regex", result.include_regex);
+  read(options, "save_all", result.save_all);
+  read(options, "watch", result.watch);
+  read(options, "export_tensorboard", result.export_tensorboard);
+  read(options, "tensorboard_dir", result.tensorboard_dir);
+  read(options, "overwrite", result.overwrite);
+  read(options, "resume_from_step", result.resume_from_step);
+  read(options, "max_queue_bytes", result.max_queue_bytes);
+  read(options, "max_bytes", result.max_bytes);
+  read(options, "dry_run", result.dry_run);
+  const auto is = [&](const char* name, const char* text) {
+    return py::object(options.attr(name)).equal(py::str(text));
+  };
+  if (is("on_nonfinite", "raise")) result.on_nonfinite = OnNonFinite::raise;
+  if (is("include_workers", "one")) result.include_workers = Workers::one;
+  return result;
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,107 @@
+#include "tensortap/bindings/module_hooks.h"
+
+#include <c10/util/SmallVector.h>
+
+#include <string>
+#include <utility>
+
+#include "tensortap/bindings/python_sources.h"
+
+namespace tensortap::detail {
+namespace {
+
+using Tensors = c10::SmallVector<KeyedTensor, 4>;
+
+struct Reporter {
+  std::shared_ptr<Session> session;
+  Layer* layer;
+  Phase phase;
+};
+
+bool is_plain(py::handle object) {
+  return object.is_none() || PyBool_Check(object.ptr()) || PyLong_CheckExact(object.ptr()) ||
+         PyFloat_CheckExact(object.ptr());
+}
+
+// Containers are left to Python. Most calls have none.
+void flatten_in_python(const Session& session, py::handle key, py::handle object, Tensors& into) {
+  if (is_plain(object)) return;
+  for (const py::handle entry : session.flatten(key, object)) {
+    const auto pair = py::reinterpret_borrow<py::tuple>(entry);
+    if (const auto* tensor = as_tensor(pair[1]))
+      into.push_back({pair[0].cast<std::string>(), *tensor});
+  }
+}
+
+void flatten_inputs(const Session& session, py::handle args, py::handle kwargs, Tensors& into) {
+  if (PyTuple_Check(args.ptr())) {
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args.ptr()); ++i) {
+      const py::handle argument = PyTuple_GET_ITEM(args.ptr(), i);
+      if (const auto* tensor = as_tensor(argument)) {
+        into.push_back({std::to_string(i), *tensor});
+      } else {
+        flatten_in_python(session, py::int_(i), argument, into);
+      }
+    }
+  }
+  if (PyDict_Check(kwargs.ptr()) && PyDict_GET_SIZE(kwargs.ptr()) > 0) {
+    flatten_in_python(session, py::none(), kwargs, into);
+  }
+}
+
+void report(const Reporter& reporter, PyObject* const* arguments) {
+  Session& session = *reporter.session;
+  const Interest interest = session.recorder->interest(*reporter.layer, reporter.phase);
+  if (interest.call) {
+    Tensors inputs;
+    Tensors outputs;
+    if (interest.inputs) flatten_inputs(session, arguments[0], arguments[1], inputs);
+    if (interest.outputs) {
+      if (const auto* tensor = as_tensor(arguments[2])) {
+        outputs.push_back({"0", *tensor});
+      } else {
+        flatten_in_python(session, py::none(), arguments[2], outputs);
+      }
+    }
+    session.call([&](Recorder& recorder) {
+      recorder.on_call(*reporter.layer, reporter.phase, inputs, outputs);
+    });
+  }
+  if (session.recorder->has_news()) session.deliver();
+}
+
+PyObject* call_reporter(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
+  const auto& reporter = *static_cast<const Reporter*>(PyCapsule_GetPointer(capsule, nullptr));
+  try {
+    if (count != (reporter.phase == Phase::after ? 3 : 2)) throw py::type_error("wrong arguments");
+    report(reporter, arguments);
+    Py_RETURN_NONE;
+  } catch (const abi::__forced_unwind&) {
+    throw;  // Python is ending this daemon thread.
+  } catch (...) {
+    py::detail::try_translate_exceptions();
+    return nullptr;
+  }
+}
+
+}  // namespace
+
+Session::~Session() {
+  const py::gil_scoped_release released;
+  recorder.reset();
+}
+
+py::object make_call_reporter(std::shared_ptr<Session> session, Layer& layer, Phase phase) {
+  static PyMethodDef definition{
+      "report_call",
+      // NOLINTNEXTLINE(bugprone-casting-through-void): CPython's way to store such a function.
+      reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_reporter)), METH_FASTCALL,
+      nullptr};
+  const py::capsule capsule(new Reporter{std::move(session), &layer, phase},
+                            [](void* reporter) { delete static_cast<Reporter*>(reporter); });
+  PyObject* function = PyCFunction_New(&definition, capsule.ptr());
+  if (function == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(function);
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,154 @@
+#include "tensortap/bindings/python_sources.h"
+
+#include <string_view>
+#include <utility>
+
+#include <torch/csrc/autograd/python_variable.h>
+
+namespace tensortap::detail {
+namespace {
+
+py::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
+
+// None once its target is gone.
+py::object target_of(py::handle weak) {
+  return py::reinterpret_steal<py::object>(PyObject_CallNoArgs(weak.ptr()));
+}
+
+std::string_view view_of(py::handle text) {
+  Py_ssize_t size = 0;
+  const char* data = PyUnicode_AsUTF8AndSize(text.ptr(), &size);
+  if (data == nullptr) throw py::error_already_set();
+  return {data, static_cast<std::size_t>(size)};
+}
+
+/// A source may be destroyed on a thread that does not hold the GIL.
+template <typename Source, typename... Arguments>
+std::shared_ptr<Source> make_source(Arguments&&... arguments) {
+  return {new Source(std::forward<Arguments>(arguments)...), [](Source* source) {
+            if (Py_IsInitialized() == 0) return;
+            const py::gil_scoped_acquire gil;
+            delete source;
+          }};
+}
+
+class PythonModel final : public ModelSource {
+ public:
+  explicit PythonModel(py::list modules) : modules_(std::move(modules)) {}
+
+  bool is_training() override {
+    static const py::handle training = interned("training");
+    const py::gil_scoped_acquire gil;
+    if (const py::object root = target_of(modules_[0]); !root.is_none()) {
+      was_training_ = py::bool_(root.attr(training));
+    }
+    return was_training_;
+  }
+
+  void visit_state(const StateVisitor& visit) override {
+    const py::gil_scoped_acquire gil;
+    static const std::array<std::pair<py::handle, TensorKind>, 2> tables{
+        {{interned("_parameters"), TensorKind::parameter},
+         {interned("_buffers"), TensorKind::buffer}}};
+    for (std::size_t spec = 0; spec < modules_.size(); ++spec) {
+      const py::object module = target_of(PyList_GET_ITEM(modules_.ptr(), spec));
+      if (module.is_none()) continue;
+      for (const auto& [attribute, kind] : tables) {
+        py::object table = module.attr(attribute);
+        // A scripted module has a stand-in for the dictionary.
+        if (!PyDict_Check(table.ptr())) table = py::dict(table.attr("items")());
+        for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(table)) {
+          if (const auto* tensor = as_tensor(value)) visit(spec, kind, view_of(key), *tensor);
+        }
+      }
+    }
+  }
+
+  // Torch tells hooks of no KeyboardInterrupt, so the Python stack is the only sure witness.
+  bool is_reentered() override {
+    const py::gil_scoped_acquire gil;
+    const py::object root = target_of(modules_[0]);
+    int calls = 0;
+    auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+    for (; frame && !frame.is_none(); frame = frame.attr("f_back")) {
+      if (view_of(frame.attr("f_code").attr("co_name")) != "_call_impl") continue;
+      calls += frame.attr("f_locals").attr("get")("self").is(root) ? 1 : 0;
+    }
+    return calls > 1;
+  }
+
+ private:
+  py::list modules_;
+  bool was_training_ = true;
+};
+
+class PythonOptimizer final : public OptimizerSource {
+ public:
+  PythonOptimizer(py::object optimizer, py::object scaler)
+      : optimizer_(std::move(optimizer)),
+        scaler_(std::move(scaler)),
+        has_scaler_(!scaler_.is_none()) {}
+
+  void visit(const Visitor& visit) override {
+    const py::gil_scoped_acquire gil;
+    const py::object optimizer = target_of(optimizer_);
+    if (optimizer.is_none()) return;
+    // By identity, since hashing a tensor runs Python code.
+    std::unordered_map<PyObject*, py::handle> states;
+    const py::dict all_states(optimizer.attr("state"));
+    for (const auto& [parameter, state] : all_states) states.emplace(parameter.ptr(), state);
+    for (const py::handle group : optimizer.attr("param_groups")) {
+      for (const py::handle parameter : group["params"]) {
+        const auto* tensor = as_tensor(parameter);
+        if (tensor == nullptr) continue;
+        visit({}, *tensor);
+        const auto state = states.find(parameter.ptr());
+        if (state == states.end() || !PyDict_Check(state->second.ptr())) continue;
+        for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(state->second)) {
+          if (const auto* held = as_tensor(value)) visit(view_of(py::str(key)), *held);
+        }
+      }
+    }
+  }
+
+  at::Tensor loss_scale() override {
+    if (!has_scaler_) return {};
+    const py::gil_scoped_acquire gil;
+    const py::object scale = py::getattr(scaler_, "_scale", py::none());
+    const auto* tensor = as_tensor(scale);
+    return tensor != nullptr ? *tensor : at::Tensor();
+  }
+
+  // GradScaler.update() starts a new table of these, whether or not it let the optimizer step.
+  bool take_scaler_update() override {
+    if (!has_scaler_) return false;
+    const py::gil_scoped_acquire gil;
+    const py::object table = py::getattr(scaler_, "_per_optimizer_states", py::none());
+    const py::object last = std::exchange(last_table_, table);
+    return last && !last.is(table);
+  }
+
+ private:
+  py::object optimizer_;
+  py::object scaler_;
+  bool has_scaler_;
+  py::object last_table_;
+};
+
+}  // namespace
+
+const at::Tensor* as_tensor(py::handle object) {
+  const bool is_tensor =
+      PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass));
+  return is_tensor ? &THPVariable_Unpack(object.ptr()) : nullptr;
+}
+
+std::shared_ptr<ModelSource> python_model(const py::list& modules) {
+  return make_source<PythonModel>(modules);
+}
+
+std::shared_ptr<OptimizerSource> python_optimizer(py::object optimizer, py::object scaler) {
+  return make_source<PythonOptimizer>(std::move(optimizer), std::move(scaler));
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,26 @@
+#pragma once
+
+// Python modules and optimizers, as the recorder sees them. They look into dictionaries and run no
+// Python code where they can help it: it would run under the recorder's lock, and a signal handler
+// or a KeyboardInterrupt could strike there.
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <vector>
+
+#include "tensortap/bindings/common.h"
+#include "tensortap/capture/sources.h"
+
+namespace tensortap::detail {
+
+/// Null if the object is no tensor.
+const at::Tensor* as_tensor(py::handle object);
+
+/// `modules` holds a weak reference for each LayerSpec.
+std::shared_ptr<ModelSource> python_model(const py::list& modules);
+
+/// `optimizer` is a weak reference; `scaler` is a GradScaler or None.
+std::shared_ptr<OptimizerSource> python_optimizer(py::object optimizer, py::object scaler);
+
+}  // namespace tensortap::detail

@@ -1,0 +1,132 @@
+// tensortap._store: reading runs and checking configs, with no torch.
+
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <thread>
+
+#include "tensortap/bindings/arrays.h"
+#include "tensortap/plan/checks.h"
+#include "tensortap/text.h"
+
+namespace tensortap::detail {
+namespace {
+
+using MaybeInt = std::optional<int>;
+using MaybeText = std::optional<std::string>;
+
+std::optional<Mode> to_mode(MaybeInt mode) {
+  return mode ? std::optional(static_cast<Mode>(*mode)) : std::nullopt;
+}
+
+std::vector<int> to_numbers(const std::vector<Mode>& modes) {
+  std::vector<int> numbers(modes.size());
+  std::ranges::transform(modes, numbers.begin(), [](Mode mode) { return static_cast<int>(mode); });
+  return numbers;
+}
+
+void sleep_interruptibly(std::chrono::milliseconds time) {
+  {
+    const py::gil_scoped_release released;
+    std::this_thread::sleep_for(time);
+  }
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+void bind_run(py::module_& module) {
+  py::classh<RunReader>(module, "Run")
+      .def(py::init<const std::filesystem::path&>())
+      .def("warn", [](RunReader& run) { warn(run.warnings().take()); })
+      .def("state",
+           [](RunReader& run) {
+             return std::array{"finished", "dead", "live"}[static_cast<std::size_t>(run.state())];
+           })
+      .def("workers", &RunReader::workers)
+      .def("modes", [](RunReader& run) { return to_numbers(run.modes()); })
+      .def("steps", [](RunReader& run, MaybeInt mode) { return run.steps(to_mode(mode)); })
+      .def("step",
+           [](RunReader& run, int mode, std::int64_t number) {
+             const Step step = run.step(*to_mode(mode), number);
+             return std::tuple(static_cast<int>(step.mode), step.number, step.global);
+           })
+      .def(
+          "tensor_names",
+          [](RunReader& run, std::optional<std::int64_t> step, MaybeInt mode, MaybeText regex,
+             MaybeText collection) {
+            return run.tensor_names({step, to_mode(mode), std::move(regex), std::move(collection)});
+          })
+      .def("has_tensor", &RunReader::has_tensor)
+      .def("collections", &RunReader::collections)
+      .def("first_nonfinite",
+           [](RunReader& run) -> py::object {
+             const auto finding = run.first_nonfinite();
+             return finding ? to_python(*finding) : py::none();
+           })
+      .def("wait_for_steps", [](RunReader& run, const std::vector<std::int64_t>& steps,
+                                MaybeInt mode, std::optional<double> timeout) {
+        run.wait_for_steps(steps, to_mode(mode), timeout, sleep_interruptibly);
+      });
+}
+
+void bind_tensor(py::module_& module) {
+  py::class_<Scope>(module, "Scope").def(py::init([](MaybeInt mode, MaybeText worker) {
+    return Scope{to_mode(mode), std::move(worker)};
+  }));
+
+  py::class_<TensorReader>(module, "Tensor")
+      .def(py::init<std::shared_ptr<RunReader>, const std::string&>())
+      .def("info",
+           [](const TensorReader& tensor) {
+             const TensorInfo& info = tensor.info();
+             return std::tuple(info.name, name_of(info.kind), info.layer, info.layer_class,
+                               info.call, info.key, info.collections);
+           })
+      .def("modes", [](const TensorReader& tensor) { return to_numbers(tensor.modes()); })
+      .def("steps", &TensorReader::steps)
+      .def("workers", [](const TensorReader& tensor, std::int64_t step,
+                         MaybeInt mode) { return tensor.workers(step, to_mode(mode)); })
+      .def("describe",
+           [](const TensorReader& tensor, std::int64_t step, const Scope& scope) {
+             const Measurement measurement = tensor.describe(step, scope);
+             return std::tuple(measurement.shape, name_of(measurement.dtype),
+                               measurement.raw.has_value());
+           })
+      .def("value", [](const TensorReader& tensor, std::int64_t step,
+                       const Scope& scope) { return to_array(tensor.value(step, scope)); })
+      .def("values",
+           [](const TensorReader& tensor, const Scope& scope) {
+             py::dict values;
+             tensor.for_each_value(scope, [&](std::int64_t step, const Measurement& measurement) {
+               values[py::int_(step)] = to_array(measurement);
+             });
+             return values;
+           })
+      .def("reduction_value", &TensorReader::reduction_value)
+      .def("reduction_values", &TensorReader::reduction_values)
+      .def("histogram",
+           [](const TensorReader& tensor, std::int64_t step, const Scope& scope, bool absolute) {
+             const Histogram histogram = tensor.histogram(step, scope, absolute);
+             return std::pair(to_array(histogram.edges), to_array(histogram.counts));
+           })
+      .def("columns", to_columns);
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(bugprone-*,performance-*)
+PYBIND11_MODULE(_store, module) {
+  translate_errors();
+  module.attr("VERSION") = TENSORTAP_VERSION;
+  module.attr("TORCH_VERSION") = TENSORTAP_TORCH_VERSION;
+  module.def("check_save_config", [](py::handle config) { check(to_save_config(config)); });
+  module.def("check_reduction_config",
+             [](py::handle config) { check(to_reduction_config(config)); });
+  module.def("check_collection", [](py::handle collection) { check(to_collection(collection)); });
+  module.def("suggestion", [](const std::string& given, const std::vector<std::string>& known) {
+    return suggestion(given, known);
+  });
+  bind_run(module);
+  bind_tensor(module);
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,96 @@
+"""Trains a small CNN on scikit-learn's handwritten digits, records it, and reads the run back."""
+
+import argparse
+from collections import OrderedDict
+from pathlib import Path
+
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from tqdm import tqdm
+
+import tensortap as tt
+
+EPOCHS = 8
+TRAINING_IMAGES = 1500
+
+
+def make_cnn() -> nn.Module:
+    layers: OrderedDict[str, nn.Module] = OrderedDict(
+        conv1=nn.Conv2d(1, 16, 3, padding=1),
+        relu1=nn.ReLU(),
+        conv2=nn.Conv2d(16, 32, 3, padding=1),
+        relu2=nn.ReLU(),
+        pool=nn.MaxPool2d(2),
+        flatten=nn.Flatten(),
+        head=nn.Linear(32 * 4 * 4, 10),
+    )
+    return nn.Sequential(layers)
+
+
+def train(model: nn.Module, out_dir: Path) -> None:
+    digits = load_digits()
+    order = torch.randperm(len(digits.target))
+    images = torch.tensor(digits.images / 16, dtype=torch.float32)[order, None]
+    labels = torch.tensor(digits.target)[order]
+    data = TensorDataset(images[:TRAINING_IMAGES], labels[:TRAINING_IMAGES])
+    loader = DataLoader(data, batch_size=50, shuffle=True)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+
+    schedule = tt.SaveConfig(save_interval=10)
+    with (
+        tt.attach(
+            model, out_dir, optimizer=optimizer, save_config=schedule, overwrite=True
+        ) as hook,
+        tqdm(total=EPOCHS * len(loader), desc=str(out_dir), unit="step") as progress,
+    ):
+        for _ in range(EPOCHS):
+            model.train()
+            for x, y in loader:
+                optimizer.zero_grad()
+                loss = nn.functional.cross_entropy(model(x), y)
+                loss.backward()  # type: ignore[no-untyped-call]
+                optimizer.step()
+                hook.save_scalar("loss", loss)
+                progress.update()
+            model.eval()
+            with torch.no_grad():
+                logits, y = model(images[TRAINING_IMAGES:]), labels[TRAINING_IMAGES:]
+            hook.save_scalar("loss", nn.functional.cross_entropy(logits, y))
+            hook.save_scalar("accuracy", (logits.argmax(1) == y).float().mean())
+
+
+def print_layers(trial: tt.Trial) -> None:
+    outputs = [trial.tensor(name) for name in trial.tensor_names(collection="outputs")]
+    step = outputs[0].steps()[-1]
+    print(f"\nEach layer's output at step {step}:\n")
+    print(
+        f"{'layer':12}{'class':12}{'shape':13}{'mean':>8}{'std':>8}{'max':>8}{'zeros':>7}{'gradient l2':>13}"
+    )
+    for output in outputs:
+        numbers, shape = output.reduction_values(step), torch.Size(output.shape(step))
+        gradient = trial.tensor(f"gradient/{output.name}").reduction_value(step, "l2")
+        print(
+            f"{output.layer:12}{output.layer_class:12}{'x'.join(map(str, shape)):13}"
+            f"{numbers['mean']:8.3f}{numbers['std']:8.3f}{numbers['max']:8.3f}"
+            f"{numbers['zeros'] / shape.numel():7.0%}{gradient:13.2e}"
+        )
+    first, *_, last = trial.tensor("loss").values().values()
+    *_, accuracy = trial.tensor("accuracy").values().values()
+    print(
+        f"\nThe loss fell from {first:.3f} to {last:.3f}. Accuracy on unseen digits: {accuracy:.1%}."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs"), help="where the runs go")
+    out_dir = parser.parse_args().out / "digits"
+    torch.manual_seed(0)
+    train(make_cnn(), out_dir)
+    print_layers(tt.create_trial(out_dir))
+
+
+if __name__ == "__main__":
+    main()

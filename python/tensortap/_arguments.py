@@ -1,0 +1,107 @@
+"""Checks of the types of arguments. The core checks their values."""
+
+import operator
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from tensortap._errors import ArgumentError, ArgumentTypeError
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+Regex = str | re.Pattern[str]
+
+
+def refuse(name: str, wanted: str, value: object) -> NoReturn:
+    shown = repr(value) if isinstance(value, str | int | float | None) else type(value).__name__
+    raise ArgumentTypeError(f"{name} must be {wanted}, not {shown[:80]}.")
+
+
+def integer(name: str, value: Any) -> int:
+    if isinstance(value, float) and value.is_integer():  # As in max_bytes=1e9.
+        value = int(value)
+    try:
+        number = operator.index(value)
+    except TypeError:
+        refuse(name, "a whole number", value)
+    if isinstance(value, bool):
+        refuse(name, "a whole number", value)
+    if abs(number) >= 2**63:
+        raise ArgumentError(f"{name} must be below 2**63 in size.")
+    return number
+
+
+def optional_integer(name: str, value: Any) -> int | None:
+    return None if value is None else integer(name, value)
+
+
+def integers(name: str, value: Any) -> tuple[int, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return (integer(name, value),)
+    return tuple(integer(f"each of {name}", item) for item in value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool) and type(value).__name__ not in ("bool", "bool_"):
+        refuse(name, "True or False", value)
+    return bool(value)
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        refuse(name, "a string", value)
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise ArgumentError(f"{name} must be valid Unicode, and {value!a} is not.") from None
+    return value
+
+
+def optional_text(name: str, value: object) -> str | None:
+    return None if value is None else text(name, value)
+
+
+def texts(name: str, value: object) -> tuple[str, ...]:
+    """One string, or several."""
+    if isinstance(value, str):
+        return (text(name, value),)
+    if not isinstance(value, Iterable):
+        refuse(name, "a string or a list of strings", value)
+    return tuple(text(f"each of {name}", item) for item in value)
+
+
+def regex(name: str, value: object) -> str:
+    if not isinstance(value, re.Pattern):
+        return text(name, value)
+    if value.flags & re.VERBOSE:
+        raise ArgumentError(f"{name} cannot be a verbose pattern. Write it without re.VERBOSE.")
+    pattern = text(name, value.pattern)
+    return "(?i)" + pattern.removeprefix("(?i)") if value.flags & re.IGNORECASE else pattern
+
+
+def regexes(name: str, value: object) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return (regex(name, value),)
+    return tuple(regex(f"each of {name}", item) for item in value)
+
+
+def optional_instance(name: str, value: object, wanted: type[T]) -> T | None:
+    if value is not None and not isinstance(value, wanted):
+        refuse(name, f"a tensortap.{wanted.__name__}", value)
+    return value
+
+
+def path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        refuse(name, "a string or a path", value)
+    given = os.fsdecode(value)
+    if not given or "\0" in given:
+        raise ArgumentError(f"{name} must name a folder, and {given!r} does not.")
+    if "://" in given:
+        raise ArgumentError(f"{name} {given!r} is a URL. Name a local or mounted folder.")
+    return Path(os.path.expanduser(given))

@@ -1,0 +1,16 @@
+"""All Python code that touches torch. It is imported only when a Hook is made."""
+
+import torch.distributed
+
+from tensortap._glue.flatten import flatten
+from tensortap._glue.taps import Taps, check_module, check_optimizer
+from tensortap._glue.values import as_tensor
+
+__all__ = ["Taps", "as_tensor", "check_module", "check_optimizer", "flatten", "rank_and_world_size"]
+
+
+def rank_and_world_size() -> tuple[int | None, int | None]:
+    """None leaves it to the environment's variables."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None, None

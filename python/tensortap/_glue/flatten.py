@@ -1,0 +1,54 @@
+"""Finds the tensors in a module's arguments or result."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor
+
+from tensortap._errors import warn
+
+_DEEPEST = 32
+_LONGEST_KEY = 1000
+_LONG_LIST = 256
+
+
+def flatten(key: object, value: object) -> list[tuple[str, Tensor]]:
+    """Each tensor with its keys and positions, joined by dots after `key`, unless that is None."""
+    found: list[tuple[str, Tensor]] = []
+    try:
+        _visit("" if key is None else str(key), value, found, [])
+    except Exception as error:  # The user's container failed, which must not end the job.
+        warn(f"cannot look for tensors in a {type(value).__name__}: {error!r}. Use save_tensor.")
+    return found
+
+
+def _visit(path: str, value: object, found: list[tuple[str, Tensor]], parents: list[int]) -> None:
+    if isinstance(value, Tensor):
+        name = (path or "0")[:_LONGEST_KEY]
+        found.append((name if name.isascii() else name.encode(errors="replace").decode(), value))
+        return
+    items = _items_of(value)
+    if items is None or id(value) in parents:
+        return
+    if len(parents) == _DEEPEST:
+        warn(f"tensors nested over {_DEEPEST} containers deep are not recorded. Use save_tensor.")
+        return
+    parents.append(id(value))
+    for key, item in items:
+        if item is not None:
+            _visit(f"{path}.{key}" if path else str(key), item, found, parents)
+    parents.pop()
+
+
+def _items_of(value: object) -> Iterable[tuple[object, object]] | None:
+    if isinstance(value, tuple | list):
+        # A long list of token ids or words is not searched at every step.
+        plain = len(value) > _LONG_LIST and isinstance(value[0], int | float | str)
+        return None if plain else enumerate(value)
+    if isinstance(value, Mapping):
+        return value.items()
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [
+            (field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)
+        ]
+    return None

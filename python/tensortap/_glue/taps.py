@@ -1,0 +1,128 @@
+"""The hooks that one recorder has on modules and optimizers."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+from torch.nn.modules.loss import _Loss
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tensortap import _arguments as check
+from tensortap._errors import ArgumentError
+from tensortap._glue.module_hook import ModuleHooks, Reporter
+from tensortap._glue.walk import expects_calls, unwrap, walk
+
+if TYPE_CHECKING:
+    from torch.utils.hooks import RemovableHandle
+
+    from tensortap._capture import Recorder
+
+
+def check_module(name: str, module: object) -> None:
+    if not isinstance(module, nn.Module):
+        hint = " (for a loss function, pass its result to save_scalar)" if callable(module) else ""
+        check.refuse(name, f"a torch.nn.Module{hint}", module)
+    if isinstance(unwrap(module), torch.jit.RecursiveScriptModule):
+        raise ArgumentError(
+            "a scripted module takes no hooks. Record the one it was scripted from."
+        )
+
+
+def check_optimizer(optimizer: object, scaler: object) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        check.refuse("optimizer", "a torch.optim.Optimizer", optimizer)
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        check.refuse("scaler", "a torch.amp.GradScaler", scaler)
+
+
+@dataclass
+class _Tapped:
+    identity: int
+    reporters: tuple[Reporter, Reporter] | None = None
+    hooks: ModuleHooks | None = None
+
+
+class Taps:
+    """Holds modules and optimizers weakly, so that a forgotten hook keeps no model alive."""
+
+    def __init__(self, recorder: Recorder, deliver: Callable[[], None]) -> None:
+        self._recorder = recorder
+        self._deliver = deliver
+        self._identities = itertools.count()
+        self._modules = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._handles: list[RemovableHandle] = []
+
+    def add_model(self, model: nn.Module, name: str | None, *, is_loss: bool) -> None:
+        check_module("module", model)
+        paths, modules = zip(*walk(model), strict=True)
+        root = modules[0]
+        layers = [
+            (
+                path,
+                type(module).__name__,
+                self._tapped(module).identity,
+                isinstance(module, _Loss) or (is_loss and module is root),
+                expects_calls(module),
+            )
+            for path, module in zip(paths, modules, strict=True)
+        ]
+        reporters = self._recorder.register_model(name or "", layers, [*map(weakref.ref, modules)])
+        every_before = self._recorder.needs_every_before()
+        for module, pair in zip(modules, reporters, strict=True):
+            if not isinstance(module, torch.jit.RecursiveScriptModule):
+                self._tapped(module).reporters = pair
+                self._install(module, every_before or module is root or bool(module._modules))
+
+    def update(self) -> None:
+        """Give modules without children a pre-hook too, if the collections now need that."""
+        if self._recorder.needs_every_before():
+            for module in list(self._modules):
+                self._install(module, with_before=True)
+
+    def add_optimizer(
+        self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None
+    ) -> None:
+        check_optimizer(optimizer, scaler)
+        if optimizer in self._optimizers:
+            raise ArgumentError("this optimizer is registered already. Register it once.")
+        number = self._recorder.register_optimizer(weakref.ref(optimizer), scaler)
+        self._optimizers.add(optimizer)
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def report(after: bool) -> None:
+            self._recorder.on_optimizer(number, after)
+            self._deliver()
+
+        self._handles += [
+            optimizer.register_step_pre_hook(lambda *_: report(False)),
+            optimizer.register_step_post_hook(lambda *_: report(True)),
+        ]
+
+    def remove(self) -> None:
+        hooks = [tapped.hooks for tapped in self._modules.values() if tapped.hooks]
+        for hook in (*hooks, *self._handles):
+            hook.remove()
+        self._modules.clear()
+        self._handles.clear()
+
+    def _tapped(self, module: nn.Module) -> _Tapped:
+        if module not in self._modules:
+            self._modules[module] = _Tapped(next(self._identities))
+        tapped: _Tapped = self._modules[module]
+        return tapped
+
+    def _install(self, module: nn.Module, with_before: bool) -> None:
+        tapped = self._tapped(module)
+        if tapped.reporters is None or (tapped.hooks and tapped.hooks.has_before >= with_before):
+            return
+        if tapped.hooks:
+            tapped.hooks.remove()
+        before, after = tapped.reporters
+        tapped.hooks = ModuleHooks(module, before if with_before else None, after)

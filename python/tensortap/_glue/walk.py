@@ -1,0 +1,40 @@
+"""Lists the modules of a model."""
+
+from collections.abc import Iterator
+
+from torch import nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+# The attribute under which each kind of wrapper holds the module that it stands for.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    for base in type(module).__mro__:
+        if base.__name__ in _WRAPPERS and base.__module__.startswith("torch."):
+            return unwrap(getattr(module, _WRAPPERS[base.__name__]))
+    return module
+
+
+def walk(
+    module: nn.Module, path: str = "", parents: tuple[int, ...] = ()
+) -> Iterator[tuple[str, nn.Module]]:
+    """Every path to every module, each parent before its children."""
+    module = unwrap(module)
+    if id(module) in parents:  # A child may refer back to its parent.
+        return
+    yield path, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from walk(child, f"{path}.{name}" if path else name, (*parents, id(module)))
+
+
+def expects_calls(module: nn.Module) -> bool:
+    # MultiheadAttention uses the weights of its out_proj directly.
+    never_called = nn.ModuleList | nn.ModuleDict | NonDynamicallyQuantizableLinear
+    has_forward = "forward" in vars(module) or type(module).forward is not nn.Module.forward
+    return has_forward and not isinstance(module, never_called)

@@ -1,0 +1,32 @@
+"""The modes of a step."""
+
+import enum
+
+from tensortap._errors import ArgumentError
+
+
+class modes(enum.Enum):
+    """A step runs in TRAIN, EVAL or PREDICT. GLOBAL, for reading, numbers all steps as they ran."""
+
+    TRAIN = 0
+    EVAL = 1
+    PREDICT = 2
+    GLOBAL = 3
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+ModeLike = modes | str
+
+
+def as_mode(mode: ModeLike) -> modes:
+    if isinstance(mode, modes):
+        return mode
+    if isinstance(mode, str) and mode.upper() in modes.__members__:
+        return modes[mode.upper()]
+    raise ArgumentError(f"{mode!r} is no mode. Use tensortap.modes.TRAIN, EVAL, PREDICT or GLOBAL.")
+
+
+def mode_number(mode: ModeLike | None) -> int | None:
+    return None if mode is None else as_mode(mode).value

@@ -1,0 +1,102 @@
+"""The options of a Hook."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from tensortap import _arguments as check
+from tensortap import _store
+from tensortap._config import ReductionConfig, SaveConfig
+from tensortap._errors import ArgumentError, ArgumentTypeError
+from tensortap._finding import Finding
+
+OnNonFinite = Literal["warn", "raise"] | Callable[[Finding], object]
+
+
+class HookOptions(TypedDict, total=False):
+    """The keywords of Hook and attach. docs/recording.md describes them."""
+
+    save_config: SaveConfig | None
+    reduction_config: ReductionConfig | None
+    include_collections: str | Iterable[str] | None
+    include_regex: check.Regex | Iterable[check.Regex] | None
+    save_all: bool
+    watch: bool
+    on_nonfinite: OnNonFinite
+    auto_step: bool
+    export_tensorboard: bool
+    tensorboard_dir: check.PathLike | None
+    include_workers: Literal["all", "one"]
+    overwrite: bool
+    resume_from_step: int | None
+    max_queue_bytes: int
+    max_bytes: int | None
+    dry_run: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    """HookOptions, checked and with their defaults. For None, the core has the default."""
+
+    save_config: SaveConfig | None = None
+    reduction_config: ReductionConfig | None = None
+    include_collections: tuple[str, ...] | None = None
+    include_regex: tuple[str, ...] = ()
+    save_all: bool = False
+    watch: bool = True
+    on_nonfinite: OnNonFinite = "warn"
+    auto_step: bool = True
+    export_tensorboard: bool = False
+    tensorboard_dir: Path | None = None
+    include_workers: str = "all"
+    overwrite: bool = False
+    resume_from_step: int | None = None
+    max_queue_bytes: int = 512 * 2**20
+    max_bytes: int | None = None
+    dry_run: bool = False
+
+
+def _one_of(name: str, value: object, *choices: str, other: str = "") -> object:
+    if not isinstance(value, str) or value not in choices:
+        listed = " or ".join(map(repr, choices))
+        raise ArgumentError(f"{name} must be {listed}{other}, not {value!r}.")
+    return value
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "save_config": lambda name, value: check.optional_instance(name, value, SaveConfig),
+    "reduction_config": lambda name, value: check.optional_instance(name, value, ReductionConfig),
+    "include_collections": lambda name, value: None if value is None else check.texts(name, value),
+    "include_regex": check.regexes,
+    "save_all": check.flag,
+    "watch": check.flag,
+    "on_nonfinite": lambda name, value: (
+        value if callable(value) else _one_of(name, value, "warn", "raise", other=" or a function")
+    ),
+    "auto_step": check.flag,
+    "export_tensorboard": check.flag,
+    "tensorboard_dir": lambda name, value: None if value is None else check.path(name, value),
+    "include_workers": lambda name, value: _one_of(name, value, "all", "one"),
+    "overwrite": check.flag,
+    "resume_from_step": check.optional_integer,
+    "max_queue_bytes": check.integer,
+    "max_bytes": check.optional_integer,
+    "dry_run": check.flag,
+}
+
+
+def parse_options(given: Mapping[str, object]) -> Options:
+    for name in given:
+        if name in _CHECKS:
+            continue
+        hint = _store.suggestion(name, list(_CHECKS))
+        for option, config in (("save_config", SaveConfig), ("reduction_config", ReductionConfig)):
+            if name in config.__annotations__:
+                hint = f" Write {option}=tensortap.{config.__name__}({name}=...)."
+        raise ArgumentTypeError(
+            f"there is no option {name!r}.{hint} The options are {', '.join(_CHECKS)}."
+        )
+    return Options(**{name: _CHECKS[name](name, value) for name, value in given.items()})

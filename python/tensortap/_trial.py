@@ -1,0 +1,132 @@
+"""Reading a run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+from tensortap import _arguments as check
+from tensortap import _store
+from tensortap._finding import Finding
+from tensortap._modes import ModeLike, as_mode, mode_number
+from tensortap._modes import modes as Mode
+from tensortap._tensor import Tensor
+
+if TYPE_CHECKING:
+    import pandas
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class SavedCollection:
+    name: str
+    tensor_names: list[str]
+
+
+class Trial:
+    """A finished or a live run. Each call sees what a live run has written so far.
+
+    `mode` defaults to TRAIN, or for a run with no TRAIN step, to its first mode.
+    """
+
+    def __init__(self, path: check.PathLike) -> None:
+        self.path = check.path("path", path)
+        self._run = _store.Run(self.path)
+        self._run.warn()
+
+    def __repr__(self) -> str:
+        return f"<tensortap.Trial {str(self.path)!r}>"
+
+    def tensor_names(
+        self,
+        *,
+        step: int | None = None,
+        mode: ModeLike | None = None,
+        regex: check.Regex | None = None,
+        collection: str | None = None,
+    ) -> list[str]:
+        """The names in execution order. With neither `step` nor `mode`, those of all modes."""
+        return self._warned(
+            self._run.tensor_names(
+                check.optional_integer("step", step),
+                mode_number(mode),
+                None if regex is None else check.regex("regex", regex),
+                check.optional_text("collection", collection),
+            )
+        )
+
+    def tensor(self, name: str) -> Tensor:
+        return Tensor(self._run, check.text("name", name))
+
+    def has_tensor(self, name: str) -> bool:
+        return self._warned(self._run.has_tensor(check.text("name", name)))
+
+    def steps(self, mode: ModeLike | None = None) -> list[int]:
+        """The steps at which something was saved."""
+        return self._warned(self._run.steps(mode_number(mode)))
+
+    def modes(self) -> list[Mode]:
+        return [Mode(number) for number in self._warned(self._run.modes())]
+
+    def mode(self, global_step: int) -> Mode:
+        return Mode(self._run.step(Mode.GLOBAL.value, check.integer("global_step", global_step))[0])
+
+    def mode_step(self, global_step: int) -> int:
+        return self._run.step(Mode.GLOBAL.value, check.integer("global_step", global_step))[1]
+
+    def global_step(self, mode: ModeLike, mode_step: int) -> int:
+        return self._run.step(as_mode(mode).value, check.integer("mode_step", mode_step))[2]
+
+    def workers(self) -> list[str]:
+        return self._warned(self._run.workers())
+
+    def collections(self) -> dict[str, SavedCollection]:
+        """The collections that hold a tensor, by name."""
+        members = self._warned(self._run.collections())
+        return {name: SavedCollection(name, names) for name, names in members.items()}
+
+    def collection(self, name: str) -> SavedCollection:
+        return SavedCollection(name, self.tensor_names(collection=check.text("name", name)))
+
+    def wait_for_steps(
+        self, steps: Iterable[int], mode: ModeLike | None = None, timeout: float | None = None
+    ) -> None:
+        """Return once these steps have ended. Raises if the run ends first, or time runs out."""
+        if timeout is not None and not isinstance(timeout, int | float):
+            check.refuse("timeout", "a number of seconds", timeout)
+        self._run.wait_for_steps(check.integers("steps", steps), mode_number(mode), timeout)
+        self._run.warn()
+
+    def first_nonfinite(self) -> Finding | None:
+        """Where the watch saw the first harmful NaN or Inf made."""
+        return self._warned(self._run.first_nonfinite())
+
+    def to_dataframe(
+        self,
+        *,
+        step: int | None = None,
+        mode: ModeLike | None = None,
+        regex: check.Regex | None = None,
+        collection: str | None = None,
+        worker: str | None = None,
+    ) -> pandas.DataFrame:
+        """A row for each tensor and step, and a column for each reduction. Needs pandas.
+
+        `modes.GLOBAL` gives the rows of all modes, and `worker="all"` those of all workers.
+        """
+        from tensortap._dataframe import to_dataframe
+
+        chosen = as_mode(mode) if mode is not None else next(iter(self.modes()), Mode.TRAIN)
+        names = self.tensor_names(step=step, mode=chosen, regex=regex, collection=collection)
+        return to_dataframe([self.tensor(name) for name in names], step, chosen, worker)
+
+    def _warned(self, result: T) -> T:
+        self._run.warn()
+        return result
+
+
+def create_trial(path: check.PathLike) -> Trial:
+    """Open the run in the folder `path`, finished or live."""
+    return Trial(path)
