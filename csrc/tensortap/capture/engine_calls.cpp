@@ -138,7 +138,7 @@ void Engine::take_state(bool after_call) {
 }
 
 void Engine::take_state_without_calls() {
-  if (!needs_now_.calls) return;
+  if (!needs_now_.calls || !std::exchange(state_is_stale_, false)) return;
   models_.visit_state([&](Slot& slot, const at::Tensor& tensor) {
     record_state(slot, tensor);
     if (slot.base.kind == TensorKind::parameter && clock_.open()->mode == Mode::TRAIN) {

@@ -217,6 +217,10 @@ void Engine::add_saved(Slot& slot, Measurement measurement) {
 }
 
 void Engine::on_optimizer(std::size_t optimizer, Phase phase) {
+  if (phase == Phase::before && setup_.reads_state_at_step_end) {
+    if (!clock_.open()) begin_step(coming_mode());
+    if (!saw_call_) take_state_without_calls();
+  }
   if (!clock_.open()) return;
   if (phase == Phase::before) optimizers_.before_update(optimizer);
   if (phase == Phase::after) optimizers_.after_update(optimizer, *clock_.open());

@@ -28,7 +28,9 @@ void Omissions::close(bool has_optimizer) {
   std::vector<std::string> parts{followed_a_step_ || none_seen ? unseen_modules() : "",
                                  missing_gradients()};
   if (!has_optimizer && selection_.asks_for_optimizer()) {
-    parts.emplace_back("Optimizer state and updates need an optimizer: register it with the hook.");
+    parts.emplace_back(
+        "Optimizer state and updates need an optimizer: register it with the hook, or in C++ call "
+        "step_optimizer.");
   }
   if (const auto empty = selection_.empty_collections(); !empty.empty() && followed_a_step_) {
     parts.push_back(concat("No tensor joined the collection ", quote_some(empty),
