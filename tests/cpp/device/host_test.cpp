@@ -56,6 +56,20 @@ TEST_CASE("every value of the small floats widens as in torch") {
   }
 }
 
+TEST_CASE("16-bit floats are read in place, or through a buffer, alike") {
+  Reducer reducer;
+  for (const at::ScalarType type : {at::kHalf, at::kBFloat16}) {
+    for (int kind = 0; kind < kinds_of_values; ++kind) {
+      // Two whole blocks, and a ragged one.
+      const at::Tensor tensor = tensor_of(awkward_values(kind, 8300, true, kind), type).slice(0, 1);
+      CAPTURE(type, kind);
+      for_each_isa([&] {
+        CHECK_THAT(differences(reducer.measure(tensor, all_reductions(), false), tensor), none());
+      });
+    }
+  }
+}
+
 TEST_CASE("values that overflow their own dtype's arithmetic") {
   const auto& request = all_reductions();
   const auto value = [&](const at::Tensor& tensor, const char* name) {

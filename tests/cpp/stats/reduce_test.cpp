@@ -41,8 +41,18 @@ TEST_CASE("every kernel path agrees with long double on awkward values") {
   }
 }
 
+TEST_CASE("the reference notices small faults") {
+  const auto values = normal_values(1000, 0, 1, 1);
+  Result result = reduce_values(values, false, everything());
+  result.summary.spread *= 1.0002;
+  result.extras[2] += 1e-12;
+  std::swap(result.histogram.counts[0], result.histogram.counts[20]);
+  CHECK_THAT(differences(result, everything(), values),
+             mentions("std:") && mentions("median:") && mentions("histogram:"));
+}
+
 TEST_CASE("random sizes, starts and percentages") {
-  std::mt19937 random(GENERATE(1U));
+  std::mt19937 random(GENERATE(1U, 2U));
   for (int round = 0; round < 300; ++round) {
     const bool single = random() % 4 != 0;
     const int kind = static_cast<int>(random() % kinds_of_values);

@@ -18,13 +18,8 @@ struct Compressions {
 };
 constexpr Compressions compressions;
 
-struct Avx2 {
-  static constexpr std::size_t bytes = 32;
+struct Avx2 : VectorTypes<32> {
   static constexpr bool has_masks = true;
-  using Floats = Vector<float, bytes>;
-  using Doubles = Vector<double, bytes>;
-  using Words = Vector<std::uint32_t, bytes>;
-  using Longs = Vector<std::uint64_t, bytes>;
 
   template <typename V>
   static __m256i raw(V v) {

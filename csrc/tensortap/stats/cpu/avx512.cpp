@@ -13,13 +13,8 @@
 namespace tensortap::detail::cpu {
 namespace {
 
-struct Avx512 {
-  static constexpr std::size_t bytes = 64;
+struct Avx512 : VectorTypes<64> {
   static constexpr bool has_masks = true;
-  using Floats = Vector<float, bytes>;
-  using Doubles = Vector<double, bytes>;
-  using Words = Vector<std::uint32_t, bytes>;
-  using Longs = Vector<std::uint64_t, bytes>;
 
   template <typename V>
   static __m512i raw(V v) {

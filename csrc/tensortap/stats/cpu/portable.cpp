@@ -5,28 +5,14 @@
 namespace tensortap::detail::cpu {
 namespace {
 
-struct Portable {
-  static constexpr std::size_t bytes = 16;
+struct Portable : VectorTypes<16>, ScalarOps {
   static constexpr bool has_masks = false;
-  using Floats = Vector<float, bytes>;
-  using Doubles = Vector<double, bytes>;
-  using Ints = Vector<std::int32_t, bytes>;
-  using Words = Vector<std::uint32_t, bytes>;
 
-  template <typename V>
-  static V min(V a, V b) {
-    return a < b ? a : b;
-  }
-  template <typename V>
-  static V max(V a, V b) {
-    return a > b ? a : b;
-  }
   static Floats abs(Floats x) {
     return __builtin_bit_cast(Floats, __builtin_bit_cast(Words, x) & 0x7fffffff);
   }
   static Doubles abs(Doubles x) {
-    return __builtin_bit_cast(Doubles,
-                              __builtin_bit_cast(Vector<std::uint64_t, bytes>, x) << 1 >> 1);
+    return __builtin_bit_cast(Doubles, __builtin_bit_cast(Longs, x) << 1 >> 1);
   }
   template <typename Counts, typename V>
   static Counts count_zero(Counts counts, V x) {

@@ -9,6 +9,7 @@
 
 #include "tensortap/stats/cpu/kernels.h"
 #include "tensortap/stats/cpu/vectors.h"
+#include "tensortap/stats/dtype.h"
 #include "tensortap/stats/moments.h"
 
 namespace tensortap::detail::cpu {
@@ -26,26 +27,20 @@ struct ReadReal {
   }
 };
 
-template <typename Isa>
-struct ReadBfloat16 {
+template <typename Isa, DType dtype>
+struct ReadHalf {
   using Real = float;
   using Stored = std::uint16_t;
-  using V = Vector<float, Isa::bytes>;
+  using V = typename Isa::Floats;
   static void pair(const char* data, V& a, V& b) {
-    const auto words = load<Vector<std::uint32_t, Isa::bytes>>(data);
-    a = __builtin_bit_cast(V, words << 16);
-    b = __builtin_bit_cast(V, words & 0xffff0000);
-  }
-};
-
-template <typename Isa>
-struct ReadFloat16 {
-  using Real = float;
-  using Stored = std::uint16_t;
-  using V = Vector<float, Isa::bytes>;
-  static void pair(const char* data, V& a, V& b) {
-    a = Isa::widen_float16(data);
-    b = Isa::widen_float16(data + Isa::bytes / 2);
+    if constexpr (dtype == DType::float16) {
+      a = Isa::widen_float16(data);
+      b = Isa::widen_float16(data + Isa::bytes / 2);
+    } else {
+      const auto words = load<typename Isa::Words>(data);
+      a = __builtin_bit_cast(V, words << 16);
+      b = __builtin_bit_cast(V, words & 0xffff0000);
+    }
   }
 };
 

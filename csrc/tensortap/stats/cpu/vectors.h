@@ -8,6 +8,7 @@
 // function of the standard library. So the linker cannot give one table another's code.
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <utility>
 
@@ -19,6 +20,17 @@ struct VectorOf {
 };
 template <typename T, std::size_t bytes>
 using Vector = typename VectorOf<T, bytes>::Type;
+
+/// The base of each `Isa`. One that `has_masks` also has `compress` and `count_bits`.
+template <std::size_t width>
+struct VectorTypes {
+  static constexpr std::size_t bytes = width;
+  using Floats = Vector<float, width>;
+  using Doubles = Vector<double, width>;
+  using Ints = Vector<std::int32_t, width>;
+  using Words = Vector<std::uint32_t, width>;
+  using Longs = Vector<std::uint64_t, width>;
+};
 
 /// Element `index` of an array of `T` with any alignment.
 template <typename T>
