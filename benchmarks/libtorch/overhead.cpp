@@ -6,6 +6,9 @@
 // In each round every recorder trains one step, in a new order, and flushes. The figure is the
 // median over rounds of (recorded time / plain time) - 1. Time is the CPU time of the process with
 // one torch thread, so the writer thread counts.
+//
+// An idle hook's cost is below that figure's noise. It does not depend on the tensors' sizes, so
+// it is timed again, in microseconds, on the same layers with tiny tensors.
 
 #include <ATen/Parallel.h>
 #include <tensortap/tensortap.h>
@@ -21,7 +24,6 @@
 #include <filesystem>
 #include <optional>
 #include <random>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -52,26 +54,32 @@ struct Residual : nn::Module {
   nn::ReLU relu = register_module("relu", nn::ReLU(nn::ReLUOptions(/*inplace=*/true)));
 };
 
-nn::Sequential cnn() {
+struct Size {
+  int width;
+  int pixels;
+};
+constexpr Size full{64, 32};
+constexpr Size tiny{1, 4};
+
+nn::Sequential cnn(int w) {
   nn::Sequential model;
-  for (const auto [in, out, stride] : {std::array{3, 64, 1}, {64, 128, 2}, {128, 256, 2}}) {
+  for (const auto [in, out, stride] : {std::array{3, w, 1}, {w, 2 * w, 2}, {2 * w, 4 * w, 2}}) {
     model->push_back(nn::Conv2d(nn::Conv2dOptions(in, out, 3).stride(stride).padding(1)));
     model->push_back(Residual(out));
     model->push_back(Residual(out));
   }
   model->push_back(nn::AdaptiveAvgPool2d(1));
   model->push_back(nn::Flatten());
-  model->push_back(nn::Linear(256, 10));
+  model->push_back(nn::Linear(4 * w, 10));
   return model;
 }
 
 class Trainer {
  public:
-  Trainer(std::string label, const fs::path& scratch,
-          const std::optional<tensortap::Options>& options)
-      : name(std::move(label)) {
-    if (!options) return;
-    hook_.emplace(scratch / name, *options);
+  explicit Trainer(Size size)
+      : model_(cnn(size.width)), x_(torch::randn({8, 3, size.pixels, size.pixels})) {}
+  Trainer(Size size, const fs::path& out_dir, const tensortap::Options& options) : Trainer(size) {
+    hook_.emplace(out_dir, options);
     hook_->register_module(model_);
   }
 
@@ -88,24 +96,39 @@ class Trainer {
     return static_cast<double>(std::clock() - start) / CLOCKS_PER_SEC;
   }
 
-  std::string name;
   std::vector<double> times;
 
  private:
-  nn::Sequential model_ = (torch::manual_seed(0), cnn());
-  Tensor x_ = torch::randn({8, 3, 32, 32});
+  nn::Sequential model_;
+  Tensor x_;
   Tensor y_ = torch::randint(10, {8}, torch::kLong);
   torch::optim::AdamW optimizer_{model_->parameters(), 1e-5};
   std::optional<tensortap::Hook> hook_;
 };
 
-/// The median, and the ends of its 95% confidence interval.
-std::array<double, 3> median_of(std::vector<double> values) {
+void take_turns(std::vector<Trainer*> trainers, int rounds) {
+  constexpr int warm_up = 3;
+  std::mt19937 random(std::random_device{}());
+  for (int round = -warm_up; round < rounds; ++round) {
+    std::ranges::shuffle(trainers, random);
+    for (Trainer* trainer : trainers) {
+      const double time = trainer->time_step();
+      if (round >= 0) trainer->times.push_back(time);
+    }
+  }
+}
+
+/// Prints the median over rounds of `figure`, and its 95% confidence interval.
+void report(const char* label, const Trainer& trainer, const Trainer& plain,
+            double (*figure)(double time, double plain_time)) {
+  std::vector<double> values(plain.times.size());
+  std::ranges::transform(trainer.times, plain.times, values.begin(), figure);
   std::ranges::sort(values);
   const std::size_t middle = values.size() / 2;
   const auto reach = static_cast<std::size_t>(std::ceil(0.98 * std::sqrt(values.size())));
-  return {values[middle], values[middle - std::min(reach, middle)],
-          values[std::min(middle + reach, values.size() - 1)]};
+  std::printf("%-32s %8.2f  (%.2f to %.2f)\n", label, values[middle],
+              values[middle - std::min(reach, middle)],
+              values[std::min(middle + reach, values.size() - 1)]);
 }
 
 void measure(const fs::path& scratch, int rounds) {
@@ -116,31 +139,21 @@ void measure(const fs::path& scratch, int rounds) {
                                                       "abs_max", "isnan", "isinf", "zeros"}},
       .include_collections = {"outputs", "weights", "biases", "gradients"},
       .watch = false};
-  std::array<Trainer, 4> trainers = {
-      Trainer("plain", scratch, {}), Trainer("plain-again", scratch, {}),
-      Trainer("idle", scratch, idle), Trainer("stats", scratch, stats)};
 
-  constexpr int warm_up = 3;
-  std::array<std::size_t, 4> order = {0, 1, 2, 3};
-  std::mt19937 random(std::random_device{}());
-  for (int round = -warm_up; round < rounds; ++round) {
-    std::ranges::shuffle(order, random);
-    for (const auto index : order) {
-      const double time = trainers[index].time_step();
-      if (round >= 0) trainers[index].times.push_back(time);
-    }
-  }
+  Trainer plain(full);
+  Trainer with_idle(full, scratch / "idle", idle);
+  Trainer with_stats(full, scratch / "stats", stats);
+  take_turns({&plain, &with_idle, &with_stats}, rounds);
+  const auto percent = [](double time, double base) { return 100 * (time / base - 1); };
+  report("plain step, ms", plain, plain, [](double time, double) { return 1e3 * time; });
+  report("not due, watch off, % added", with_idle, plain, percent);
+  report("ten statistics, % added", with_stats, plain, percent);
 
-  const auto& plain = trainers[0].times;
-  std::printf("%.1f ms a step, %d rounds\n", 1e3 * median_of(plain)[0], rounds);
-  for (const auto& trainer : std::span(trainers).subspan(1)) {
-    std::vector<double> added(plain.size());
-    std::ranges::transform(trainer.times, plain, added.begin(),
-                           [](double time, double base) { return 100 * (time / base - 1); });
-    const auto [median, low, high] = median_of(added);
-    std::printf("%-12s %+6.2f%%  (95%%: %+.2f to %+.2f)\n", trainer.name.c_str(), median, low,
-                high);
-  }
+  Trainer tiny_plain(tiny);
+  Trainer tiny_idle(tiny, scratch / "tiny", idle);
+  take_turns({&tiny_plain, &tiny_idle}, 10 * rounds);
+  report("not due, tiny tensors, us added", tiny_idle, tiny_plain,
+         [](double time, double base) { return 1e6 * (time - base); });
 }
 
 }  // namespace

@@ -3,9 +3,11 @@
 The program is tests/cpp/api/record_model.cpp, which defines the same model as this file.
 """
 
+import copy
 import os
 import subprocess
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,8 @@ import tensortap as tt
 BUILD = Path(os.environ.get("TENSORTAP_BUILD_DIR", Path(__file__).parents[2] / "build" / "dev"))
 PROGRAM = BUILD / "tests" / "cpp" / "api" / "record_model"
 TOKENS = torch.arange(15).reshape(5, 3) % 10
+
+Script = Callable[[nn.Module], torch.jit.ScriptModule]
 
 
 class Join(nn.Module):
@@ -54,25 +58,26 @@ def backward(net: Net, criterion: nn.Module) -> None:
     criterion(output, torch.ones_like(output)).backward()
 
 
-def record_in_cpp(net: Net, folder: Path, scripted: bool = False) -> tt.Trial:
+def record_in_cpp(net: Net, folder: Path, script: Script | None = None) -> tt.Trial:
     assert PROGRAM.exists(), f"{PROGRAM} is missing. Run scripts/build."
     torch.save({**net.state_dict(), "tokens": TOKENS}, folder / "tensors.pt")
     command = [PROGRAM, folder / "tensors.pt", folder / "cpp"]
-    if scripted:
+    if script:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*torch.jit.*deprecated")
-            torch.jit.script(net).save(str(folder / "net.pt"))
+            warnings.filterwarnings("ignore", category=torch.jit.TracerWarning)
+            script(copy.deepcopy(net)).save(str(folder / "net.pt"))
         command.append(folder / "net.pt")
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (result.returncode, result.stderr) == (0, "")
     return tt.create_trial(folder / "cpp")
 
 
-@pytest.mark.parametrize("scripted", [False, True], ids=["nn.Module", "TorchScript"])
+@pytest.mark.parametrize("script", [None, torch.jit.script], ids=["native", "scripted"])
 def test_cpp_and_python_give_the_same_names_and_statistics(
-    net: Net, tmp_path: Path, scripted: bool
+    net: Net, tmp_path: Path, script: Script | None
 ) -> None:
-    cpp = record_in_cpp(net, tmp_path, scripted)
+    cpp = record_in_cpp(net, tmp_path, script)
     criterion = nn.MSELoss()
     with tt.attach(net, tmp_path / "python", save_all=True) as hook:
         hook.register_loss(criterion)
@@ -106,3 +111,13 @@ def test_python_reads_the_parameters_gradients_and_custom_tensor_of_a_cpp_progra
         for recorded, tensor in ((name, parameter.detach()), (f"gradient/{name}", parameter.grad)):
             l2 = pytest.approx(tensor.double().norm().item(), rel=1e-5, abs=1e-7)
             assert trial.tensor(recorded).reduction_value(0, "l2") == l2, recorded
+
+
+def test_a_traced_module_is_recorded_at_each_of_its_calls(net: Net, tmp_path: Path) -> None:
+    trial = record_in_cpp(net, tmp_path, lambda model: torch.jit.trace(model, TOKENS))
+    l2s: list[float] = []
+    net.shared.register_forward_hook(lambda _m, _in, out: l2s.append(out.norm().item()))
+    net(TOKENS)
+
+    names = ["shared_0/output_0", "shared_1/output_0"]
+    assert [trial.tensor(name).reduction_value(0, "l2") for name in names] == pytest.approx(l2s)

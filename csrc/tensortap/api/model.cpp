@@ -107,7 +107,7 @@ void walk(const jit::Module& module, const LayerSpec* parent, const std::string&
           std::vector<LayerSpec>& layers, std::vector<jit::Module>& modules) {
   const c10::QualifiedName type = *module.type()->name();
   auto spec = layer(parent, key, type.name(), type.prefix().starts_with("__torch__.torch.nn."));
-  spec.expects_calls = spec.expects_calls && module.find_method("forward").has_value();
+  spec.expects_calls = spec.expects_calls && has_forward(module);
   layers.push_back(spec);
   modules.push_back(module);
   for (const auto& child : module.named_children()) {

@@ -1,6 +1,7 @@
 tensortap_library(modules
   calls.cpp flatten.cpp gradient_relay.cpp hooks.cpp lifetime.cpp observe.cpp registry.cpp script.cpp)
-target_link_libraries(tensortap_modules PUBLIC tensortap_base tensortap::libtorch Threads::Threads)
+target_link_libraries(tensortap_modules
+  PUBLIC tensortap_base tensortap::libtorch PRIVATE tensortap_capture)
 
 # A program links one of these two. See Note [Interception].
 tensortap_library(interception_off interception/off.cpp)

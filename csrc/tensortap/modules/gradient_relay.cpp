@@ -2,6 +2,8 @@
 
 #include <c10/core/GradMode.h>
 
+#include "tensortap/capture/autograd.h"
+
 namespace tensortap::detail {
 
 /// A leaf outlives the graph, and so does its hook. It gets one, which each call arms.
@@ -15,35 +17,9 @@ void GradientRelay::follow(const KeyedTensor& output) {
   const at::Tensor& tensor = output.tensor;
   if (!c10::GradMode::is_enabled() || !tensor.requires_grad()) return;
   if (tensor.is_leaf()) return follow_leaf(output);
-  if (tensor.is_view() && !tensor._base().is_leaf() && !tensor.is_nested() &&
-      tensor._base().is_non_overlapping_and_dense() && tensor.dtype() == tensor._base().dtype()) {
-    return follow_view(output);
-  }
-  tensor.register_hook([self = shared_from_this(), key = output.key](const at::Tensor& gradient) {
+  on_gradient(tensor, [self = shared_from_this(), key = output.key](const at::Tensor& gradient) {
     self->deliver(key, gradient);
   });
-}
-
-// An in-place op on a view cuts the view's node out of the graph. The gradient then arrives only at
-// the node that its base had, so both are hooked, and the version counter tells which one counts.
-void GradientRelay::follow_view(const KeyedTensor& output) {
-  const at::Tensor& view = output.tensor;
-  const at::Tensor base(view._base());
-  const auto changed = [counter = view.unsafeGetTensorImpl()->version_counter(),
-                        version = view._version()] { return counter.current_version() != version; };
-  view.register_hook(
-      [self = shared_from_this(), key = output.key, changed](const at::Tensor& gradient) {
-        if (!changed()) self->deliver(key, gradient);
-      });
-  base.register_hook(
-      [self = shared_from_this(), key = output.key, changed, base_strides = base.strides().vec(),
-       sizes = view.sizes().vec(), strides = view.strides().vec(),
-       offset = view.storage_offset() - base.storage_offset()](const at::Tensor& gradient) {
-        if (!gradient.defined() || !changed()) return;
-        const auto as_base =
-            gradient.new_empty_strided(gradient.sizes(), base_strides).copy_(gradient);
-        self->deliver(key, as_base.as_strided(sizes, strides, offset));
-      });
 }
 
 void GradientRelay::follow_leaf(const KeyedTensor& output) {

@@ -21,7 +21,6 @@ class GradientRelay : public std::enable_shared_from_this<GradientRelay> {
  private:
   struct Leaf;
 
-  void follow_view(const KeyedTensor& output);
   void follow_leaf(const KeyedTensor& output);
   void deliver(const std::string& key, const at::Tensor& gradient) const;
 

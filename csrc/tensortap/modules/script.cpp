@@ -6,6 +6,7 @@
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/runtime/operator.h>
 
+#include <algorithm>
 #include <mutex>
 
 #include "tensortap/modules/calls.h"
@@ -40,11 +41,11 @@ jit::Operation make_leave(const jit::Node* /*node*/) {
   };
 }
 
-/// Tracing names a module's later calls `forward1`, `forward2`, ...
+/// Tracing names a module's second call `forward1`, and scripting an overload `forward__0`.
 bool is_forward(std::string_view name) {
   constexpr std::string_view stem = "forward";
   return name.starts_with(stem) &&
-         name.find_first_not_of("0123456789", stem.size()) == std::string_view::npos;
+         name.find_first_not_of("_0123456789", stem.size()) == std::string_view::npos;
 }
 
 std::vector<jit::GraphFunction*> methods_under(const jit::Module& root) {
@@ -71,7 +72,7 @@ void rebuild_executors(const std::vector<jit::GraphFunction*>& methods) {
 
   for (auto* method : methods) method->clear_optimized_graphs();
   for (int state = 0; state < 4; ++state) {
-    set_autocast((state & 1) != 0, (state & 2) != 0);
+    set_autocast(state % 2 == 1, state >= 2);
     for (auto* method : methods) {
       try {
         method->get_executor() = jit::GraphExecutor(method->optimized_graph(), method->name());
@@ -84,6 +85,11 @@ void rebuild_executors(const std::vector<jit::GraphFunction*>& methods) {
 }
 
 }  // namespace
+
+bool has_forward(const jit::Module& module) {
+  return std::ranges::any_of(module.type()->methods(),
+                             [](const auto* method) { return is_forward(method->name()); });
+}
 
 void instrument(const jit::Module& root) {
   if (!root.hasattr("training")) {

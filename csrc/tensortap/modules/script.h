@@ -13,6 +13,8 @@ struct Module;
 
 namespace tensortap::detail {
 
+bool has_forward(const torch::jit::Module& module);
+
 /// Makes the calls of `root` and its submodules observable. Throws if it is frozen. No thread may
 /// be running it.
 void instrument(const torch::jit::Module& root);

@@ -155,14 +155,19 @@ TEST_CASE("a model of bare parameters with an untraced forward has them recorded
   const RunFolder run;
   Module net;
   const Tensor weight = net.register_parameter("weight", torch::tensor({1.0, 2.0}));
-  Hook hook(run.path, raw({"weights", "gradients"}));
+  torch::optim::SGD optimizer(net.parameters(), 0.5);
+  const bool updates = GENERATE(false, true);
+  Hook hook(run.path, raw({"weights", "gradients", "updates"}));
   hook.register_module(net);
   weight.square().sum().backward();
+  if (updates) hook.step_optimizer(optimizer);
   hook.step();
   hook.close();
   const Trial trial(run.path);
   CHECK(trial.tensor("weight").value(0).equal(torch::tensor({1.0, 2.0})));
   CHECK(trial.tensor("gradient/weight").value(0).equal(torch::tensor({2.0, 4.0})));
+  CHECK(trial.collection("gradients") == Names{"gradient/weight"});
+  if (updates) CHECK(trial.tensor("update/weight").value(0).equal(torch::tensor({-1.0, -2.0})));
 }
 
 TEST_CASE("losses, optimizer state and updates are recorded") {
@@ -334,7 +339,8 @@ TEST_CASE("two hooks record two models in two threads") {
     const Trial trial(run.path / std::to_string(id));
     const auto inputs = trial.tensor("fc_0/input_0").values();
     REQUIRE(inputs.size() == 50);
-    for (const auto& [step, input] : inputs) CHECK(input.mean().item<double>() == 100 * id + step);
+    for (const auto& [step, input] : inputs)
+      CHECK(input.mean().item<double>() == 100.0 * id + static_cast<double>(step));
     CHECK(trial.tensor("gradient/norm_0/output_0").steps().size() == 50);
     CHECK_FALSE(trial.has_tensor("norm_1/output_0"));
   }

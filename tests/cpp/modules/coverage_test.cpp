@@ -160,7 +160,7 @@ void check_shapes(Checker& check) {
   check.with_indices(AdaptiveMaxPool3d(2), check.x3);
   check.with_indices(FractionalMaxPool2d(FractionalMaxPool2dOptions(2).output_size(2)), check.x2);
   check.with_indices(FractionalMaxPool3d(FractionalMaxPool3dOptions(2).output_size(2)), check.x3);
-  const auto unpool = [&](auto module, const auto& pooled) {
+  const auto unpool = [&](const auto& module, const auto& pooled) {
     check(module, std::get<0>(pooled), std::get<1>(pooled));
   };
   unpool(MaxUnpool1d(2), torch::max_pool1d_with_indices(check.x1, 2));

@@ -60,6 +60,7 @@ struct Untraced : Module {
 
 struct Doubled : LinearImpl {
   using LinearImpl::LinearImpl;
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): forward is never virtual.
   Tensor forward(const Tensor& x) {
     return tensortap::traced(*this, [&] { return 2 * LinearImpl::forward(x); }, x);
   }
