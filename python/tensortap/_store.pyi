@@ -1,6 +1,6 @@
 # Modes are passed as the values of `modes`.
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypedDict, final, type_check_only
 
@@ -43,6 +43,9 @@ class Run:
     ) -> list[str]: ...
     def has_tensor(self, name: str, /) -> bool: ...
     def collections(self) -> dict[str, list[str]]: ...
+    def export_tensorboard(
+        self, folder: Path, progress: Callable[[int, int], None] | None, /
+    ) -> None: ...
     def first_nonfinite(self) -> Finding | None: ...
     def wait_for_steps(
         self, steps: Sequence[int], mode: int | None, timeout: float | None, /

@@ -7,6 +7,7 @@
 
 #include "tensortap/bindings/arrays.h"
 #include "tensortap/plan/checks.h"
+#include "tensortap/store/tensorboard/export.h"
 #include "tensortap/text.h"
 
 namespace tensortap::detail {
@@ -33,6 +34,16 @@ void sleep_interruptibly(std::chrono::milliseconds time) {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+void export_events(const RunReader& run, const std::filesystem::path& folder,
+                   const py::object& progress) {
+  const auto warnings = std::make_shared<Warnings>();
+  export_tensorboard(run.folder(), folder, warnings, [&](std::size_t done, std::size_t total) {
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    if (!progress.is_none()) progress(done, total);
+  });
+  warn(warnings->take());
+}
+
 void bind_run(py::module_& module) {
   py::classh<RunReader>(module, "Run")
       .def(py::init<const std::filesystem::path&>())
@@ -57,6 +68,7 @@ void bind_run(py::module_& module) {
           })
       .def("has_tensor", &RunReader::has_tensor)
       .def("collections", &RunReader::collections)
+      .def("export_tensorboard", export_events)
       .def("first_nonfinite",
            [](RunReader& run) -> py::object {
              const auto finding = run.first_nonfinite();

@@ -7,6 +7,7 @@
 
 #include "tensortap/capture/engine.h"
 #include "tensortap/plan/checks.h"
+#include "tensortap/store/tensorboard/live_export.h"
 #include "tensortap/text.h"
 
 namespace tensortap::detail {
@@ -51,6 +52,10 @@ std::optional<WriterOptions> writer_options(const RecorderSetup& setup) {
   const Options& options = setup.options;
   const bool all = options.include_workers == Workers::all;
   if (options.dry_run || (!all && *setup.rank != 0)) return std::nullopt;
+  auto tensorboard_dir = options.tensorboard_dir;
+  if (options.export_tensorboard && !tensorboard_dir) {
+    tensorboard_dir = default_tensorboard_dir(setup.out_dir);
+  }
   return WriterOptions{.log = {.folder = setup.out_dir,
                                .header = {.rank = *setup.rank,
                                           .world_size = *setup.world_size,
@@ -59,6 +64,7 @@ std::optional<WriterOptions> writer_options(const RecorderSetup& setup) {
                                .resume_from_step = options.resume_from_step,
                                .max_bytes = options.max_bytes,
                                .disk = setup.disk ? setup.disk : real_disk()},
+                       .tensorboard_dir = tensorboard_dir,
                        .max_queue_bytes = static_cast<std::size_t>(options.max_queue_bytes),
                        .interrupted = setup.interrupted};
 }

@@ -80,9 +80,9 @@ void LogWriter::start() {
   start_segment();
 }
 
-bool LogWriter::write(const Batch& batch) {
+bool LogWriter::write(const Batch& batch, std::uint64_t bytes_elsewhere) {
   const auto most = options_.max_bytes.value_or(std::numeric_limits<std::uint64_t>::max());
-  if (!segment_->write(batch, most - std::min(most, sealed_bytes_))) return false;
+  if (!segment_->write(batch, most - std::min(most, sealed_bytes_ + bytes_elsewhere))) return false;
   if (batch.ends_step && segment_->is_full(options_.limits)) {
     sealed_bytes_ += segment_->finish(SegmentEnd::sealed);
     start_segment();

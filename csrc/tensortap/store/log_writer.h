@@ -32,8 +32,8 @@ class LogWriter {
 
   /// Removes what is to be overwritten, and starts the first segment.
   void start();
-  /// False once `max_bytes` is reached.
-  bool write(const Batch& batch);
+  /// False once `max_bytes` is reached, of which other files take `bytes_elsewhere`.
+  bool write(const Batch& batch, std::uint64_t bytes_elsewhere = 0);
   void flush() { segment_->flush(); }
   void finish(SegmentEnd reason) { segment_->finish(reason); }
 

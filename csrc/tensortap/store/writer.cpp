@@ -10,6 +10,7 @@
 #include <mutex>
 #include <utility>
 
+#include "tensortap/store/tensorboard/live_export.h"
 #include "tensortap/text.h"
 
 namespace tensortap::detail {
@@ -42,6 +43,7 @@ struct Writer::Shared {
   Shared(WriterOptions given, std::shared_ptr<Warnings> sink)
       : options(std::move(given)), warnings(std::move(sink)) {
     log.emplace(options.log, [this] { ++progress; });
+    events.emplace(options.tensorboard_dir, options.log, warnings, [this] { ++progress; });
   }
 
   void run();
@@ -51,7 +53,9 @@ struct Writer::Shared {
 
   const WriterOptions options;
   const std::shared_ptr<Warnings> warnings;
-  std::optional<LogWriter> log;  // The thread's alone, once it runs.
+  // These two are the thread's alone, once it runs.
+  std::optional<LogWriter> log;
+  std::optional<LiveExport> events;
   std::atomic<std::uint64_t> progress = 0;
   std::atomic<bool> stopped = false;
 
@@ -76,6 +80,7 @@ void Writer::Shared::run() {
     const std::scoped_lock lock(mutex);
     stop(error.what(), true);
   }
+  events.reset();
   log.reset();
   std::unique_lock lock(mutex);
   const auto unwritten = std::exchange(queue, {});
@@ -108,6 +113,7 @@ void Writer::Shared::serve() {
     } else {
       log->flush();
     }
+    events->flush(!fits || ending);
     lock.lock();
     if (!fits) {
       stop(concat("the run has reached max_bytes (", *options.log.max_bytes,
@@ -125,14 +131,16 @@ bool Writer::Shared::write(Batch batch) {
   for (auto& value : batch.values) settle(value.measurement);
   if (batch.loss_scale) settle(*batch.loss_scale);
   ++progress;
-  return log->write(batch);
+  if (!log->write(batch, events->prepare(batch))) return false;
+  events->commit();
+  return true;
 }
 
 // The caller holds the mutex.
 void Writer::Shared::stop(const std::string& cause, bool is_fault) {
   if (stopped) return;
   const std::string message = "recording has stopped: " + cause;
-  warnings->once("stopped", message + " Training goes on, and earlier steps can be read.");
+  warnings->once("stopped", message + " Training goes on.");
   if (is_fault) fault = message;
   stopped = true;
 }
@@ -149,6 +157,7 @@ Writer::~Writer() {
 }
 
 void Writer::start() {
+  shared_->events->start();
   shared_->log->start();
   thread_ = std::thread([shared = shared_] { shared->run(); });
   started_ = true;
@@ -182,7 +191,10 @@ bool Writer::flush() {
 
 void Writer::close(SegmentEnd reason) {
   Shared& shared = *shared_;
-  if (!started_) shared.log.reset();
+  if (!started_) {
+    shared.events.reset();
+    shared.log.reset();
+  }
   if (!thread_.joinable()) return;
   std::unique_lock lock(shared.mutex);
   shared.closing = reason;

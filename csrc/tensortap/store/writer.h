@@ -2,8 +2,10 @@
 
 #include <chrono>
 #include <cstddef>
+#include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <thread>
 
 #include "tensortap/store/log_writer.h"
@@ -13,6 +15,8 @@ namespace tensortap::detail {
 
 struct WriterOptions {
   LogOptions log;
+  /// Where TensorBoard events go, if any are wanted.
+  std::optional<std::filesystem::path> tensorboard_dir;
   std::size_t max_queue_bytes = std::size_t{512} << 20;
   /// Recording stops when a caller has waited this long with no progress.
   std::chrono::milliseconds patience = std::chrono::seconds(60);

@@ -1,0 +1,79 @@
+#include "tensortap/store/tensorboard/export.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+#include <vector>
+
+#include "tensortap/text.h"
+
+namespace tensortap::detail {
+namespace {
+
+void export_tensor(WorkerLog& log, const WorkerLog::Tensor& tensor, EventFiles& files,
+                   Warnings& warnings, StepCounts& next) {
+  std::vector<WorkerLog::Place> places;
+  log.for_each_place(tensor, Mode::GLOBAL, [&](const auto& place) { places.push_back(place); });
+  std::ranges::stable_sort(places, {}, [](const auto& place) { return place.end.step.global; });
+  for (const auto& place : places) {
+    const Step& step = place.end.step;
+    if (step.number < next[index_of(step.mode)]) continue;
+    auto measurement = log.read(place, false);
+    if (measurement && events_need_raw(*measurement)) measurement = log.read(place, true);
+    if (!measurement) {
+      warnings.once("damaged events of " + tensor.info.name,
+                    concat("records of ", quote(tensor.info.name), " in ", log.file_of(place),
+                           " are damaged. They are left out of the TensorBoard events."));
+      continue;
+    }
+    files.append(events_of(tensor.info, *measurement, place.end, files.run().rank));
+    next[index_of(step.mode)] = step.number + 1;
+  }
+}
+
+}  // namespace
+
+WorkerLog open_log(const WorkerFiles& run, std::shared_ptr<Warnings> warnings) {
+  WorkerLog log(run, std::move(warnings));
+  log.refresh(list_files(run.folder, FileKind::segment)[run.rank]);
+  return log;
+}
+
+NextSteps export_log(WorkerLog& log, EventFiles& files, Warnings& warnings,
+                     const std::function<void()>& on_tensor) {
+  NextSteps next;
+  for (const auto& name : log.names()) {
+    export_tensor(log, *log.tensor(name), files, warnings, next[name]);
+    on_tensor();
+  }
+  files.flush();
+  return next;
+}
+
+void export_tensorboard(const std::filesystem::path& run, const std::filesystem::path& folder,
+                        const std::shared_ptr<Warnings>& warnings,
+                        const std::function<void(std::size_t, std::size_t)>& progress) {
+  std::vector<std::pair<WorkerFiles, WorkerLog>> workers;
+  std::size_t total = 0;
+  const auto segments = list_files(run, FileKind::segment);
+  for (const auto rank : segments | std::views::keys) {
+    const WorkerFiles worker{run, rank};
+    refuse_other_runs(find_events(folder, worker), folder);
+    total += workers.emplace_back(worker, open_log(worker, warnings)).second.names().size();
+  }
+  std::size_t done = 0;
+  for (auto& [worker, log] : workers) {
+    EventFiles files(folder, worker, real_disk());
+    const Paths earlier = find_events(folder, worker).of_this_run;
+    try {
+      export_log(log, files, *warnings, [&] { progress(++done, total); });
+    } catch (...) {
+      files.discard();
+      throw;
+    }
+    remove_events(earlier);
+    log.release();
+  }
+}
+
+}  // namespace tensortap::detail

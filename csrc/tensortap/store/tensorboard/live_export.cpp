@@ -1,0 +1,97 @@
+#include "tensortap/store/tensorboard/live_export.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "tensortap/text.h"
+
+namespace tensortap::detail {
+namespace {
+
+// A loop whose gradients always come out of order must not cost a rewrite at each flush.
+constexpr int most_early_rewrites = 4;
+
+}  // namespace
+
+LiveExport::LiveExport(const std::optional<std::filesystem::path>& folder, const LogOptions& log,
+                       std::shared_ptr<Warnings> warnings, std::function<void()> on_progress)
+    : warnings_(std::move(warnings)), on_progress_(std::move(on_progress)) {
+  const WorkerFiles run{std::filesystem::absolute(log.folder), log.header.rank};
+  const bool resumes = log.resume_from_step.has_value();
+  if (log.overwrite && !resumes) {
+    overwritten_ = find_events(default_tensorboard_dir(run.folder), run).of_this_run;
+  }
+  if (!folder) return;
+  files_.emplace(*folder, run, log.disk);
+  if (resumes) {
+    stale_ = list_files(run.folder, FileKind::segment).contains(run.rank);
+    return;
+  }
+  const FoundEvents found = find_events(files_->folder(), run);
+  refuse_other_runs(found, *folder);
+  if (!log.overwrite && !found.of_this_run.empty()) {
+    fail(Error::Kind::exists, quote(folder->string()),
+         " holds the TensorBoard events of an earlier run. Choose another tensorboard_dir, or set "
+         "overwrite to replace them.");
+  }
+  std::ranges::copy(found.of_this_run, std::back_inserter(overwritten_));
+}
+
+void LiveExport::start() { remove_events(std::exchange(overwritten_, {})); }
+
+std::uint64_t LiveExport::prepare(const Batch& batch) {
+  prepared_.clear();
+  within_step_ = !batch.ends_step;
+  guarded([&] {
+    const StepEnd at{batch.step, batch.ends_step ? batch.wall_time : wall_time()};
+    for (const auto& value : batch.values) {
+      auto& next = next_steps_[value.tensor->name][index_of(at.step.mode)];
+      if (at.step.number < next) {
+        stale_ |= at.step.number != next - 1;  // See note [Events out of order].
+        continue;
+      }
+      next = at.step.number + 1;
+      std::ranges::move(events_of(*value.tensor, value.measurement, at, files_->run().rank),
+                        std::back_inserter(prepared_));
+    }
+    bytes_ = files_->bytes() + files_->bytes_of(prepared_);
+  });
+  return bytes_;
+}
+
+void LiveExport::commit() {
+  guarded([&] { files_->append(prepared_); });
+}
+
+void LiveExport::flush(bool is_last) {
+  guarded([&] {
+    // The run shows a step only once it has ended.
+    if (stale_ && (is_last || (!within_step_ && rewrites_ < most_early_rewrites))) rewrite();
+    files_->flush();
+  });
+}
+
+void LiveExport::rewrite() {
+  WorkerLog log = open_log(files_->run(), warnings_);
+  files_->discard();
+  remove_events(find_events(files_->folder(), files_->run()).of_this_run);
+  next_steps_ = export_log(log, *files_, *warnings_, on_progress_);
+  stale_ = false;
+  ++rewrites_;
+}
+
+void LiveExport::guarded(const std::function<void()>& work) {
+  if (!files_) return;
+  try {
+    work();
+  } catch (const std::exception& error) {
+    warnings_->once("tensorboard",
+                    concat("the TensorBoard export has stopped: ", error.what(),
+                           " Recording goes on. To get the events later, run: tensortap export ",
+                           shell_word(files_->run().folder.string()), " --tensorboard"));
+    files_.reset();
+  }
+}
+
+}  // namespace tensortap::detail
