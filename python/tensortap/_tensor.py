@@ -110,3 +110,6 @@ class Tensor:
         columns = self._reader.columns(_scope(mode, worker))
         self._run.warn()
         return columns
+
+    def _is_raw(self, step: int, mode: ModeLike | None, worker: str | None) -> bool:
+        return self._reader.describe(step, _scope(mode, worker))[2]

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tensortap import _arguments as check
 from tensortap import _store
+from tensortap._arguments import PathLike, Regex
+from tensortap._errors import NotFoundError
 from tensortap._finding import Finding
 from tensortap._modes import ModeLike, as_mode, mode_number
 from tensortap._modes import modes as Mode
@@ -15,6 +17,8 @@ from tensortap._tensor import Tensor
 
 if TYPE_CHECKING:
     import pandas
+
+    from tensortap.rules._check import RuleLike
 
 T = TypeVar("T")
 
@@ -31,7 +35,7 @@ class Trial:
     `mode` defaults to TRAIN, or for a run with no TRAIN step, to its first mode.
     """
 
-    def __init__(self, path: check.PathLike) -> None:
+    def __init__(self, path: PathLike) -> None:
         self.path = check.path("path", path)
         self._run = _store.Run(self.path)
         self._run.warn()
@@ -44,7 +48,7 @@ class Trial:
         *,
         step: int | None = None,
         mode: ModeLike | None = None,
-        regex: check.Regex | None = None,
+        regex: Regex | None = None,
         collection: str | None = None,
     ) -> list[str]:
         """The names in execution order. With neither `step` nor `mode`, those of all modes."""
@@ -103,12 +107,25 @@ class Trial:
         """Where the watch saw the first harmful NaN or Inf made."""
         return self._warned(self._run.first_nonfinite())
 
+    def check(self, rules: RuleLike | Iterable[RuleLike] | None = None) -> list[Finding]:
+        """The findings of `rules`, given as Rules or by name; causes come before their effects.
+
+        By default, of the built-in rules that the saved data allows. A rule that was asked for and
+        lacks its data raises an error that says what to record.
+        """
+        from tensortap.rules._check import as_rules, default_rules, run_rules
+
+        outcome = run_rules(self, default_rules() if rules is None else as_rules(rules))
+        if rules is not None and outcome.skipped:
+            raise next(iter(outcome.skipped.values()))
+        return outcome.findings
+
     def to_dataframe(
         self,
         *,
         step: int | None = None,
         mode: ModeLike | None = None,
-        regex: check.Regex | None = None,
+        regex: Regex | None = None,
         collection: str | None = None,
         worker: str | None = None,
     ) -> pandas.DataFrame:
@@ -122,11 +139,24 @@ class Trial:
         names = self.tensor_names(step=step, mode=chosen, regex=regex, collection=collection)
         return to_dataframe([self.tensor(name) for name in names], step, chosen, worker)
 
+    def _step_count(self, mode: Mode) -> int:
+        """One more than the number of the last step that has ended, saved or not."""
+        # The reader only tells whether a given step has ended: gallop from the last saved one.
+        last, stride = max(self.steps(mode), default=-1), 1
+        while stride:
+            try:
+                self._run.step(mode.value, last + stride)
+            except NotFoundError:
+                stride //= 2
+            else:
+                last, stride = last + stride, stride * 2
+        return last + 1
+
     def _warned(self, result: T) -> T:
         self._run.warn()
         return result
 
 
-def create_trial(path: check.PathLike) -> Trial:
+def create_trial(path: PathLike) -> Trial:
     """Open the run in the folder `path`, finished or live."""
     return Trial(path)

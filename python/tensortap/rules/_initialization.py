@@ -1,0 +1,97 @@
+"""Weights that start too large, too small or all alike."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tensortap._finding import Finding
+from tensortap._modes import modes
+from tensortap._rule import MissingDataError
+from tensortap._tensor import Tensor
+from tensortap._text import printable
+from tensortap._trial import Trial
+from tensortap.rules._base import BuiltInRule
+
+# Their weights have the shape (outputs, inputs, ...), which gives the fan-in.
+_DENSE = ("Linear", "NonDynamicallyQuantizableLinear", "Conv1d", "Conv2d", "Conv3d")
+_ACTIVATIONS = ("ReLU", "LeakyReLU", "GELU", "SiLU", "ELU", "Tanh")
+_ADVICE = "Use the layer's default initialisation, or nn.init.kaiming_normal_."
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoorWeightInitialization(BuiltInRule):
+    """Judges train step 0. A layer's gain is its weights' deviation times the root of its fan-in.
+
+    Finds equal weights, a gain above `max_gain`, most gains below `min_gain`, and activations
+    whose variance changes more than `variance_ratio` times with depth.
+    """
+
+    min_gain: float = 0.02
+    max_gain: float = 5.0
+    variance_ratio: float = 1e5
+
+    def check(self, trial: Trial) -> list[Finding]:
+        names = trial.tensor_names(step=0, mode=modes.TRAIN)
+        tensors = [trial.tensor(name) for name in names]
+        weights = _summaries([t for t in tensors if t.kind == "parameter" and t._key == "weight"])
+        outputs = _summaries([t for t in tensors if t.kind == "output"])
+        if not weights and not outputs:
+            raise MissingDataError(
+                f"{self.name} needs the mean and std of the weights or the outputs at train step 0."
+                " The default recording has them."
+            )
+        dense = {t: numbers for t, numbers in weights.items() if t.layer_class in _DENSE}
+        return self._judge_weights(dense) or self._judge_depth(outputs)
+
+    def _judge_weights(self, weights: dict[Tensor, dict[str, float]]) -> list[Finding]:
+        fan_in = {t: math.prod(t.shape(0, modes.TRAIN)[1:]) for t in weights}
+        gains = {t: numbers["std"] * math.sqrt(fan_in[t]) for t, numbers in weights.items()}
+        # Heads, adapters and the ends of residual branches start small or at zero on purpose.
+        most_are_small = sum(gain < self.min_gain for gain in gains.values()) > len(gains) * 2 / 3
+        findings = []
+        for tensor, numbers in weights.items():
+            gain, mean, std = gains[tensor], numbers["mean"], numbers["std"]
+            is_small = gain < self.min_gain and most_are_small
+            if std <= 1e-6 * abs(mean) and (mean != 0 or is_small):
+                if len(weights) == 1 or tensor.shape(0, modes.TRAIN)[0] == 1:
+                    continue  # One unit, or one layer, has no symmetry to break.
+                fault = f"with all values equal to {mean:.3g}, so its units all learn the same"
+            elif gain > self.max_gain or (is_small and len(weights) > 1):
+                fault = (
+                    f"too {'small' if is_small else 'large'}: a deviation of {std:.3g} over"
+                    f" {fan_in[tensor]} inputs multiplies the signal by {gain:.3g}, not by about 1"
+                )
+            else:
+                continue
+            message = f"{printable(tensor.name)} starts, at train step 0, {fault}. {_ADVICE}"
+            findings.append(self.finding(tensor, 0, message))
+        return findings
+
+    def _judge_depth(self, outputs: dict[Tensor, dict[str, float]]) -> list[Finding]:
+        """Compares each activation with the first of its class."""
+        firsts: dict[str | None, Tensor] = {}
+        for tensor, numbers in outputs.items():
+            if tensor.layer_class not in _ACTIVATIONS or numbers["std"] == 0:
+                continue
+            first = firsts.setdefault(tensor.layer_class, tensor)
+            before, after = outputs[first]["std"], numbers["std"]
+            if max(after / before, before / after) > math.sqrt(self.variance_ratio):
+                message = (
+                    f"at train step 0, the signal {'grows' if after > before else 'fades'} with"
+                    f" depth: its deviation is {before:.3g} in {printable(first.name)} and"
+                    f" {after:.3g} in {printable(tensor.name)}. Initialise with"
+                    " nn.init.kaiming_normal_, or add normalisation."
+                )
+                return [self.finding(tensor, 0, message)]
+        return []
+
+
+def _summaries(tensors: list[Tensor]) -> dict[Tensor, dict[str, float]]:
+    """Of those that have a finite mean and deviation."""
+    read = {tensor: tensor.reduction_values(0, modes.TRAIN) for tensor in tensors}
+    return {
+        tensor: numbers
+        for tensor, numbers in read.items()
+        if all(math.isfinite(numbers.get(name, math.nan)) for name in ("mean", "std"))
+    }

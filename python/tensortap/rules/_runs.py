@@ -1,0 +1,94 @@
+"""Rules about a run as a whole."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tensortap._arguments import PathLike, Regex
+from tensortap._finding import Finding
+from tensortap._modes import modes
+from tensortap._pairing import Pair, as_trial, pair_tensors, shared_rows
+from tensortap._rule import MissingDataError
+from tensortap._text import counted, printable
+from tensortap._tolerance import Tolerance, first_difference
+from tensortap._trial import Trial
+from tensortap.rules._base import BuiltInRule
+from tensortap.rules._survey import is_loss
+
+
+@dataclass(frozen=True, kw_only=True)
+class StalledTraining(BuiltInRule):
+    """A live run has ended no step for `threshold` seconds, or its process has died."""
+
+    threshold: float = 1800.0
+
+    def check(self, trial: Trial) -> list[Finding]:
+        state = trial._run.state()
+        if state == "finished":
+            return []
+        if state == "dead":
+            fault = "its process ended without closing the hook"
+            advice = "Look in its log for a crash, a kill or a lack of memory."
+        else:
+            # Each step's end is written, saved or not, so the files' age is the last step's.
+            written = max(file.stat().st_mtime for file in trial.path.glob("*.tensortap"))
+            if (idle := time.time() - written) <= self.threshold:
+                return []
+            fault = f"its process is alive, but has ended no step for {idle:,.0f} s"
+            advice = "Look for a stuck data loader, or for a rank that waits for another."
+        last = trial._step_count(modes.GLOBAL) - 1
+        if last < 0:
+            return [self.finding(None, 0, f"training never ended a step: {fault}. {advice}")]
+        mode, step = trial.mode(last), trial.mode_step(last)
+        message = f"training stopped after {mode.name.lower()} step {step}: {fault}. {advice}"
+        return [self.finding(None, step, message, mode=mode)]
+
+
+@dataclass(frozen=True)
+class SimilarAcrossRuns(BuiltInRule):
+    """A parameter or loss changes over the run, yet agrees with `other` at every shared step.
+
+    So a new seed or setting had no effect. `tensortap.diff` answers the opposite question.
+    """
+
+    other: Trial | PathLike
+    rtol: float = field(default=1e-5, kw_only=True)
+    atol: float = field(default=1e-8, kw_only=True)
+    regex: Regex | None = field(default=None, kw_only=True)
+
+    def check(self, trial: Trial) -> Iterator[Finding]:
+        other = as_trial("other", self.other)
+        named = None if self.regex is None else set(trial.tensor_names(regex=self.regex))
+        can_tell = False
+        for pair in pair_tensors(trial, other).pairs:
+            if not self._wants(pair, named):
+                continue
+            rows = shared_rows(pair)
+            can_tell |= len(rows.step) > 1
+            # Two runs may well share a frozen layer.
+            moves = any((column[1:] != column[:-1]).any() for column in rows.a.values())
+            if moves and first_difference(pair, rows, Tolerance(self.rtol, self.atol)) is None:
+                mode, step, worker = rows.place(0)
+                yield self.finding(
+                    pair.a,
+                    step,
+                    f"{printable(pair.a.name)} has been the same as in"
+                    f" {printable(str(other.path))} since {mode.name.lower()} step {step}, at all"
+                    f" {counted(len(rows.step), 'shared step')}. If the runs should differ, check"
+                    " that the seed or the setting reaches the model.",
+                    mode=mode,
+                    worker=worker,
+                )
+        if not can_tell:
+            raise MissingDataError(
+                f"{self.name} needs a parameter or a loss that both runs saved at two steps or"
+                " more. Record both with the same save_config."
+            )
+
+    @staticmethod
+    def _wants(pair: Pair, named: set[str] | None) -> bool:
+        if named is not None:
+            return pair.a.name in named
+        return pair.a.kind == "parameter" or is_loss(pair.a)
