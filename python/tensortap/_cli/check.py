@@ -1,0 +1,179 @@
+"""tensortap check"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import sys
+import time
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from tensortap import _store
+from tensortap._cli.options import RUN_HELP
+from tensortap._cli.terminal import Progress, note, paragraph, print_json
+from tensortap._errors import ArgumentError, NotFoundError
+from tensortap._finding import Finding
+from tensortap._rule import Rule
+from tensortap._text import counted, some
+from tensortap._trial import Trial
+
+if TYPE_CHECKING:
+    from tensortap.rules._check import Outcome
+
+SUMMARY = "Run the rules, and say what went wrong"
+
+_POLL_SECONDS = 1.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", help=RUN_HELP)
+    add = parser.add_argument
+    add("--follow", action="store_true", help="keep checking a live run until it ends")
+    add("--rule", action="append", default=[], metavar="NAME", help="only this rule; repeatable")
+    add("--skip", action="append", default=[], metavar="NAME", help="not this rule; repeatable")
+    add(
+        "--set",
+        action="append",
+        default=[],
+        metavar="RULE.ARGUMENT=VALUE",
+        help="such as dead_relu.threshold=0.5; repeatable",
+    )
+    add("--other", metavar="RUN", help="the run that similar_across_runs compares with")
+    add("--all", action="store_true", help="print every finding of a group in full")
+
+
+def execute(options: argparse.Namespace) -> int:
+    from tensortap.rules._check import run_rules
+
+    rules = _rules(options)
+    trial = Trial(options.run)
+    if options.follow:
+        return _follow(trial, rules, options)
+    with Progress("checking") as progress:
+        outcome = run_rules(trial, rules, progress)
+    groups = _groups(outcome.findings)
+    if options.json:
+        skipped = {name: str(lack) for name, lack in outcome.skipped.items()}
+        numbered = [{**vars(f), "group": i} for i, members in enumerate(groups) for f in members]
+        print_json({"findings": numbered, "ran": outcome.ran, "skipped": skipped})
+    else:
+        _print_groups(groups, options.all)
+    return _conclude(trial, outcome, options)
+
+
+def _rules(options: argparse.Namespace) -> list[Rule]:
+    from tensortap.rules import SimilarAcrossRuns
+    from tensortap.rules._check import default_rules, rule_class
+
+    wanted, unwanted = ([rule_class(n) for n in names] for names in (options.rule, options.skip))
+    rules = default_rules()
+    if options.other is not None:
+        rules.append(SimilarAcrossRuns(Trial(options.other)))
+    elif SimilarAcrossRuns in wanted:
+        raise ArgumentError("similar_across_runs needs the other run. Add --other RUN.")
+    chosen = {
+        r.name: r for r in rules if type(r) in (wanted or [type(r)]) and type(r) not in unwanted
+    }
+    for setting in options.set:
+        target, equals, text = setting.partition("=")
+        name, dot, argument = target.partition(".")
+        if not (equals and dot):
+            raise ArgumentError(f"--set takes such as dead_relu.threshold=0.5, not {setting!r}.")
+        if rule_class(name).name not in chosen:
+            raise ArgumentError(f"--set names {name}, which the other options leave out.")
+        chosen[name] = _with_argument(chosen[name], argument, text)
+    if not chosen:
+        raise ArgumentError("--skip leaves no rule to run.")
+    return list(chosen.values())
+
+
+def _with_argument(rule: Any, argument: str, text: str) -> Any:
+    defaults = {f.name: f.default for f in dataclasses.fields(rule) if f.name != "other"}
+    if argument not in defaults:
+        raise ArgumentError(
+            f"{rule.name} has no argument {argument!r}."
+            f"{_store.suggestion(argument, list(defaults))} It has {', '.join(defaults)}."
+        )
+    # What does not convert stays text, which the rule refuses by name.
+    value: object = text
+    if isinstance(defaults[argument], bool):
+        value = {"true": True, "false": False}.get(text.lower(), text)
+    elif defaults[argument] is not None:
+        try:
+            value = float(text)
+        except ValueError:
+            value = text
+    return dataclasses.replace(rule, **{argument: value})
+
+
+def _follow(trial: Trial, rules: list[Rule], options: argparse.Namespace) -> int:
+    from tensortap.rules._check import run_rules
+
+    told: dict[tuple[str, str | None], Finding] = {}
+    if trial._run.state() == "live":
+        note(f"following {trial.path} until it ends. Ctrl-C stops.")
+    while True:
+        # Asked first, so that the last pass sees all that was written.
+        is_live, start = trial._run.state() == "live", time.monotonic()
+        with Progress("checking") as progress:
+            outcome = run_rules(trial, rules, progress)
+        fresh = [f for f in outcome.findings if told.setdefault((f.rule, f.tensor), f) is f]
+        if options.json:
+            for finding in fresh:
+                print_json(finding)
+        else:
+            _print_groups(_groups(fresh), options.all)
+        sys.stdout.flush()
+        if not is_live:
+            return _conclude(
+                trial, dataclasses.replace(outcome, findings=[*told.values()]), options
+            )
+        # A pass reads the whole run, and should leave the processor to the training.
+        until = time.monotonic() + max(_POLL_SECONDS, 4 * (time.monotonic() - start))
+        while time.monotonic() < until and trial._run.state() == "live":
+            time.sleep(_POLL_SECONDS / 4)
+
+
+def _groups(findings: list[Finding]) -> list[list[Finding]]:
+    from tensortap.rules._grouping import group
+
+    return group(findings)
+
+
+def _print_groups(groups: list[list[Finding]], in_full: bool) -> None:
+    for cause, *rest in groups:
+        worker = "" if cause.worker in (None, "worker_0") else f" on {cause.worker}"
+        paragraph(f"{cause.rule}{worker}")
+        paragraph(cause.message, "  ")
+        for rule, members in groupby(rest, lambda finding: finding.rule):
+            findings = list(members)
+            lead = "Likewise" if rule == cause.rule else f"Likely related, {rule}"
+            if in_full:
+                for finding in findings:
+                    paragraph(f"{lead}: {finding.message}", "  ")
+            else:
+                paragraph(f"{lead}: {some([f.tensor or f.message for f in findings])}", "  ")
+        print()
+
+
+def _conclude(trial: Trial, outcome: Outcome, options: argparse.Namespace) -> int:
+    findings, groups = len(outcome.findings), len(_groups(outcome.findings))
+    is_empty = not trial.modes()
+    if not options.json and (findings or (outcome.ran and not is_empty)):
+        grouped = f" in {counted(groups, 'group')}" if findings > groups else ""
+        found = counted(findings, "finding") + grouped if findings else "No findings"
+        more = " --all prints each." if findings > groups and not options.all else ""
+        live = " It is still running." if trial._run.state() == "live" else ""
+        paragraph(f"{trial.path}: {found} from {counted(len(outcome.ran), 'rule')}.{more}{live}")
+        for lack in outcome.skipped.values() if not options.rule else ():
+            paragraph(f"Not checked: {lack}")
+    # "Clean" must not be said of what could not be looked at.
+    if is_empty and not findings:
+        raise NotFoundError("the run has saved no step, so there is nothing to check.")
+    if options.rule and outcome.skipped:
+        sys.stdout.flush()
+        for lack in outcome.skipped.values():
+            note(f"error: {lack}")
+        return 1 if findings else 2
+    return 1 if findings else 0

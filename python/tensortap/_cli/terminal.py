@@ -1,0 +1,120 @@
+"""Tables, paragraphs, JSON and progress."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import math
+import shutil
+import sys
+import textwrap
+import time
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+from tensortap._text import printable
+
+_ERASE_LINE = "\r\x1b[K"
+
+
+def note(message: str) -> None:
+    erase = _ERASE_LINE if sys.stderr.isatty() else ""
+    print(f"{erase}tensortap: {printable(message)}", file=sys.stderr)
+
+
+def paragraph(text: str, indent: str = "") -> None:
+    """Wrapped for a terminal; one line for a pipe, where it may be searched."""
+    text = indent + printable(text)
+    if sys.stdout.isatty():
+        width = min(shutil.get_terminal_size().columns, 100)
+        text = textwrap.fill(
+            text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        )
+    print(text)
+
+
+def cell(value: object) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, tuple):
+        return "x".join(map(str, value)) or "()"
+    return printable(str(value))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    spacing = (c for c in text if not unicodedata.combining(c))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
+
+
+def table(rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> None:
+    """Numbers align to the right. A column with nothing in it is left out."""
+    lines: list[list[str]] = [[] for _ in range(len(rows) + 1)]
+    for name in columns:
+        values = [row.get(name) for row in rows]
+        if all(value is None for value in values):
+            continue
+        cells = [name, *map(cell, values)]
+        # One huge name must not push every other row off the screen.
+        width = min(max(map(_width, cells)), 70)
+        is_number = any(isinstance(value, int | float) for value in values)
+        for line, text in zip(lines, cells, strict=True):
+            padding = " " * (width - _width(text))
+            line.append(padding + text if is_number else text + padding)
+    for line in lines:
+        print("  ".join(line).rstrip())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):  # JSON has no such number.
+        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, complex):
+        return _plain([value.real, value.imag])
+    if isinstance(value, enum.Enum):
+        return value.name.lower()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return _plain(vars(value))
+    return value
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(_plain(value), allow_nan=False), flush=True)
+
+
+class Progress:
+    """On stderr, once the work proves long: a bar on a terminal, else a line now and then."""
+
+    def __init__(self, verb: str) -> None:
+        self._verb = verb
+        self._is_terminal = sys.stderr.isatty()
+        self._start = time.monotonic()
+        self._next = self._start + (1 if self._is_terminal else 5)
+
+    def __call__(self, done: int, total: int) -> None:
+        now = time.monotonic()
+        if now < self._next or done <= 0 or total <= 0:
+            return
+        self._next = now + (0.1 if self._is_terminal else 10)
+        share = min(done / total, 1)
+        text = f"{share:.0%}, about {(now - self._start) * (1 / share - 1):,.0f} s left"
+        if self._is_terminal:
+            bar = ("#" * round(20 * share)).ljust(20, "-")
+            print(f"{_ERASE_LINE}{self._verb} [{bar}] {text}", end="", file=sys.stderr, flush=True)
+        else:
+            note(f"{self._verb}: {text}")
+
+    def __enter__(self) -> Progress:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_terminal:
+            print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
