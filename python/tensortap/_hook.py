@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import atexit
 import sys
+import warnings
 import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from tensortap import _arguments as check
 from tensortap._config import Collection
-from tensortap._errors import ArgumentError, NonFiniteError, TensortapError, warn
+from tensortap._errors import ArgumentError, NonFiniteError, TensortapError, TensortapWarning, warn
 from tensortap._modes import ModeLike, as_mode
 from tensortap._options import HookOptions, parse_options
 from tensortap._torch_check import require_torch
@@ -28,6 +29,7 @@ class Hook:
 
     def __init__(self, out_dir: check.PathLike, **options: Unpack[HookOptions]) -> None:
         folder = check.path("out_dir", out_dir)
+        self._folder = folder.absolute()
         self._options = parse_options(options)
         require_torch()
         from tensortap import _capture, _glue
@@ -140,10 +142,10 @@ class Hook:
         self._taps.update()
 
     def _deliver(self) -> None:
-        if not self._recorder.has_news():
-            return
-        self._recorder.warn()
-        finding = self._recorder.take_alarm()
+        finding = self._recorder.take_alarm() if self._recorder.has_news() else None
+        self._taps.rest_if_idle()
+        if self._recorder.has_news():
+            self._recorder.warn()
         if finding is None:
             return
         action = self._options.on_nonfinite
@@ -188,7 +190,12 @@ def attach(
 @atexit.register
 def _close_all() -> None:
     for hook in list(_open_hooks):
-        try:
-            hook.close()
-        except TensortapError as error:
-            warn(str(error))
+        with warnings.catch_warnings():
+            if not hook._options.dry_run and not hook._folder.exists():
+                warnings.simplefilter("ignore", TensortapWarning)  # A temporary folder is gone.
+            try:
+                hook.close()
+            except ArgumentError as error:
+                warn(str(error))
+            except TensortapError:
+                pass  # It was given as a warning.

@@ -13,6 +13,6 @@ function(tensortap_test name)
   add_test(NAME ${name} COMMAND test_${name})
 endfunction()
 
-foreach(part stats device modules api)
+foreach(part stats store plan device modules api)
   add_subdirectory(${part})
 endforeach()

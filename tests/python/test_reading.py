@@ -148,9 +148,9 @@ def test_a_damaged_value_is_never_returned(run):
     (segment,) = run.glob("*.tensortap")
     segment.write_bytes(segment.read_bytes().replace(b"B" * 16, b"B" * 15 + b"b"))
     tensor = tt.create_trial(run).tensor("x")
-    with pytest.raises(tt.TensortapError, match="'x' at TRAIN step 1.* is damaged"):
+    with pytest.raises(tt.TensortapError, match=r"'x' at TRAIN step 1.* is damaged"):
         tensor.value(1)
-    with pytest.warns(tt.TensortapWarning, match="step 1.* is damaged"):
+    with pytest.warns(tt.TensortapWarning, match=r"step 1.* is damaged"):
         assert list(tensor.values()) == [0, 2]
 
 

@@ -67,7 +67,7 @@ def test_steps_that_saved_nothing_are_still_numbered(run):
     trial = tt.create_trial(run)
     assert (trial.steps(), trial.steps(EVAL), trial.steps(GLOBAL)) == ([0, 7], [4], [0, 10, 14])
     assert [trial.global_step(EVAL, step) for step in range(6)] == [5, 6, 7, 13, 14, 15]
-    with pytest.raises(tt.TensortapError, match="no TRAIN step 10. Its last is 9"):
+    with pytest.raises(tt.TensortapError, match=r"no TRAIN step 10\. Its last is 9"):
         trial.global_step(TRAIN, 10)
 
 

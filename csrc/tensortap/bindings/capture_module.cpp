@@ -121,6 +121,7 @@ PYBIND11_MODULE(_capture, module) {
       .def("step", method(&Recorder::step))
       .def("flush", method(&Recorder::flush))
       .def("close", method(&Recorder::close))
+      .def("is_idle", [](const Session& session) { return session.recorder->is_idle(); })
       .def("has_news", [](const Session& session) { return session.recorder->has_news(); })
       .def("warn", [](Session& session) { warn(session.recorder->take_warnings()); })
       .def("take_alarm", [](Session& session) -> py::object {

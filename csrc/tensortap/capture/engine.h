@@ -30,7 +30,8 @@ class Engine {
   /// until it has returned, nothing is overwritten.
   void start();
   bool started() const { return started_; }
-  /// Needs no lock.
+  // These two need no lock.
+  bool is_idle() const { return needs_.load(std::memory_order_relaxed) == 0; }
   Interest interest(const Layer& layer, Phase phase) const;
 
   void on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> inputs,
@@ -70,7 +71,7 @@ class Engine {
                   std::span<const KeyedTensor> outputs = {});
   void take_state(bool after_call);
   void take_state_without_calls();
-  void record_state(Slot& slot, const at::Tensor& tensor);
+  void record_state(MeasureGroup& group, Slot& slot, const at::Tensor& tensor);
   void take(const Call& call, TensorKind kind, const KeyedTensor& keyed, bool watched);
 
   const RecorderSetup setup_;

@@ -122,46 +122,57 @@ void Engine::take_state(bool after_call) {
   const bool follows = c10::GradMode::is_enabled();
   state_is_stale_ = has_lazy_parameters_ = false;
   follows_parameters_ = follows;
+  MeasureGroup group(journal_);
   models_.visit_state([&](Slot& slot, const at::Tensor& tensor) {
     // A lazy module's tensors are empty until its first call. A gradient node that was made for
     // that shape would reject the real gradient.
     if (!tensor.is_nested() && tensor.sym_numel() == 0) {
       has_lazy_parameters_ = !after_call;
-      if (after_call) record_state(slot, tensor);
+      if (after_call) record_state(group, slot, tensor);
       return;
     }
-    record_state(slot, tensor);
+    record_state(group, slot, tensor);
     if (follows && slot.base.kind == TensorKind::parameter) {
       gradients_.follow_parameter(slot, tensor);
     }
   });
+  group.finish();
 }
 
 void Engine::take_state_without_calls() {
   if (!needs_now_.calls || !std::exchange(state_is_stale_, false)) return;
+  MeasureGroup group(journal_);
   models_.visit_state([&](Slot& slot, const at::Tensor& tensor) {
-    record_state(slot, tensor);
+    record_state(group, slot, tensor);
     if (slot.base.kind == TensorKind::parameter && clock_.open()->mode == Mode::TRAIN) {
       gradients_.read_parameter(slot, tensor);
     }
   });
+  group.finish();
 }
 
-void Engine::record_state(Slot& slot, const at::Tensor& tensor) {
+void Engine::record_state(MeasureGroup& group, Slot& slot, const at::Tensor& tensor) {
   const Step& step = *clock_.open();
   if (std::exchange(slot.followed_step, step.global) == step.global) return;
-  std::optional<Measurement> saved;
-  // Outside TRAIN they do not change, so a stretch of steps has them once.
-  if (saving_calls_ && (step.mode == Mode::TRAIN || slot.last_stretch != clock_.stretch())) {
-    const Demand& demand = catalog_.demand(slot);
-    if (demand.due) saved = journal_.measure(slot, tensor, demand);
-  }
   const std::uint64_t order = journal_.next_order(Section::state);
-  if (!tensor.is_cpu() && slot.base.kind == TensorKind::parameter)
-    watch_.see(slot, tensor, order, -1, saved);
-  if (!saved) return;
-  slot.last_stretch = clock_.stretch();
-  journal_.add(step, catalog_.use(slot, step.global), order, std::move(*saved));
+  // Outside TRAIN they do not change, so a stretch of steps has them once.
+  const bool due = saving_calls_ &&
+                   (step.mode == Mode::TRAIN || slot.last_stretch != clock_.stretch()) &&
+                   catalog_.demand(slot).due;
+  if (due) {
+    slot.last_stretch = clock_.stretch();
+    group.add(slot, tensor, catalog_.demand(slot), [this, &step, &slot, order](Measurement saved) {
+      journal_.add(step, catalog_.use(slot, step.global), order, std::move(saved));
+    });
+  }
+  // On a device the alarm may come after the update, too late to look at the parameters.
+  if (watch_.is_on() && !tensor.is_cpu() && slot.base.kind == TensorKind::parameter &&
+      has_elements(tensor)) {
+    group.add(slot, tensor, Journal::summary_demand(),
+              [this, &slot, order, due](Measurement summary) {
+                watch_.see_parameter(slot, order, std::move(summary), due);
+              });
+  }
 }
 
 }  // namespace tensortap::detail

@@ -39,7 +39,7 @@ void Gate::stop(const std::exception& error) {
       torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
   active_ = false;
   fault_ = "recording has stopped after an error: " + cause.substr(0, cause.find('\n'));
-  warnings_->once("stopped", *fault_ + " Training goes on, and earlier steps can be read.");
+  warnings_->once("stopped", *fault_ + " Training goes on.");
 }
 
 void Gate::announce_news() const {

@@ -120,11 +120,18 @@ void Gradients::take_share(std::size_t index, const at::Tensor& share) {
 }
 
 void Gradients::measure(Parameter& parameter, const at::Tensor& gradient) {
+  MeasureGroup alone(journal_);
+  measure(alone, parameter, gradient);
+  alone.finish();
+}
+
+void Gradients::measure(MeasureGroup& group, Parameter& parameter, const at::Tensor& gradient) {
   if (!journal_.is_writing()) return;
   const Demand& demand = catalog_.demand(*parameter.slot);
   if (!demand.due) return;
   parameter.latest.reset();
-  parameter.latest = journal_.measure(*parameter.slot, optimizers_.unscaled(gradient), demand);
+  group.add(*parameter.slot, optimizers_.unscaled(gradient), demand,
+            [&parameter](Measurement latest) { parameter.latest = std::move(latest); });
 }
 
 void Gradients::await_backward_end() {
@@ -141,6 +148,8 @@ void Gradients::end_backward(int id) {
   backward_passes_.erase(id);
   // A reentrant checkpoint runs passes within the pass, and only the outermost is the last.
   if (within_node() && !backward_passes_.empty()) return;
+  MeasureGroup group(journal_);
+  // From the first layer's, which came last and may still be in the cache.
   for (Parameter& parameter : parameters_) {
     const at::Tensor& gradient = parameter.tensor->grad();
     // Some wrappers set `.grad` themselves, and then no hook fires.
@@ -149,8 +158,9 @@ void Gradients::end_backward(int id) {
     const bool fresh = std::exchange(parameter.fresh, false);
     if (!gradient.defined() || !(fresh || changed)) continue;
     if (parameter.order == 0) parameter.order = journal_.next_order(Section::flow);
-    measure(parameter, gradient);
+    measure(group, parameter, gradient);
   }
+  group.finish();
   optimizers_.end_backward();
   watch_.check();
 }

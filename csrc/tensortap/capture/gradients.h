@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "tensortap/capture/autograd.h"
+#include "tensortap/capture/measure_group.h"
 #include "tensortap/capture/omissions.h"
 #include "tensortap/capture/optimizers.h"
 #include "tensortap/capture/watch.h"
@@ -73,6 +74,7 @@ class Gradients {
   void attach(const at::Tensor& tensor, const Tap& tap);
   void take_activation(const Tap& tap, const at::Tensor& gradient);
   void take_share(std::size_t index, const at::Tensor& share);
+  void measure(MeasureGroup& group, Parameter& parameter, const at::Tensor& gradient);
   void measure(Parameter& parameter, const at::Tensor& gradient);
   void await_backward_end();
   void end_backward(int id);

@@ -18,7 +18,9 @@ constexpr double mark_interval_seconds = 0.5;
 
 Journal::Journal(std::optional<WriterOptions> options, Catalog& catalog,
                  std::shared_ptr<Warnings> warnings)
-    : catalog_(catalog), warnings_(std::move(warnings)) {
+    : catalog_(catalog),
+      warnings_(std::move(warnings)),
+      reducer_([this](const std::string& message) { warnings_->once(message, message); }) {
   if (!options) return;
   most_batch_bytes_ = std::min(largest_batch_bytes, options->max_queue_bytes / 4);
   writer_.emplace(std::move(*options), warnings_);
@@ -47,11 +49,15 @@ Measurement Journal::measure(const Slot& slot, const at::Tensor& tensor, const D
   return reducer_.measure(tensor, nullptr, false);
 }
 
+const Demand& Journal::summary_demand() {
+  // Not owning, so that copies touch no reference count.
+  static const Demand demand{.due = true, .request = {std::shared_ptr<void>(), &plain_request()}};
+  return demand;
+}
+
 std::optional<Measurement> Journal::summarize(const at::Tensor& tensor) {
   if (!has_elements(tensor)) return std::nullopt;
-  // Not owning, so that copies touch no reference count.
-  static const std::shared_ptr<const Request> request(std::shared_ptr<void>(), &plain_request());
-  return reducer_.measure(tensor, request, false);
+  return reducer_.measure(tensor, summary_demand().request, false);
 }
 
 void Journal::begin_step(const Step& step, bool starts_stretch) {

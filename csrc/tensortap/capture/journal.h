@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "tensortap/device/reducer.h"
@@ -30,6 +31,13 @@ class Journal {
 
   /// A tensor whose elements cannot be read gets its shape alone, and a warning.
   Measurement measure(const Slot& slot, const at::Tensor& tensor, const Demand& demand);
+  /// Of tensors whose elements can be read.
+  std::vector<Measurement> measure(std::span<const at::Tensor> tensors,
+                                   const std::shared_ptr<const Request>& request) {
+    return reducer_.measure(tensors, request, false);
+  }
+  /// What `summarize` takes.
+  static const Demand& summary_demand();
   /// Nothing if the tensor's elements cannot be read.
   std::optional<Measurement> summarize(const at::Tensor& tensor);
   /// Starts the copies from the devices.

@@ -1,7 +1,5 @@
 #include "tensortap/capture/optimizers.h"
 
-#include <c10/core/GradMode.h>
-
 #include <algorithm>
 
 namespace tensortap::detail {
@@ -102,10 +100,10 @@ std::optional<Measurement> Optimizers::measure_loss_scale() {
 
 at::Tensor Optimizers::unscaled(const at::Tensor& gradient) {
   const at::Tensor& scale = loss_scale();
-  if (!scale.defined()) return gradient;
-  const c10::NoGradGuard no_grad;
-  return widened(gradient.detach())
-      .div(scale.to(gradient.device(), scale.scalar_type(), !gradient.is_cpu()));
+  if (!scale.defined() || !has_elements(gradient)) return gradient;
+  const Unobserved unobserved;
+  return widened(gradient).div(
+      scale.to(gradient.device(), scale.scalar_type(), !gradient.is_cpu()));
 }
 
 }  // namespace tensortap::detail

@@ -47,6 +47,8 @@ Interest Recorder::interest(const Layer& layer, Phase phase) const {
   return gate_->is_active() ? gate_->unlocked().interest(layer, phase) : Interest{};
 }
 
+bool Recorder::is_idle() const { return !gate_->is_active() || gate_->unlocked().is_idle(); }
+
 bool Recorder::needs_every_before() {
   return gate_->request([](Engine& engine) {
     // A module may change its input, or its buffers, in place.

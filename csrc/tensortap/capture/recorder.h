@@ -72,6 +72,8 @@ class Recorder {
 
   /// Takes no lock, and costs a few nanoseconds.
   Interest interest(const Layer& layer, Phase phase) const;
+  /// Whether the open step needs only the calls of roots and loss modules. Takes no lock.
+  bool is_idle() const;
   /// Whether the collections, as they now are, need `before` of every module.
   bool needs_every_before();
   /// Every module call enters here. `inputs` come with `before`; they come with `after` only for a

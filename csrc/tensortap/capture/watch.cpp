@@ -138,9 +138,8 @@ std::int32_t Watch::see(Slot& slot, const at::Tensor& tensor, std::uint64_t orde
   if (!is_on() || !can_be_nonfinite(tensor)) return -1;
   Trace& trace = traces_.back();
   const auto index = static_cast<std::int32_t>(trace.events.size());
-  const bool flows = call >= 0 || slot.traits.is_loss;
   // Inference tensors have no version, so an in-place module's output would pass for its input.
-  const std::int32_t origin = flows && !tensor.is_inference() ? recall(tensor) : -1;
+  const std::int32_t origin = tensor.is_inference() ? -1 : recall(tensor);
   if (origin >= 0) {
     Event copy{&slot, order, call, origin, saved.has_value()};
     copy.measurement = trace.events[origin].measurement;
@@ -162,6 +161,11 @@ void Watch::see_gradient(Slot& slot, const at::Tensor& gradient, std::uint64_t o
   if (is_on() && traces_.back().events.size() < 2 * most_events) {
     add({.slot = &slot, .order = order, .origin = origin, .scaled = scaled}, gradient, saved);
   }
+}
+
+void Watch::see_parameter(Slot& slot, std::uint64_t order, Measurement summary, bool saved) {
+  traces_.back().events.push_back(
+      {.slot = &slot, .order = order, .saved = saved, .measurement = std::move(summary)});
 }
 
 void Watch::mark_saved(const Slot& gradient) {

@@ -42,12 +42,13 @@ class Watch {
   /// Takes an input that needs no summary of its own, and says whether this is one. `returned`:
   /// the call has already run and returned this very tensor, so it may have changed it.
   bool knows_input(std::int32_t call, const at::Tensor& tensor, bool returned);
-  /// Takes an input, an output, a saved loss or a parameter. `saved` is what goes to the run of it.
+  /// Takes an input, an output or a saved loss. `saved` is what goes to the run of it.
   /// Gives the event whose gradient it wants, or -1.
   std::int32_t see(Slot& slot, const at::Tensor& tensor, std::uint64_t order, std::int32_t call,
                    const std::optional<Measurement>& saved);
   void see_gradient(Slot& slot, const at::Tensor& gradient, std::uint64_t order,
                     std::int32_t origin, const std::optional<Measurement>& saved, bool scaled);
+  void see_parameter(Slot& slot, std::uint64_t order, Measurement summary, bool saved);
   void mark_saved(const Slot& gradient);
 
   /// Looks at all that has reached the host.

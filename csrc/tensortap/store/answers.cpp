@@ -16,8 +16,9 @@ std::size_t position(const std::vector<Reduction>& reductions, const Reduction& 
 }  // namespace
 
 const Request& plain_request() {
-  static const Request request(ten_statistics());
-  return request;
+  // Never destroyed: a hook may close, and write, during exit.
+  static const Request* const request = new Request(ten_statistics());
+  return *request;
 }
 
 std::optional<Result> stored_answer(const Measurement& measurement, const Request& request) {

@@ -6,6 +6,7 @@
 
 #include "tensortap/store/codec.h"
 #include "tensortap/store/index_file.h"
+#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {
@@ -96,6 +97,10 @@ std::uint64_t SegmentWriter::finish(SegmentEnd reason) {
   index_.end_segment(reason, frames_.offset());
   append(record, no_limit);
   frames_.sync();
+  if (std::error_code ignored; !std::filesystem::exists(files_.segment(number_), ignored)) {
+    fail(Error::Kind::storage, quote(files_.segment(number_).string()),
+         " was removed or moved while it was written.");
+  }
 
   FrameWriter index_file(disk_.create(files_.index(number_)));
   write_index(index_, frames_.offset(), index_file);

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from torch.utils.hooks import RemovableHandle
 
 Reporter = Callable[..., None]
+Entry = tuple[OrderedDict[int, Any], int, Callable[..., None]]
 
 
 class _ReduceWithoutOurs:
@@ -60,6 +61,13 @@ class ModuleHooks:
                 module._forward_pre_hooks,
                 module._forward_pre_hooks_with_kwargs,
             )
+
+    def entries(self) -> list[Entry]:
+        """Our hooks as (table, key, function), unless the module has others' hooks too."""
+        tables = [handle.hooks_dict_ref() for handle in self._handles]
+        if any(table is None or len(table) != 1 for table in tables):
+            return []
+        return [(table, *item) for table in tables if table for item in table.items()]
 
     def remove(self) -> None:
         for handle in self._handles:

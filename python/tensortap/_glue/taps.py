@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensortap import _arguments as check
 from tensortap._errors import ArgumentError
-from tensortap._glue.module_hook import ModuleHooks, Reporter
+from tensortap._glue.module_hook import Entry, ModuleHooks, Reporter
 from tensortap._glue.walk import expects_calls, unwrap, walk
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ class _Tapped:
     identity: int
     reporters: tuple[Reporter, Reporter] | None = None
     hooks: ModuleHooks | None = None
+    always_needed: bool = False
 
 
 class Taps:
@@ -58,6 +59,8 @@ class Taps:
         self._modules = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._handles: list[RemovableHandle] = []
+        self._can_rest: list[Entry] | None = None
+        self._resting = False
 
     def add_model(self, model: nn.Module, name: str | None, *, is_loss: bool) -> None:
         check_module("module", model)
@@ -75,10 +78,20 @@ class Taps:
         ]
         reporters = self._recorder.register_model(name or "", layers, [*map(weakref.ref, modules)])
         every_before = self._recorder.needs_every_before()
-        for module, pair in zip(modules, reporters, strict=True):
-            if not isinstance(module, torch.jit.RecursiveScriptModule):
-                self._tapped(module).reporters = pair
-                self._install(module, every_before or module is root or bool(module._modules))
+        for module, (before, after) in zip(modules, reporters, strict=True):
+            if isinstance(module, torch.jit.RecursiveScriptModule):
+                continue
+            tapped = self._tapped(module)
+            tapped.always_needed |= module is root or isinstance(module, _Loss)
+            tapped.reporters = (self._and_rest(before) if module is root else before), after
+            self._install(module, every_before or module is root or bool(module._modules))
+
+    def rest_if_idle(self) -> None:
+        """Lift the hooks that the open step does not need, or put them back.
+
+        A module with any hook takes a slower path through torch, which costs more than the hook.
+        """
+        self._rest(self._recorder.is_idle())
 
     def update(self) -> None:
         """Give modules without children a pre-hook too, if the collections now need that."""
@@ -106,11 +119,35 @@ class Taps:
         ]
 
     def remove(self) -> None:
+        self._rest(False)
+        self._can_rest = []
         hooks = [tapped.hooks for tapped in self._modules.values() if tapped.hooks]
         for hook in (*hooks, *self._handles):
             hook.remove()
         self._modules.clear()
         self._handles.clear()
+
+    def _and_rest(self, report: Reporter) -> Reporter:
+        def report_root(args: object, kwargs: object) -> None:
+            report(args, kwargs)
+            self.rest_if_idle()
+
+        return report_root
+
+    def _rest(self, resting: bool) -> None:
+        if resting == self._resting:
+            return
+        self._resting = resting
+        if self._can_rest is None:
+            optional = [one.hooks for one in self._modules.values() if not one.always_needed]
+            self._can_rest = [entry for hooks in optional if hooks for entry in hooks.entries()]
+        for table, key, function in self._can_rest:
+            if resting:
+                table.pop(key, None)
+            else:
+                table[key] = function
+                if len(table) > 1:
+                    table.move_to_end(key, last=False)
 
     def _tapped(self, module: nn.Module) -> _Tapped:
         if module not in self._modules:
@@ -119,6 +156,8 @@ class Taps:
         return tapped
 
     def _install(self, module: nn.Module, with_before: bool) -> None:
+        self._rest(False)
+        self._can_rest = None
         tapped = self._tapped(module)
         if tapped.reporters is None or (tapped.hooks and tapped.hooks.has_before >= with_before):
             return

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "tensortap/capture/journal.h"
+
+namespace tensortap::detail {
+
+/// Measures many tensors in a row, so that those on a GPU share their launches.
+class MeasureGroup {
+ public:
+  explicit MeasureGroup(Journal& journal) : journal_(journal) {}
+
+  /// `done` gets the measurement at once, or at the latest in `finish`.
+  template <typename Done>
+  void add(const Slot& slot, const at::Tensor& tensor, const Demand& demand, Done done) {
+    // A raw value goes alone, so that the writer's queue can hold back the next.
+    if (tensor.is_cpu() || demand.raw || !demand.request || !has_elements(tensor)) {
+      return done(journal_.measure(slot, tensor, demand));
+    }
+    Waiting& waiting = waiting_[demand.request];
+    waiting.tensors.push_back(tensor);
+    waiting.callbacks.emplace_back(std::move(done));
+    if (waiting.tensors.size() == most_waiting) finish();
+  }
+
+  void finish() {
+    for (const auto& [request, waiting] : std::exchange(waiting_, {})) {
+      auto measurements = journal_.measure(waiting.tensors, request);
+      for (std::size_t i = 0; i < measurements.size(); ++i) {
+        waiting.callbacks[i](std::move(measurements[i]));
+      }
+    }
+  }
+
+ private:
+  // What one launch takes. It also bounds the unscaled copies that wait here.
+  static constexpr std::size_t most_waiting = 64;
+
+  struct Waiting {
+    std::vector<at::Tensor> tensors;
+    std::vector<std::function<void(Measurement)>> callbacks;
+  };
+
+  Journal& journal_;
+  std::map<std::shared_ptr<const Request>, Waiting> waiting_;
+};
+
+}  // namespace tensortap::detail

@@ -1,0 +1,1 @@
+tensortap_test(plan SOURCES plan_test.cpp LIBRARIES tensortap_plan)

@@ -1,0 +1,1 @@
+tensortap_test(store SOURCES format_test.cpp writer_test.cpp LIBRARIES tensortap_store)

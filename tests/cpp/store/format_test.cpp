@@ -1,0 +1,190 @@
+#include <random>
+
+#include "catch.h"
+#include "sample_run.h"
+#include "scratch_folder.h"
+#include "tensortap/store/crc32c.h"
+
+namespace tensortap::detail {
+namespace {
+
+constexpr std::int64_t steps = 3;
+constexpr std::int64_t values = 2 * steps;
+
+struct Sample {
+  Sample() { write_sample({.folder = folder.path()}, steps); }
+  ScratchFolder folder;
+  WorkerFiles files{folder.path()};
+};
+
+std::uint32_t bitwise_crc32c(std::string_view bytes) {
+  std::uint32_t crc = ~0U;
+  for (const unsigned char byte : bytes) {
+    crc ^= byte;
+    for (int bit = 0; bit < 8; ++bit) crc = (crc & 1) != 0 ? crc >> 1 ^ 0x82F63B78U : crc >> 1;
+  }
+  return ~crc;
+}
+
+TEST_CASE("CRC-32C is the standard one, on both paths and at any length") {
+  CHECK(crc32c("123456789") == 0xE3069283);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  std::string bytes(10'000, 0);
+  for (char& byte : bytes) byte = static_cast<char>(random());
+  for (const std::size_t size : {0, 1, 7, 8, 9, 3071, 3072, 3073, 9999}) {
+    const auto part = std::string_view(bytes).substr(1, size);
+    CHECK(crc32c(part) == bitwise_crc32c(part));
+    CHECK(portable_crc32c(part) == bitwise_crc32c(part));
+    CHECK(crc32c(part.substr(size / 3), crc32c(part.substr(0, size / 3))) == bitwise_crc32c(part));
+  }
+}
+
+TEST_CASE("a run reads the same with its index, without it, and with a stale one") {
+  const Sample sample;
+  const Sample other;
+  CHECK(read_sample(sample.folder.path()).right == values);
+  write_file(sample.files.index(0), read_file(other.files.index(0)));
+  CHECK(read_sample(sample.folder.path()).right == values);
+  std::filesystem::remove(sample.files.index(0));
+  const Reading reading = read_sample(sample.folder.path());
+  CHECK(reading.right == values);
+  CHECK(reading.warnings.empty());
+}
+
+TEST_CASE("segments are sealed at a size, and each can be read alone") {
+  const ScratchFolder folder;
+  write_sample({.folder = folder.path(), .limits = {.values = 8}}, 10);
+  CHECK(list_files(folder.path(), FileKind::segment)[0] == std::set<std::int64_t>{0, 1, 2});
+  CHECK(read_sample(folder.path()).right == 20);
+
+  std::filesystem::remove(WorkerFiles{folder.path()}.segment(0));
+  const Reading reading = read_sample(folder.path());
+  CHECK(reading.right == 12);
+  REQUIRE(reading.warnings.size() == 1);
+  CHECK_THAT(reading.warnings[0], mentions("000000.tensortap' is missing"));
+}
+
+TEST_CASE("a run that is cut at any byte reads as its whole steps, with no warning") {
+  const Sample sample;
+  const std::string whole = read_file(sample.files.segment(0));
+  std::int64_t before = 0;
+  for (std::size_t size = 0; size <= whole.size(); ++size) {
+    write_file(sample.files.segment(0), whole.substr(0, size));
+    const Reading reading = read_sample(sample.folder.path());
+    INFO("cut at " << size);
+    REQUIRE(reading.wrong == 0);
+    REQUIRE(reading.right % 2 == 0);
+    REQUIRE(reading.right >= std::exchange(before, reading.right));
+    REQUIRE(reading.warnings.empty());
+  }
+  CHECK(before == values);
+}
+
+TEST_CASE("any one damaged byte costs at most one value, and then gives a warning") {
+  const Sample sample;
+  if (GENERATE(false, true)) std::filesystem::remove(sample.files.index(0));
+  const std::string whole = read_file(sample.files.segment(0));
+  for (std::size_t at = 0; at < whole.size(); ++at) {
+    std::string damaged = whole;
+    damaged[at] = static_cast<char>(damaged[at] ^ 1 << at % 8);
+    write_file(sample.files.segment(0), damaged);
+    const Reading reading = read_sample(sample.folder.path());
+    INFO("damage at " << at);
+    REQUIRE(reading.wrong == 0);
+    REQUIRE(reading.right >= (reading.warnings.empty() ? values : values - 1));
+  }
+}
+
+TEST_CASE("a damaged byte in the index costs nothing") {
+  const Sample sample;
+  const std::string whole = read_file(sample.files.index(0));
+  for (std::size_t at = 0; at < whole.size(); ++at) {
+    std::string damaged = whole;
+    damaged[at] = static_cast<char>(~damaged[at]);
+    write_file(sample.files.index(0), damaged);
+    REQUIRE(read_sample(sample.folder.path()).right == values);
+  }
+}
+
+TEST_CASE("frames within a payload never pass for records") {
+  const Sample inner;
+  const ScratchFolder folder;
+  {
+    LogWriter log({.folder = folder.path()}, {});
+    log.start();
+    Batch batch = sample_step(0);
+    batch.values[0].measurement = raw_measurement(read_file(inner.files.segment(0)));
+    log.write(batch);
+    log.flush();
+  }
+  const auto segment = WorkerFiles{folder.path()}.segment(0);
+  std::string bytes = read_file(segment);
+  std::uint64_t value = 0;
+  for (int frame = 0; frame < 4; ++frame) value = FrameReader(segment).read(value).end;
+  bytes[value] = 0;  // With its header gone, the reader must search through the payload.
+  write_file(segment, bytes);
+  CHECK(RunReader(folder.path()).steps({}) == std::vector<std::int64_t>{0});
+  CHECK(read_sample(folder.path()).right == 1);
+}
+
+TEST_CASE("an unknown kind of record is skipped, and a newer format is refused") {
+  const Sample sample;
+  const ScratchFolder folder;
+  const auto segment = WorkerFiles{folder.path()}.segment(0);
+  FrameWriter out(real_disk()->create(segment));
+  SECTION("unknown") {
+    FrameReader in(sample.files.segment(0));
+    for (Frame frame = in.read(0); frame.state == Frame::State::whole; frame = in.read(frame.end)) {
+      const std::string message(frame.message);
+      std::string payload(frame.payload_bytes, 0);
+      in.read_payload(frame, payload);
+      out.append(message, payload);
+      out.append("\xF2\x07\x03new", "with a payload");  // Field 126.
+    }
+    out.flush();
+    const Reading reading = read_sample(folder.path());
+    CHECK(reading.right == values);
+    CHECK(reading.warnings.empty());
+  }
+  SECTION("newer") {
+    out.append("\x0A\x02\x08\x02");  // A header with format_version 2.
+    out.flush();
+    CHECK_THROWS_WITH(RunReader(folder.path()), mentions("Upgrade tensortap"));
+  }
+}
+
+TEST_CASE("a later block adds to an earlier step") {
+  const ScratchFolder folder;
+  LogWriter log({.folder = folder.path()}, {});
+  log.start();
+  Batch early = sample_step(1);
+  Batch late = early;
+  early.values.pop_back();
+  late.values.erase(late.values.begin());
+  for (const auto& batch : {early, sample_step(2), late, sample_step(0)}) log.write(batch);
+  log.flush();
+  CHECK(read_sample(folder.path()).right == values);
+  RunReader run(folder.path());
+  CHECK(run.steps({}) == std::vector<std::int64_t>{0, 1, 2});
+  CHECK(run.tensor_names({.step = 1}) == std::vector<std::string>{"a", "b"});
+  CHECK(run.state() == RunState::live);
+}
+
+TEST_CASE("replicas count once when workers are merged, and shards each once") {
+  const ScratchFolder folder;
+  for (const std::int64_t rank : {0, 1, 2, 3}) {
+    LogWriter log({.folder = folder.path(), .header = {.rank = rank, .world_size = 4}}, {});
+    log.start();
+    const TensorInfo info{.name = "w", .placement = Placement{rank / 2, 2, {6}}};
+    log.write({.values = {{std::make_shared<const TensorInfo>(info), 0,
+                           raw_measurement(rank < 2 ? "\1\2\3" : "\4\5\6")}},
+               .ends_step = true});
+    log.finish(SegmentEnd::closed);
+  }
+  const TensorReader tensor(std::make_shared<RunReader>(folder.path()), "w");
+  CHECK(std::get<double>(tensor.reduction_value(0, "sum", {.worker = "all"})) == 21);
+  CHECK(tensor.describe(0, {.worker = "all"}).shape == std::vector<std::int64_t>{6});
+}
+
+}  // namespace
+}  // namespace tensortap::detail

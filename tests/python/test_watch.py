@@ -1,0 +1,252 @@
+"""The watch names the producer of the first harmful NaN or Inf."""
+
+import math
+
+import pytest
+import torch
+from support import assert_statistics, mlp, train
+from torch import nn
+
+import tensortap as tt
+
+NAN, INF = math.nan, math.inf
+FAULTY_STEP = 13  # Between two saved steps.
+
+
+class Apply(nn.Module):
+    """A layer that does nothing until it is given a function."""
+
+    def __init__(self):
+        super().__init__()
+        self.function = torch.clone
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.middle = nn.Linear(4, 4), Apply()
+        self.relu, self.last = nn.ReLU(inplace=True), nn.Linear(4, 4)
+        self.between = torch.clone
+
+    def forward(self, x):
+        return self.last(self.relu(self.between(self.middle(self.first(x)))))
+
+
+class Job:
+    """A model that trains well, until a test plants a fault."""
+
+    def __init__(self):
+        self.model = nn.Sequential(Block(), Block(), nn.Linear(4, 1))
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01)
+        self.block = self.model[1]
+        self.batch = lambda: torch.randn(8, 4)
+        self.loss = lambda output: output.square().mean()
+        self.after_loss = lambda _loss: None
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            loss = self.loss(self.model(self.batch()))
+            self.after_loss(loss)
+            loss.backward()
+            nn.utils.clip_grad_norm_(self.model.parameters(), 1)  # Spreads a NaN everywhere.
+            self.optimizer.step()
+
+
+def nan_in_backward(x):
+    return x + (x - x).sqrt()
+
+
+def find(run, plant, prepare=lambda _job, _hook: None, **options):
+    job, findings = Job(), []
+    with tt.attach(
+        job.model, run, optimizer=job.optimizer, on_nonfinite=findings.append, **options
+    ) as hook:
+        prepare(job, hook)
+        job.train(FAULTY_STEP)
+        assert not findings
+        plant(job)
+        job.train(3)
+    (finding,) = findings
+    assert finding == tt.create_trial(run).first_nonfinite()
+    assert (finding.step, finding.mode, finding.worker) == (FAULTY_STEP, tt.modes.TRAIN, "worker_0")
+    return finding
+
+
+FAULTS = {
+    "a bad batch": (
+        lambda job: setattr(job, "batch", lambda: torch.full((8, 4), NAN)),
+        ("input", "Sequential", "Sequential_0/input_0"),
+    ),
+    "a bad parameter": (
+        lambda job: job.block.last.weight.data[0].fill_(NAN),
+        ("parameter", "1.last", "1.last.weight"),
+    ),
+    "a layer's forward": (
+        lambda job: setattr(job.block.middle, "function", lambda x: (1000 * x.abs()).exp()),
+        ("forward", "1.middle", "1.middle_0/output_0"),
+    ),
+    "a parent's own code": (
+        lambda job: setattr(job.block, "between", lambda x: (-1 - x.abs()).log()),
+        ("forward", "1", None),
+    ),
+    "the loss": (
+        lambda job: setattr(job, "loss", lambda output: (output - output).log().mean()),
+        ("loss", None, "gradient/2_0/output_0"),
+    ),
+    "a layer's backward": (
+        lambda job: setattr(job.block.middle, "function", nan_in_backward),
+        ("backward", "1.middle", "gradient/1.first_0/output_0"),
+    ),
+    "the backward of a parent's own code": (
+        lambda job: setattr(job.block, "between", nan_in_backward),
+        ("backward", "1", "gradient/1.middle_0/output_0"),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"save_all": True, "save_config": tt.SaveConfig(save_interval=1)}],
+    ids=["defaults", "saving everything"],
+)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_phase_is_told_apart(run, fault, options):
+    plant, (phase, layer, tensor) = FAULTS[fault]
+    finding = find(run, plant, **options)
+    assert (finding.phase, finding.layer) == (phase, layer)
+    assert tensor in (None, finding.tensor)
+    assert tt.create_trial(run).has_tensor(finding.tensor)
+
+
+def test_a_saved_loss_is_watched(run):
+    def prepare(job, hook):
+        job.after_loss = lambda loss: hook.save_scalar("train/loss", loss)
+
+    finding = find(run, lambda job: setattr(job, "loss", lambda out: out.sum() + INF), prepare)
+    assert (finding.phase, finding.tensor) == ("loss", "train/loss")
+
+
+@pytest.mark.parametrize(("target", "phase"), [(1e30, "loss"), (NAN, "input")])
+def test_a_loss_module_and_its_target_are_watched(run, target, phase):
+    targets, criterion = torch.zeros(8, 1), nn.MSELoss()
+
+    def prepare(job, hook):
+        hook.register_loss(criterion)
+        job.loss = lambda output: criterion(output, targets)
+
+    finding = find(run, lambda _job: targets.fill_(target), prepare)
+    assert (finding.phase, finding.layer) == (phase, "MSELoss")
+
+
+def test_the_call_of_a_reused_layer_is_named(run):
+    grow = Apply()
+    grow.function = lambda x: 1e15 * x
+    model = nn.Sequential(nn.Linear(4, 4), grow, grow, grow, nn.Linear(4, 4), nn.Softmax(-1))
+    with pytest.warns(tt.TensortapWarning, match="call 2"), tt.attach(model, run):
+        train(model, 1)
+    finding = tt.create_trial(run).first_nonfinite()
+    assert (finding.layer, finding.call) == ("1", 2)
+
+
+class Mask(nn.Module):
+    def forward(self, length):
+        return torch.full((length, length), -INF).triu(1)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qk, self.softmax = nn.Linear(8, 8), nn.Softmax(-1)
+        self.c_fc, self.c_proj = nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x, mask):
+        x = x + self.softmax(self.qk(x) @ x.mT + mask) @ x
+        return x + self.c_proj(self.c_fc(x).relu())
+
+
+class GPT(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mask = nn.Embedding(10, 8), Mask()
+        self.h, self.head = nn.ModuleList(Attention() for _ in range(3)), nn.Linear(8, 10)
+
+    def forward(self, tokens):
+        x, mask = self.embed(tokens), self.mask(tokens.size(1))
+        for block in self.h:
+            x = block(x, mask=mask)
+        return self.head(x)
+
+
+@pytest.mark.parametrize("faulty_step", [0, FAULTY_STEP])
+def test_in_a_gpt_the_overflowing_projection_is_named_and_not_the_mask(run, faulty_step):
+    model = GPT()
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def fine_tune():
+        for step in range(faulty_step + 2):
+            if step == faulty_step:
+                model.h[1].c_fc.weight.data.sign_().mul_(3e38)
+            tokens = torch.randint(10, (2, 6))
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(tokens).mT, tokens).backward()
+            optimizer.step()
+
+    with pytest.warns(tt.TensortapWarning) as caught, tt.attach(model, run, optimizer=optimizer):
+        fine_tune()
+    (message,) = [str(warning.message) for warning in caught]
+    assert message.startswith(
+        f"tensortap: first non-finite value at train step {faulty_step}, "
+        "in the forward pass of h.1.c_fc (call 0): "
+    )
+    assert " of 192 outputs are " in message
+    assert ("Largest output over the last steps" in message) == (faulty_step > 0)
+    assert message.endswith(f"See: tensortap report {run}")
+
+
+def test_a_nan_that_the_model_replaces_is_no_alarm_and_no_suspect(run):
+    def prepare(job, _hook):
+        job.model[0].middle.function = lambda x: x.masked_fill(x < 0, NAN)
+        job.model[0].between = torch.nan_to_num
+
+    plant, expected = FAULTS["a layer's forward"]
+    finding = find(run, plant, prepare)
+    assert (finding.phase, finding.layer, finding.tensor) == expected
+
+
+def test_the_last_eight_steps_are_written_at_the_alarm(run):
+    outputs = []
+
+    def prepare(job, _hook):
+        job.block.first.register_forward_hook(
+            lambda _m, _i, out: outputs.append(out.detach().clone())
+        )
+
+    find(run, FAULTS["a layer's forward"][0], prepare)
+    trial = tt.create_trial(run)
+    kept = range(FAULTY_STEP - 7, FAULTY_STEP + 1)
+    assert trial.steps() == trial.tensor("gradient/1.first.weight").steps() == [0, *kept]
+    for step in kept:
+        assert_statistics(trial.tensor("1.first_0/output_0").reduction_values(step), outputs[step])
+
+
+@pytest.mark.parametrize("fault", ["a bad batch", "a layer's backward"])
+def test_raise_fires_before_the_update_and_the_run_is_readable(run, fault):
+    job = Job()
+    with tt.attach(job.model, run, on_nonfinite="raise"):
+        job.train(2)
+        FAULTS[fault][0](job)
+        with pytest.raises(tt.NonFiniteError, match="train step 2") as caught:
+            job.train(1)
+        assert tt.create_trial(run).first_nonfinite() == caught.value.finding
+    assert all(parameter.isfinite().all() for parameter in job.model.parameters())
+
+
+def test_with_the_watch_off_there_is_no_alarm(run):
+    model = mlp()
+    with tt.attach(model, run, watch=False):
+        model(torch.full((4,), NAN)).sum().backward()
+    assert tt.create_trial(run).first_nonfinite() is None
