@@ -8,16 +8,14 @@ namespace tensortap::detail {
 
 void Omissions::end_followed_step(Mode mode, bool had_backward) {
   followed_a_step_ = true;
-  // A forward alone, such as a first look at the output's shape, is no cause for a warning yet.
+  // A forward alone, such as a first look at the output's shape, is no sign of a lost gradient yet.
   if (mode != Mode::TRAIN || !had_backward) {
     if (mode == Mode::TRAIN && !expected_.empty()) expected_without_backward_ = expected_;
     expected_.clear();
-    return;
   }
-  warn({selection_.is_due(TensorKind::output) || selection_.is_due(TensorKind::input)
-            ? unseen_modules()
-            : "",
-        missing_gradients()});
+  const bool layers_due =
+      selection_.is_due(TensorKind::output) || selection_.is_due(TensorKind::input);
+  warn({layers_due ? unseen_modules() : "", missing_gradients()});
 }
 
 void Omissions::close(bool has_optimizer) {
