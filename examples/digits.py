@@ -1,6 +1,9 @@
-"""Trains a small CNN on scikit-learn's handwritten digits, records it, and reads the run back."""
+"""Records a small CNN on scikit-learn's digits, then finds the fault of a broken variant."""
 
 import argparse
+import subprocess
+import sys
+import textwrap
 from collections import OrderedDict
 from pathlib import Path
 
@@ -16,7 +19,14 @@ EPOCHS = 8
 TRAINING_IMAGES = 1500
 
 
-def make_cnn() -> nn.Module:
+class HalfLogSoftmax(nn.Module):
+    """The bug: in float16, exp() overflows once the network is sure enough to give a logit of 11."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x - x.half().exp().sum(1, keepdim=True).log()
+
+
+def make_cnn(broken: bool = False) -> nn.Module:
     layers: OrderedDict[str, nn.Module] = OrderedDict(
         conv1=nn.Conv2d(1, 16, 3, padding=1),
         relu1=nn.ReLU(),
@@ -26,6 +36,8 @@ def make_cnn() -> nn.Module:
         flatten=nn.Flatten(),
         head=nn.Linear(32 * 4 * 4, 10),
     )
+    if broken:
+        layers["log_softmax"] = HalfLogSoftmax()
     return nn.Sequential(layers)
 
 
@@ -38,10 +50,15 @@ def train(model: nn.Module, out_dir: Path) -> None:
     loader = DataLoader(data, batch_size=50, shuffle=True)
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
 
-    schedule = tt.SaveConfig(save_interval=10)
+    schedule = tt.SaveConfig(save_interval=8)
     with (
         tt.attach(
-            model, out_dir, optimizer=optimizer, save_config=schedule, overwrite=True
+            model,
+            out_dir,
+            optimizer=optimizer,
+            save_config=schedule,
+            on_nonfinite="raise",
+            overwrite=True,
         ) as hook,
         tqdm(total=EPOCHS * len(loader), desc=str(out_dir), unit="step") as progress,
     ):
@@ -86,10 +103,21 @@ def print_layers(trial: tt.Trial) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs"), help="where the runs go")
-    out_dir = parser.parse_args().out / "digits"
+    out = parser.parse_args().out
+
     torch.manual_seed(0)
-    train(make_cnn(), out_dir)
-    print_layers(tt.create_trial(out_dir))
+    train(make_cnn(), out / "digits")
+    print_layers(tt.create_trial(out / "digits"))
+
+    print("\nThe same network, with a log-softmax written by hand:\n", flush=True)
+    broken = out / "digits-broken"
+    torch.manual_seed(0)
+    try:
+        train(make_cnn(broken=True), broken)
+    except tt.NonFiniteError as error:
+        message = textwrap.fill(str(error), 100, break_long_words=False, break_on_hyphens=False)
+        print(f"\n{message}\n", flush=True)
+    subprocess.run([sys.executable, "-m", "tensortap", "report", broken], check=True)
 
 
 if __name__ == "__main__":

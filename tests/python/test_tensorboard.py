@@ -135,7 +135,8 @@ def test_the_steps_that_the_watch_adds_come_in_order(run):
     options = {"save_config": tt.SaveConfig(save_interval=10), "on_nonfinite": alarms.append}
     with tt.attach(model, run, export_tensorboard=True, **options) as hook:
         for step in range(21):
-            model(torch.full((3, 4), float("nan") if step == 13 else 1.0))
+            model.zero_grad()
+            model(torch.full((3, 4), float("nan") if step == 13 else 1.0)).sum().backward()
             hook.step()
             hook.flush()
         curve = load(run / "tensorboard")["train/isnan"]["outputs/reductions/0_0/output_0/worker_0"]

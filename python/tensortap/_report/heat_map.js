@@ -1,0 +1,110 @@
+// Layers by steps. A cell holds the log10 of a size; _heat_map.py tells its special values.
+
+const ALL_ZERO = "#b4bac4";
+const SIZE_COLORS = [[0, "#eef3b4"], [0.3, "#93d5b8"], [0.6, "#2a95bf"], [1, "#14235f"]];
+const ROW_PIXELS = 16;
+const TALLEST_MAP = 560;
+
+// A few extreme cells must not wash out all the others.
+function colorRange(rows) {
+  const sorted = Float32Array.from(rows.flat().filter(Number.isFinite)).sort();
+  if (!sorted.length) return [-1, 1];
+  const at = (share) => sorted[Math.round(share * (sorted.length - 1))];
+  const [low, high] = [at(0.02), at(0.98)];
+  const slack = Math.max(0, 1 - (high - low)) / 2;
+  return [low - slack, high + slack];
+}
+
+function colorBar([low, high], title) {
+  const stride = high - low < 2.5 ? 0.5 : Math.ceil((high - low) / 4);
+  const tickvals = [];
+  for (let at = Math.ceil(low / stride) * stride; at <= high; at += stride) tickvals.push(at);
+  const label = (at) => (at < -3 || at > 4 ? (10 ** at).toExponential(0) : +(10 ** at).toPrecision(1));
+  return {
+    title: { text: title, font: { size: 11 } },
+    tickvals,
+    ticktext: tickvals.map((at) => String(label(at))),
+    thickness: 10,
+    outlinewidth: 0,
+    ypad: 0,
+  };
+}
+
+function ticks(count, most, label) {
+  const stride = Math.ceil(count / most);
+  const tickvals = Array.from({ length: Math.ceil(count / stride) }, (_, i) => i * stride);
+  return { tickvals, ticktext: tickvals.map(label), showgrid: false, ticks: "outside", ticklen: 3 };
+}
+
+function describeCell(map, row, column, cell) {
+  const [first, last] = [map.firsts[column], map.lasts[column]];
+  let what = `${map.measures[row]} ${first === last ? "" : "up to "}${brief(10 ** cell)}`;
+  if (!Number.isFinite(cell)) what = cell > 0 ? "NaN or Inf" : cell < 0 ? "all zero" : "not saved";
+  const when = first === last ? `step ${first}` : `steps ${first} to ${last}`;
+  return `${report.tensors[map.tensors[row]].label}\n${when}: ${what}`;
+}
+
+function showTip(text, { clientX, clientY }) {
+  const tip = Object.assign(byId("tip"), { textContent: text, hidden: false });
+  tip.style.left = `${Math.min(clientX + 14, innerWidth - tip.offsetWidth - 20)}px`;
+  tip.style.top = `${clientY + 14}px`;
+}
+
+function heatMapKey(map, special) {
+  const merged = map.firsts.some((first, i) => first !== map.lasts[i]);
+  const columns = `saved ${map.mode} steps${merged ? " (the largest of several)" : ""}`;
+  const key = note(`Layers as they ran, by ${columns}. Click a cell.`);
+  for (const { color, name } of special) {
+    key.append(element("span", { className: "swatch", style: `background: ${color}` }), name);
+  }
+  return key;
+}
+
+// `cells` are the map's rows, of which those in `shown` are drawn.
+async function drawHeatMap(parent, map, cells, shown, onClick) {
+  const rows = shown.map((row) => cells[row]);
+  const layer = (z) => ({
+    type: "heatmap",
+    z: rows.map((row) => row.map(z)),
+    hoverinfo: "none",
+    hoverongaps: true,
+    ygap: rows.length * ROW_PIXELS <= TALLEST_MAP ? 1 : 0,
+  });
+  const special = [
+    { value: Infinity, color: BAD, name: "NaN or Inf" },
+    { value: -Infinity, color: ALL_ZERO, name: "all zero" },
+  ].filter(({ value }) => rows.some((row) => row.includes(value)));
+  const range = colorRange(rows);
+  const traces = [
+    {
+      ...layer((cell) => (Number.isFinite(cell) ? cell : null)),
+      zmin: range[0],
+      zmax: range[1],
+      colorscale: SIZE_COLORS,
+      colorbar: colorBar(range, new Set(map.measures).size > 1 ? "size" : map.measures[0]),
+    },
+    ...special.map(({ value, color }) => ({
+      ...layer((cell) => (cell === value ? 1 : null)),
+      colorscale: [[0, color], [1, color]],
+      showscale: false,
+      hoverinfo: "skip",
+    })),
+  ];
+
+  const chart = element("div", { className: "heat-map" });
+  const gaps = rows.some((row) => row.includes(NaN)) ? [{ color: "#fff", name: "not saved" }] : [];
+  parent.append(chart, heatMapKey(map, [...special, ...gaps]));
+  // Each row keeps a pixel at least.
+  const height = Math.max(Math.min(rows.length * ROW_PIXELS, TALLEST_MAP), rows.length, 80);
+  const tensorAt = (y) => report.tensors[map.tensors[shown[y]]];
+  const rowTicks = (most) => ticks(rows.length, most, (y) => plotlyText(tensorAt(y).row, 32));
+  await plot(chart, traces, {
+    height: height + 34,
+    xaxis: ticks(map.firsts.length, 9, (x) => String(map.firsts[x])),
+    yaxis: { ...rowTicks(height / 14), autorange: "reversed" },
+  });
+  chart.on("plotly_click", ({ points: [{ x, y }] }) => onClick(tensorAt(y), map.firsts[x]));
+  chart.on("plotly_hover", ({ points: [{ x, y }], event }) =>
+    showTip(describeCell(map, shown[y], x, rows[y][x]), event));
+  chart.on("plotly_unhover", () => (byId("tip").hidden = true));
+}
