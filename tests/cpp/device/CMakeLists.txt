@@ -1,5 +1,3 @@
 tensortap_test(device
   SOURCES gpu_test.cpp host_test.cpp samples.cpp staging_test.cpp tensors_test.cpp
   LIBRARIES tensortap_device test_reference ${CMAKE_DL_LIBS})
-
-add_subdirectory("${tensortap_SOURCE_DIR}/benchmarks/kernels" "${tensortap_BINARY_DIR}/benchmarks/kernels")
