@@ -119,6 +119,7 @@ def first_difference(
             for differs in tolerance.parted(rows.a, rows.b).values():
                 suspect |= differs
         if "value" in rows.a:
+            suspect |= np.abs(rows.a["value"]) >= 2**53  # The column has rounded such an integer.
             suspect |= (rows.a["numel"] > 1) | (rows.a["value"] != rows.b.get("value", np.nan))
         wanted = wanted[suspect[wanted]]
     for row in wanted.tolist():
