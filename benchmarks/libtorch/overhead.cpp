@@ -55,15 +55,16 @@ struct Residual : nn::Module {
 };
 
 struct Size {
-  int width;
-  int pixels;
+  int64_t width;
+  int64_t pixels;
 };
 constexpr Size full{64, 32};
 constexpr Size tiny{1, 4};
 
-nn::Sequential cnn(int w) {
+nn::Sequential cnn(int64_t w) {
   nn::Sequential model;
-  for (const auto [in, out, stride] : {std::array{3, w, 1}, {w, 2 * w, 2}, {2 * w, 4 * w, 2}}) {
+  for (const auto [in, out, stride] :
+       {std::array<int64_t, 3>{3, w, 1}, {w, 2 * w, 2}, {2 * w, 4 * w, 2}}) {
     model->push_back(nn::Conv2d(nn::Conv2dOptions(in, out, 3).stride(stride).padding(1)));
     model->push_back(Residual(out));
     model->push_back(Residual(out));

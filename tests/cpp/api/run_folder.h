@@ -2,28 +2,19 @@
 
 #include <c10/util/Exception.h>
 
-#include <cstdlib>
 #include <filesystem>
 #include <string>
 #include <vector>
 
+#include "scratch_folder.h"
+
 /// A temporary folder for a run, and the warnings that this thread gets while it exists.
 class RunFolder : c10::WarningHandler {
- public:
-  RunFolder() {
-    std::string name = std::filesystem::temp_directory_path() / "tensortap-XXXXXX";
-    TORCH_CHECK(mkdtemp(name.data()) != nullptr, "cannot make ", name);
-    path = name;
-  }
-  RunFolder(const RunFolder&) = delete;
-  RunFolder& operator=(const RunFolder&) = delete;
-  ~RunFolder() override {
-    std::error_code ignored;
-    std::filesystem::remove_all(path, ignored);
-  }
+  ScratchFolder folder_;
 
-  std::filesystem::path path;
-  std::vector<std::string> warnings;
+ public:
+  std::filesystem::path path = folder_.path();
+  mutable std::vector<std::string> warnings;
 
  private:
   void process(const c10::Warning& warning) override { warnings.push_back(warning.msg()); }
