@@ -152,7 +152,7 @@ def _at_any_step(
     if pairs and not share_a_step:
         raise NotFoundError(
             "the runs saved no tensor at the same step, so there is nothing to compare. Record both"
-            " with the same save_config."
+            " with the same save_config, and with the model in the same mode, train() or eval()."
         )
     if not found:
         return None

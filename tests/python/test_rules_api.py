@@ -79,6 +79,19 @@ def test_each_workers_curve_is_judged(run, monkeypatch):
     assert [(f.rule, f.worker) for f in tt.create_trial(run).check()] == [("dead_relu", "worker_1")]
 
 
+def test_a_damaged_record_costs_only_itself(run):
+    model = dense(depth=1)
+    torch.nn.init.constant_(model.fc1.bias, -100)
+    torch.nn.init.constant_(model.head.weight[0], 0.123)
+    raw = tt.ReductionConfig(save_raw_tensor=True)
+    fit(model, run, steps=3, save_config=EVERY_STEP, reduction_config=raw)
+    (segment,) = run.glob("*.tensortap")
+    row = model.head.weight[0].detach().numpy().tobytes()
+    segment.write_bytes(segment.read_bytes().replace(row, bytes(len(row)), 1))
+    with pytest.warns(tt.TensortapWarning, match=r"'head.weight' at TRAIN step 0.*damaged"):
+        assert tt.create_trial(run).check()[0].rule == "dead_relu"
+
+
 class ReturnsText(tt.Rule):
     def check(self, trial):
         return ["bad"]

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensortap._errors import NotFoundError
+from tensortap._errors import NotFoundError, StorageError
 from tensortap._finding import Finding
 from tensortap._tensor import Tensor
 from tensortap.rules._base import CurveRule
-from tensortap.rules._curve import Curve, onset
+from tensortap.rules._curve import Curve, numbers_at, onset
 from tensortap.rules._survey import Survey, is_loss
 
 # With fewer values of a unit than this, it can be zero in all of them by chance.
@@ -22,7 +22,7 @@ _FEWEST_SAMPLES = 8
 class DeadRelu(CurveRule):
     """At least `threshold` of a ReLU's units are zero for the whole batch."""
 
-    threshold: float = 0.85
+    threshold: float = 0.8
     patience: int = 3
 
     _shares = ("threshold",)
@@ -65,7 +65,7 @@ def _with_dead_units(curve: Curve) -> Curve:
             curve.tensor.reduction_value(step, "dead_units", curve.mode, curve.worker)
             for step in curve["step"].tolist()
         ]
-    except NotFoundError:
+    except (NotFoundError, StorageError):
         return curve
     columns = {**curve.columns, "dead_units": np.array(dead)}
     return Curve(curve.tensor, curve.mode, curve.worker, columns)
@@ -113,8 +113,5 @@ def _is_prediction(curve: Curve, survey: Survey) -> bool:
     with_parameters = survey.layers_with_parameters
     if not later or (with_parameters and all(t.layer not in with_parameters for t in later)):
         return True
-    try:
-        last = later[-1].reduction_value(curve.step(-1), "l2", curve.mode, curve.worker)
-    except NotFoundError:
-        return False
-    return math.isclose(last, curve["l2"][-1], rel_tol=1e-6)
+    last = numbers_at(later[-1], curve.step(-1), curve.mode, curve.worker)
+    return math.isclose(last.get("l2", math.nan), curve["l2"][-1], rel_tol=1e-6)

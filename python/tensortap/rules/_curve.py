@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tensortap._errors import NotFoundError
+from tensortap._errors import NotFoundError, StorageError
 from tensortap._modes import modes
 from tensortap._tensor import Tensor
 from tensortap._text import printable
@@ -102,11 +102,20 @@ def mean_magnitude(curve: Curve) -> Numbers:
     return curve["l1"] / np.maximum(curve["numel"] - curve["zeros"], 1)
 
 
+def numbers_at(
+    tensor: Tensor, step: int, mode: modes, worker: str | None = None
+) -> dict[str, float]:
+    """Its reductions at one step. Empty if it was not saved then, or the record is damaged."""
+    try:
+        return tensor.reduction_values(step, mode, worker)
+    except (NotFoundError, StorageError):
+        return {}
+
+
 def mean_magnitude_at(tensor: Tensor, curve: Curve) -> float | None:
     """That of another tensor at the curve's last step, if it was saved then."""
-    step, scope = curve.step(-1), (curve.mode, curve.worker)
-    try:
-        l1, zeros = (tensor.reduction_value(step, name, *scope) for name in ("l1", "zeros"))
-    except NotFoundError:
+    place = curve.step(-1), curve.mode, curve.worker
+    numbers = numbers_at(tensor, *place)
+    if "l1" not in numbers:
         return None
-    return l1 / max(math.prod(tensor.shape(step, *scope)) - zeros, 1)
+    return numbers["l1"] / max(math.prod(tensor.shape(*place)) - numbers.get("zeros", 0), 1)

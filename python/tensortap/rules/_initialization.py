@@ -12,6 +12,7 @@ from tensortap._tensor import Tensor
 from tensortap._text import printable
 from tensortap._trial import Trial
 from tensortap.rules._base import BuiltInRule
+from tensortap.rules._curve import numbers_at
 
 # Their weights have the shape (outputs, inputs, ...), which gives the fan-in.
 _DENSE = ("Linear", "NonDynamicallyQuantizableLinear", "Conv1d", "Conv2d", "Conv3d")
@@ -89,7 +90,7 @@ class PoorWeightInitialization(BuiltInRule):
 
 def _summaries(tensors: list[Tensor]) -> dict[Tensor, dict[str, float]]:
     """Of those that have a finite mean and deviation."""
-    read = {tensor: tensor.reduction_values(0, modes.TRAIN) for tensor in tensors}
+    read = {tensor: numbers_at(tensor, 0, modes.TRAIN) for tensor in tensors}
     return {
         tensor: numbers
         for tensor, numbers in read.items()

@@ -12,7 +12,7 @@ from tensortap._rule import MissingDataError
 from tensortap._tensor import Tensor
 from tensortap._text import printable
 from tensortap.rules._base import CurveRule
-from tensortap.rules._curve import Curve
+from tensortap.rules._curve import Curve, numbers_at
 from tensortap.rules._survey import Survey, is_loss
 
 
@@ -55,9 +55,7 @@ class Nonfinite(CurveRule):
         step, mode, worker = first.step, first.mode, first.worker
         for name in trial.tensor_names(step=step, mode=mode, regex=self.regex):
             tensor = trial.tensor(name)
-            if worker not in tensor.workers(step, mode):
-                continue
-            counts = tensor.reduction_values(step, mode, worker)
+            counts = numbers_at(tensor, step, mode, worker)
             # An Inf elsewhere may be a mask.
             if counts.get("isnan") or name == first.tensor:
                 return [self._describe(tensor, step, mode, worker, counts)]
