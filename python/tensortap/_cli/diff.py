@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 
 from tensortap._cli.terminal import Progress, paragraph, print_json
-from tensortap._diff import find_difference
 
 SUMMARY = "Find the first tensor at which two runs part"
 
@@ -18,6 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
+    from tensortap._diff.search import find_difference
+
     with Progress("comparing") as progress:
         found = find_difference(options.a, options.b, options.rtol, options.atol, progress)
     if options.json:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tensortap._diff.pairing import Pair, Rows
 from tensortap._errors import NotFoundError
 from tensortap._modes import modes
-from tensortap._pairing import Pair, Rows
 
 # Rounding can turn a tiny value into a zero, and a product has no useful bound.
 _NOT_COMPARED = ("numel", "zeros", "dead_units", "prod")

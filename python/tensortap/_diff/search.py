@@ -1,52 +1,22 @@
-"""Where two runs part."""
+"""The search for the first difference."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from numbers import Real
-from typing import TYPE_CHECKING
 
 from tensortap import _arguments as check
+from tensortap._diff import Difference
+from tensortap._diff.pairing import Pair, Pairing, as_trial, pair_tensors, shared_rows
+from tensortap._diff.tolerance import Tolerance, compare, first_difference
 from tensortap._errors import ArgumentError, NotFoundError, StorageError
 from tensortap._modes import modes
 from tensortap._tensor import Tensor
 from tensortap._text import counted, printable, some
 from tensortap._trial import Trial
-
-if TYPE_CHECKING:
-    from tensortap._pairing import Pair, Pairing
-    from tensortap._tolerance import Tolerance
-
-
-@dataclass(frozen=True, kw_only=True)
-class Difference:
-    """The first place at which two runs differ. `tensor` is None if one only ran for longer."""
-
-    step: int
-    tensor: str | None
-    message: str
-    mode: modes = modes.TRAIN
-    worker: str | None = None
-    layer: str | None = None
-    call: int | None = None
-    only_in_a: tuple[str, ...] = ()
-    only_in_b: tuple[str, ...] = ()
-
-    def __str__(self) -> str:
-        return self.message
-
-
-def diff(
-    a: Trial | check.PathLike, b: Trial | check.PathLike, rtol: float = 1e-4, atol: float = 1e-7
-) -> Difference | None:
-    """The first tensor, in execution order, that differs between two runs; None if none does.
-
-    If all that they share agrees, a tensor or a step that only one run has is the difference.
-    """
-    return find_difference(a, b, rtol, atol)
 
 
 def find_difference(
@@ -56,10 +26,6 @@ def find_difference(
     atol: float,
     progress: Callable[[int, int], None] | None = None,
 ) -> Difference | None:
-    # Here, so that importing tensortap does not wait for NumPy.
-    from tensortap._pairing import as_trial, pair_tensors
-    from tensortap._tolerance import Tolerance
-
     for name, value in (("rtol", rtol), ("atol", atol)):
         if not isinstance(value, Real):
             check.refuse(name, "a number", value)
@@ -118,8 +84,6 @@ def _in_order(a: Trial, pairs: list[Pair], global_step: int) -> list[Pair]:
 
 def _at_first_step(a: Trial, pairs: list[Pair], tolerance: Tolerance) -> Difference | None:
     """Most runs that differ do so at once, and this finds it without reading any curve."""
-    from tensortap._tolerance import compare
-
     for first in a.steps(modes.GLOBAL)[:1]:
         mode, step = a.mode(first), a.mode_step(first)
         for pair in _in_order(a, pairs, first):
@@ -133,9 +97,6 @@ def _at_first_step(a: Trial, pairs: list[Pair], tolerance: Tolerance) -> Differe
 def _at_any_step(
     a: Trial, pairs: list[Pair], tolerance: Tolerance, progress: Callable[[int, int], None] | None
 ) -> Difference | None:
-    from tensortap._pairing import shared_rows
-    from tensortap._tolerance import first_difference
-
     earliest = math.inf
     found: dict[Pair, Difference] = {}
     share_a_step = False
