@@ -20,7 +20,7 @@ TRAINING_IMAGES = 1500
 
 
 class HalfLogSoftmax(nn.Module):
-    """The bug: in float16, exp() overflows once the network is sure enough to give a logit of 11."""
+    """The bug: in float16, exp() overflows once the network gives a logit above 11."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x - x.half().exp().sum(1, keepdim=True).log()
@@ -83,7 +83,8 @@ def print_layers(trial: tt.Trial) -> None:
     step = outputs[0].steps()[-1]
     print(f"\nEach layer's output at step {step}:\n")
     print(
-        f"{'layer':12}{'class':12}{'shape':13}{'mean':>8}{'std':>8}{'max':>8}{'zeros':>7}{'gradient l2':>13}"
+        f"{'layer':12}{'class':12}{'shape':13}"
+        f"{'mean':>8}{'std':>8}{'max':>8}{'zeros':>7}{'gradient l2':>13}"
     )
     for output in outputs:
         numbers, shape = output.reduction_values(step), torch.Size(output.shape(step))
@@ -96,7 +97,8 @@ def print_layers(trial: tt.Trial) -> None:
     first, *_, last = trial.tensor("loss").values().values()
     *_, accuracy = trial.tensor("accuracy").values().values()
     print(
-        f"\nThe loss fell from {first:.3f} to {last:.3f}. Accuracy on unseen digits: {accuracy:.1%}."
+        f"\nThe loss fell from {first:.3f} to {last:.3f}."
+        f" Accuracy on unseen digits: {accuracy:.1%}."
     )
 
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 from playwright.sync_api import Error, expect, sync_playwright
+from support import EVERY_STEP, PlainHooks, mlp, train
 from torch import nn
 
 import tensortap as tt
-from support import EVERY_STEP, PlainHooks, mlp, train
 from tensortap._report import write_report
 
-SLOW = 120_000  # Milliseconds. Only a bound on a hang.
+SLOW = 90_000  # Milliseconds. Only a bound on a hang.
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def test_a_healthy_run_shows_its_losses_heat_maps_and_tensors(run, show):
     plain = PlainHooks(model)
     with tt.attach(model, run, save_config=EVERY_STEP) as hook:
         for step in range(3):
-            train(model, 1)
+            train(model, 1, torch.optim.SGD(model.parameters(), 0.1))
             hook.save_scalar("loss", 3 - step)
         model.eval()
         for loss in (1, 2):
@@ -109,7 +109,7 @@ def test_a_healthy_run_shows_its_losses_heat_maps_and_tensors(run, show):
     search(page, "GRADIENTS 2.w")
     assert page.locator("#matches span:first-child").all_inner_texts() == ["gradient/2.weight"]
     assert page.inner_text("#tensor h3") == "gradient/2.weight"
-    expect(page.locator(".heat-map .ytick")).to_have_text(["2 weight"], timeout=SLOW)
+    expect(page.locator(".heat-map .ytick text")).to_have_text(["2 weight"], timeout=SLOW)
 
     page.fill("#search", "")
     page.select_option("#mode", "eval")
@@ -124,6 +124,7 @@ def test_a_broken_run_leads_with_its_fault_and_hostile_names_stay_text(tmp_path,
     model.add_module("first", nn.Linear(4, 4))
     model.add_module(name, nn.Threshold(-1e3, float("nan")))
     model.first.weight.data = torch.eye(4)
+    model.requires_grad_(False)
     alarms = []
     with tt.attach(model, run, on_nonfinite=alarms.append) as hook:
         for step in range(21):
@@ -136,7 +137,7 @@ def test_a_broken_run_leads_with_its_fault_and_hostile_names_stay_text(tmp_path,
     assert page.inner_text(".finding h3").startswith("nonfinite")
     assert all(part in page.inner_text(".finding p") for part in ("step 20", name))
     assert page.inner_text("#tensor h3") == f"{name}_0/output_0"
-    assert page.locator(".heat-map .ytick").all_text_contents()[1] == f"…{name[-31:]}"
+    assert page.locator(".heat-map .ytick text").all_text_contents()[1] == f"…{name[-31:]}"
     assert page.text_content("#losses .legendtext") == f"…{f'{loss} (train)'[-39:]}"
     assert list(lines(page, "#losses")["NaN or Inf"]) == [20]
     _, red = traces(page, ".heat-map")

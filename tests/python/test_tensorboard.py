@@ -6,11 +6,11 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
+from support import EVERY_STEP, RAW, TEN, PlainHooks, mlp, reference, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
 
 import tensortap as tt
-from support import EVERY_STEP, RAW, TEN, PlainHooks, mlp, reference, train
 from tensortap._tensorboard import export_tensorboard
 
 WEIGHT = "weights/reductions/0.weight/worker_0"

@@ -56,7 +56,7 @@ function showFindings() {
   for (const [cause, ...rest] of report.findings) {
     const worker = report.all_workers > 1 && cause.worker ? `, ${cause.worker}` : "";
     const when = element("span", { className: "note" }, `${cause.mode} step ${cause.step}${worker}`);
-    const related = rest.map((one) => [element("b", {}, one.rule), ` ${one.message} `, linkTo(one)]);
+    const related = rest.map((one) => [element("strong", {}, one.rule), ` ${one.message} `, linkTo(one)]);
     section.append(element(
       "div",
       { className: cause.rule === "nonfinite" ? "finding nonfinite" : "finding" },

@@ -13,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::size_t buffer_bytes = std::size_t{64} << 10;
+constexpr std::size_t buffer_bytes = std::size_t{64} * 1024;
 constexpr std::string_view name_prefix = "events.out.tfevents.";
 
 std::string worker_suffix(const WorkerFiles& run) { return ".tensortap." + worker_name(run.rank); }

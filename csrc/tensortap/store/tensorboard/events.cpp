@@ -15,8 +15,8 @@
 namespace tensortap::detail {
 namespace {
 
-void append_little_endian(std::uint64_t number, int bytes, std::string& out) {
-  for (int i = 0; i < bytes; ++i) out.push_back(static_cast<char>(number >> (8 * i)));
+void append_little_endian(std::uint64_t number, unsigned bytes, std::string& out) {
+  for (unsigned i = 0; i < bytes; ++i) out.push_back(static_cast<char>(number >> (8 * i)));
 }
 
 std::uint32_t masked_crc(std::string_view bytes) {
