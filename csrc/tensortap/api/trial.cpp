@@ -40,6 +40,7 @@ TrialTensor::TrialTensor(std::shared_ptr<const TensorReader> reader) : reader_(s
 
 std::string TrialTensor::name() const { return reader_->info().name; }
 std::string TrialTensor::layer() const { return reader_->info().layer; }
+std::string TrialTensor::layer_class() const { return reader_->info().layer_class; }
 std::optional<std::int64_t> TrialTensor::call() const { return reader_->info().call; }
 std::string TrialTensor::kind() const { return std::string(name_of(reader_->info().kind)); }
 
@@ -70,6 +71,11 @@ std::vector<std::int64_t> TrialTensor::shape(std::int64_t step, MaybeMode mode,
   return read(reader_->run(), [&] { return reader_->describe(step, {mode, worker}).shape; });
 }
 
+std::string TrialTensor::dtype(std::int64_t step, MaybeMode mode, const MaybeWorker& worker) const {
+  return std::string(
+      read(reader_->run(), [&] { return name_of(reader_->describe(step, {mode, worker}).dtype); }));
+}
+
 double TrialTensor::reduction_value(std::int64_t step, const std::string& name, MaybeMode mode,
                                     const MaybeWorker& worker) const {
   return to_double(
@@ -86,8 +92,9 @@ std::map<std::string, double> TrialTensor::reduction_values(std::int64_t step, M
 }
 
 TrialTensor::Histogram TrialTensor::histogram(std::int64_t step, MaybeMode mode,
-                                              const MaybeWorker& worker) const {
-  auto found = read(reader_->run(), [&] { return reader_->histogram(step, {mode, worker}); });
+                                              const MaybeWorker& worker, bool absolute) const {
+  auto found =
+      read(reader_->run(), [&] { return reader_->histogram(step, {mode, worker}, absolute); });
   return {std::move(found.edges), std::move(found.counts)};
 }
 

@@ -33,6 +33,7 @@ class TrialTensor {
 
   std::string name() const;
   std::string layer() const;
+  std::string layer_class() const;
   std::optional<std::int64_t> call() const;
   std::string kind() const;
 
@@ -47,13 +48,17 @@ class TrialTensor {
   std::vector<std::int64_t> shape(std::int64_t step, std::optional<Mode> mode = {},
                                   const std::optional<std::string>& worker = {}) const;
 
+  /// Torch's name of its type in training, such as "bfloat16".
+  std::string dtype(std::int64_t step, std::optional<Mode> mode = {},
+                    const std::optional<std::string>& worker = {}) const;
+
   double reduction_value(std::int64_t step, const std::string& name, std::optional<Mode> mode = {},
                          const std::optional<std::string>& worker = {}) const;
   std::map<std::string, double> reduction_values(
       std::int64_t step, std::optional<Mode> mode = {},
       const std::optional<std::string>& worker = {}) const;
   Histogram histogram(std::int64_t step, std::optional<Mode> mode = {},
-                      const std::optional<std::string>& worker = {}) const;
+                      const std::optional<std::string>& worker = {}, bool absolute = false) const;
 
  private:
   friend class Trial;

@@ -93,6 +93,7 @@ TEST_CASE("a step's inputs, outputs, state and gradients are those of a plain co
   }
   const auto tensor = trial.tensor("fc_1/output_0");
   CHECK((tensor.layer() == "fc" && tensor.call() == 1 && tensor.kind() == "output"));
+  CHECK(tensor.layer_class() == "Linear");
   CHECK(run.warnings.empty());
 }
 
@@ -235,6 +236,8 @@ TEST_CASE("saved tensors and numbers read back with their types and statistics")
   const Trial trial(run.path);
   const auto tensor = trial.tensor("half");
   CHECK((tensor.value(0).dtype() == torch::kBFloat16 && tensor.value(0).equal(half)));
+  CHECK(tensor.dtype(0) == "bfloat16");
+  CHECK(tensor.histogram(0, {}, {}, true).edges.front() == 0);
   CHECK(tensor.reduction_value(0, "median") == 0.5);
   CHECK(tensor.reduction_values(0).at("zeros") == 1);
   const auto histogram = tensor.histogram(0);
