@@ -168,6 +168,21 @@ def test_thinning_keeps_spikes_dips_and_nans(run, show):
     assert red.count(1) == 1
 
 
+def test_a_crowded_heat_map_marks_spikes_and_nans(run, show):
+    model = nn.Identity()
+    values = torch.ones(5, 50, 2)
+    values[3, 20], values[4, 30] = 1e3, float("nan")
+    with tt.attach(model, run, save_config=EVERY_STEP, watch=False):
+        for step in values:
+            model(step.unbind())
+
+    page = show(run)
+    dots = traces(page, ".heat-map")[-1]
+    assert (dots["x"], dots["y"]) == ([3, 4], [20, 30])
+    page.locator(".heat-map .point").first.click(force=True)
+    expect(page.locator("#tensor h3")).to_have_text("Identity_0/output_20", timeout=SLOW)
+
+
 def test_of_many_workers_the_one_at_fault_is_shown(run, show, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "6")
     alarms = []

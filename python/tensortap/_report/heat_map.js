@@ -1,6 +1,7 @@
 // Layers by steps. A cell holds the log10 of a size; _heat_map.py tells its special values.
 
 const ALL_ZERO = "#b4bac4";
+const SPIKE = "#ff9f1a";
 const SIZE_COLORS = [[0, "#eef3b4"], [0.3, "#93d5b8"], [0.6, "#2a95bf"], [1, "#14235f"]];
 const ROW_PIXELS = 16;
 const TALLEST_MAP = 560;
@@ -44,6 +45,20 @@ function describeCell(map, row, column, cell) {
   return `${report.tensors[map.tensors[row]].label}\n${when}: ${what}`;
 }
 
+// Among thin rows one cell is lost to the eye, so a dot marks a row's first NaN or Inf, or else
+// its peak, if that is 100 times its median.
+function landmarks(rows) {
+  const dots = rows.flatMap((row, y) => {
+    if (row.includes(Infinity)) return [{ x: row.indexOf(Infinity), y, color: BAD }];
+    const sorted = Float64Array.from(row.filter(Number.isFinite)).sort();
+    const [median, peak] = [sorted[sorted.length >> 1], sorted.at(-1)];
+    return peak >= median + 2 ? [{ x: row.indexOf(peak), y, color: SPIKE }] : [];
+  });
+  const all = (key) => dots.map((dot) => dot[key]);
+  const marker = { color: all("color"), size: 9 };
+  return { x: all("x"), y: all("y"), mode: "markers", marker, hoverinfo: "none" };
+}
+
 function showTip(text, { clientX, clientY }) {
   const tip = Object.assign(byId("tip"), { textContent: text, hidden: false });
   tip.style.left = `${Math.min(clientX + 14, innerWidth - tip.offsetWidth - 20)}px`;
@@ -63,12 +78,13 @@ function heatMapKey(map, special) {
 // `cells` are the map's rows, of which those in `shown` are drawn.
 async function drawHeatMap(parent, map, cells, shown, onClick) {
   const rows = shown.map((row) => cells[row]);
+  const isCrowded = rows.length * ROW_PIXELS > TALLEST_MAP;
   const layer = (z) => ({
     type: "heatmap",
     z: rows.map((row) => row.map(z)),
     hoverinfo: "none",
     hoverongaps: true,
-    ygap: rows.length * ROW_PIXELS <= TALLEST_MAP ? 1 : 0,
+    ygap: isCrowded ? 0 : 1,
   });
   const special = [
     { value: Infinity, color: BAD, name: "NaN or Inf" },
@@ -92,16 +108,20 @@ async function drawHeatMap(parent, map, cells, shown, onClick) {
   ];
 
   const chart = element("div", { className: "heat-map" });
-  const gaps = rows.some((row) => row.includes(NaN)) ? [{ color: "#fff", name: "not saved" }] : [];
-  parent.append(chart, heatMapKey(map, [...special, ...gaps]));
+  const key = [...special];
+  if (rows.some((row) => row.includes(NaN))) key.push({ color: "#fff", name: "not saved" });
+  if (isCrowded) traces.push(landmarks(rows));
+  if (isCrowded && traces.at(-1).marker.color.includes(SPIKE)) key.push({ color: SPIKE, name: "spike" });
+  parent.append(chart, heatMapKey(map, key));
   // Each row keeps a pixel at least.
   const height = Math.max(Math.min(rows.length * ROW_PIXELS, TALLEST_MAP), rows.length, 80);
   const tensorAt = (y) => report.tensors[map.tensors[shown[y]]];
   const rowTicks = (most) => ticks(rows.length, most, (y) => plotlyText(tensorAt(y).row, 32));
+  const columns = map.firsts.length;
   await plot(chart, traces, {
     height: height + 34,
-    xaxis: ticks(map.firsts.length, 9, (x) => String(map.firsts[x])),
-    yaxis: { ...rowTicks(height / 14), autorange: "reversed" },
+    xaxis: { ...ticks(columns, 9, (x) => String(map.firsts[x])), range: [-0.5, columns - 0.5] },
+    yaxis: { ...rowTicks(height / 14), range: [rows.length - 0.5, -0.5] },
   });
   chart.on("plotly_click", ({ points: [{ x, y }] }) => onClick(tensorAt(y), map.firsts[x]));
   chart.on("plotly_hover", ({ points: [{ x, y }], event }) =>
