@@ -96,6 +96,13 @@ def test_dead_relu_names_the_activation_and_explains_its_effects(run, reductions
     assert causes(trial) == [("dead_relu", "act2_0/output_0")]
 
 
+def test_dead_relu_needs_only_two_saved_steps_to_see_a_learning_rate_kill_a_layer(run):
+    model = dense()
+    trial = fit(model, run, torch.optim.Adam(model.parameters(), 1.0), steps=101)
+    assert (model[:2](digits()[0]) == 0).all(0).float().mean() > 0.9
+    assert found(trial, "dead_relu")["act1_0/output_0"].step == 100
+
+
 def test_a_threshold_is_an_argument(run):
     model = dense(depth=1)
     with torch.no_grad():
@@ -180,6 +187,15 @@ def test_loss_not_decreasing_finds_labels_that_do_not_belong_to_their_inputs(run
         return cross_entropy(logits, labels[torch.randperm(len(labels))])
 
     assert causes(fit(dense(), run, loss_of=shuffled)) == [("loss_not_decreasing", "loss")]
+
+
+def test_coming_back_from_a_spike_is_no_decrease(run):
+    model = dense()
+    trial = fit(model, run, torch.optim.Adam(model.parameters(), 1.0))
+    losses = list(trial.tensor("loss").values().values())
+    assert max(losses) > 10 * losses[0]
+    assert sum(losses[-50:]) / 50 > math.log(10)
+    assert f"rose to {max(losses):.4g}" in found(trial, "loss_not_decreasing")["loss"].message
 
 
 def test_overfit_finds_a_model_that_memorises_twenty_examples(run):

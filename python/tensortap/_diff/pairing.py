@@ -102,8 +102,8 @@ def _role_without_root(tensor: Tensor) -> Hashable:
 def shared_rows(pair: Pair) -> Rows:
     a = pair.a._columns(modes.GLOBAL, pair.worker_a)
     b = pair.b._columns(modes.GLOBAL, pair.worker_b)
-    keys = (side["step"] * len(modes) + side["mode"] for side in (a, b))
-    _, in_a, in_b = np.intersect1d(*keys, return_indices=True)
+    keys_a, keys_b = (side["step"] * len(modes) + side["mode"] for side in (a, b))
+    _, in_a, in_b = np.intersect1d(keys_a, keys_b, return_indices=True)
     order = np.argsort(in_a)
     in_a, in_b = in_a[order], in_b[order]
     numbers = (

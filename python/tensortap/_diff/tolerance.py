@@ -64,7 +64,8 @@ def compare(pair: Pair, mode: modes, step: int, tolerance: Tolerance) -> str | N
         return f"its shape is {shape_a} against {shape_b}"
     with np.errstate(all="ignore"):
         if all(tensor._is_raw(step, mode, worker) for tensor, worker in sides):
-            return _compare_raw(*(t.value(step, mode, worker) for t, worker in sides), tolerance)
+            raw_a, raw_b = (tensor.value(step, mode, worker) for tensor, worker in sides)
+            return _compare_raw(raw_a, raw_b, tolerance)
         a, b = (tensor.reduction_values(step, mode, worker) for tensor, worker in sides)
         for (tensor, worker), own, other in zip(sides, (a, b), (b, a), strict=True):
             for name in other.keys() - own.keys() if tensor._is_raw(step, mode, worker) else ():
@@ -95,11 +96,11 @@ def _compare_raw(a: NDArray[Any], b: NDArray[Any], tolerance: Tolerance) -> str 
             worst, worst_gap = start + int(gaps.argmax()), float(gaps.max())
     if count == 0:
         return None
-    x, y = (f"{side[worst].item():{'' if is_exact else '.7g'}}" for side in (a, b))
+    ours, theirs = (f"{side[worst].item():{'' if is_exact else '.7g'}}" for side in (a, b))
     if a.size == 1:
-        return f"it is {x} against {y}"
+        return f"it is {ours} against {theirs}"
     index = [int(i) for i in np.unravel_index(worst, shape)]
-    return f"{count:,} of its {a.size:,} values differ, most at {index}: {x} against {y}"
+    return f"{count:,} of its {a.size:,} values differ, most at {index}: {ours} against {theirs}"
 
 
 def first_difference(

@@ -91,10 +91,10 @@ def curves_of(tensor: Tensor, mode: modes | None = None) -> Iterator[Curve]:
 
 
 def onset(bad: Flags, patience: int) -> int | None:
-    """The row since which `bad` has held, if that is `patience` rows, or all that there are."""
+    """The row since which `bad` has held, if that is `patience` rows, or half of all."""
     good = np.flatnonzero(~bad)
     start = int(good[-1]) + 1 if len(good) else 0
-    return start if len(bad) - start >= max(1, min(patience, len(bad))) else None
+    return start if len(bad) - start >= max(1, min(patience, len(bad) / 2)) else None
 
 
 def mean_magnitude(curve: Curve) -> Numbers:

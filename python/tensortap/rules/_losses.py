@@ -52,6 +52,8 @@ class LossNotDecreasing(BuiltInRule):
         # A short start shows a quick fall, and a long one a slow fall under noise.
         for length in {min(4**power, quarter) for power in range(12)}:
             early = float(loss[:length].mean())
+            if early - loss[0] > _STANDARD_ERRORS * noise:
+                continue  # To come back from a spike is not to fall.
             error = noise * math.sqrt(1 / length + 1 / quarter)
             if early - late.mean() > max(self.min_drop * abs(early), _STANDARD_ERRORS * error):
                 return True
@@ -59,12 +61,15 @@ class LossNotDecreasing(BuiltInRule):
 
     def _describe(self, curve: Curve) -> Finding:
         quarter = max(len(curve) // 4, 1)
-        early, late = curve["mean"][:quarter].mean(), curve["mean"][-quarter:].mean()
+        loss = curve["mean"]
+        late, peak = loss[-quarter:].mean(), int(loss.argmax())
+        has_spiked = loss[peak] > 3 * max(abs(loss[0]), abs(late))
+        spike = f", rose to {loss[peak]:.4g} at step {curve.step(peak)}" if has_spiked else ""
         return self._report(
             curve,
             0,
-            f"{curve.label} has not fallen since {curve.when(0)}: it averaged {early:.4g} up to"
-            f" step {curve.step(quarter - 1)}, and {late:.4g} over steps {curve.step(-quarter)} to"
+            f"{curve.label} has not fallen since {curve.when(0)}: it began at {loss[0]:.4g}{spike},"
+            f" and averaged {late:.4g} over steps {curve.step(-quarter)} to"
             f" {curve.step(-1)}. Check the learning rate, that optimizer.step() is called, and that"
             " the labels belong to the inputs.",
         )
