@@ -1,6 +1,8 @@
 #include "tensortap/capture/watch.h"
 
 #include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "tensortap/capture/diagnosis.h"
@@ -33,6 +35,26 @@ void divide(Summary& summary, double scale) {
   for (double* field :
        {&summary.min, &summary.max, &summary.sum, &summary.l1, &summary.l2, &summary.spread}) {
     *field /= scale;
+  }
+}
+
+// A call that only passes a tensor on shares its gradient, which was measured once.
+void add_shared_gradients(Trace& trace) {
+  std::unordered_multimap<std::int32_t, Slot*> sharers;
+  for (const Event& event : trace.events) {
+    if (event.kind() == TensorKind::output && event.origin >= 0 &&
+        event.slot->gradient != nullptr) {
+      sharers.emplace(event.origin, event.slot->gradient);
+    }
+  }
+  for (std::size_t i = 0, count = trace.events.size(); i < count; ++i) {
+    if (trace.events[i].kind() != TensorKind::activation_gradient) continue;
+    for (auto [sharer, end] = sharers.equal_range(trace.events[i].origin); sharer != end;
+         ++sharer) {
+      Event copy = trace.events[i];
+      copy.slot = sharer->second;
+      trace.events.push_back(std::move(copy));
+    }
   }
 }
 
@@ -211,6 +233,7 @@ void Watch::write_kept_steps() {
   journal_.commit();
   for (Trace& trace : std::exchange(traces_, {})) {
     if (trace.loss_scale) settle(*trace.loss_scale);
+    add_shared_gradients(trace);
     std::ranges::sort(trace.saved_gradients);
     std::unordered_set<const Slot*> written;
     // Of a gradient that came in several passes, the last share is kept.
