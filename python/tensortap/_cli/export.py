@@ -70,7 +70,7 @@ def execute(options: argparse.Namespace) -> int:
                 _tensorboard.export_tensorboard(trial, path, progress)
             else:
                 _export.write(name, path, tensors, as_mode(options.mode or "global"), progress)
-        if not options.json:
+        if not options.json and (path.is_file() or path.is_dir()):  # Not into a piped CSV.
             paragraph(f"Wrote {path}")
     if options.json:
         print_json({"written": [str(path) for path in paths.values()]})
