@@ -302,6 +302,17 @@ def test_parameters_that_are_replaced_or_converted_are_followed(run):
     assert_equal(trial.tensor("gradient/weight").value(1), np.ones((2, 4)))
 
 
+def test_a_parameter_may_change_its_shape_between_steps(run):
+    model = nn.Linear(4, 2, bias=False)
+    with attach_raw(model, run):
+        for rows in (2, 2, 3, 3):
+            model.weight.grad = None
+            model.weight.data = torch.ones(rows, 4)
+            model(torch.ones(4)).sum().backward()
+    gradients = tt.create_trial(run).tensor("gradient/weight").values()
+    assert [value.sum() for value in gradients.values()] == [8, 8, 12, 12]
+
+
 def test_lazy_modules_are_recorded_once_they_have_a_shape(run):
     model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
     with attach_raw(model, run):

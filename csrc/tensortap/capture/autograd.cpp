@@ -120,7 +120,6 @@ LeafHooks::~LeafHooks() { clear(); }
 
 void LeafHooks::add(const at::Tensor& leaf, GradientCallback callback) {
   ag::Edge edge(ag::impl::grad_accumulator(leaf), 0);
-  if (!edge.function) return;
   LeafHook* hook = nullptr;
   for (const auto& existing : edge.function->post_hooks()) {
     if (auto* ours = dynamic_cast<LeafHook*>(existing.get())) hook = ours;
@@ -134,9 +133,18 @@ void LeafHooks::add(const at::Tensor& leaf, GradientCallback callback) {
   state_->held.emplace_back(std::move(edge), hook);
 }
 
-void LeafHooks::clear() {
-  for (const auto& [edge, hook] : state_->held) hook->remove(this);
-  state_->held.clear();
+bool LeafHooks::is_current(std::size_t place, const at::Tensor& leaf) const {
+  // On a device, a node remembers the stream on which it was made.
+  if (!leaf.is_cpu() || leaf.is_nested()) return false;
+  const auto& node = state_->held[place].first.function;
+  // `swap_tensors` leaves a pre-hook that raises on any node which outlives it.
+  return ag::impl::try_get_grad_accumulator(leaf) == node && node->pre_hooks().empty() &&
+         node->input_metadata(0).is_same_shape(leaf);
+}
+
+void LeafHooks::clear(std::size_t kept) {
+  for (auto& held = state_->held; held.size() > kept; held.pop_back())
+    held.back().second->remove(this);
 }
 
 int current_backward() { return ag::get_current_graph_task_id(); }

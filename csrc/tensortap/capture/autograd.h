@@ -27,7 +27,11 @@ class LeafHooks {
   /// Calls back after each backward pass has added to `.grad`, with that pass's own share.
   /// Keeps the leaf alive until `clear`.
   void add(const at::Tensor& leaf, GradientCallback callback);
-  void clear();
+  /// Whether the leaf that was added at this place would still get a node just like its present
+  /// one.
+  bool is_current(std::size_t place, const at::Tensor& leaf) const;
+  /// Keeps the first `kept` that were added.
+  void clear(std::size_t kept = 0);
 
  private:
   struct State;

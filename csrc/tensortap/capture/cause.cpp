@@ -121,7 +121,7 @@ class Search {
       const bool counts = state.kind() == TensorKind::parameter ||
                           (state.kind() == TensorKind::buffer && state.summary().nans > 0 &&
                            trace_.step.mode != Mode::TRAIN);
-      if (!counts || state.measurement.pending || state.is_finite()) continue;
+      if (!counts || state.pending || state.is_finite()) continue;
       const auto& tied = state.slot->tied;
       if (is_used(state.slot->layer) ||
           std::ranges::any_of(tied, [&](const auto& place) { return is_used(place.first); })) {

@@ -62,7 +62,8 @@ class Engine {
   Mode coming_mode() const { return set_mode_ ? *set_mode_ : models_.mode(); }
   bool forward_would_end_step(bool of_first_root);
   void begin_step(Mode mode);
-  void end_step();
+  /// With `goes_on`, the caller begins a step and a call at once, and then releases the parameters.
+  void end_step(bool goes_on = false);
   void take_waiting();
   void add_saved(Slot& slot, Measurement measurement);
 

@@ -31,6 +31,7 @@ void Engine::on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> inp
   if (phase == Phase::before) {
     if (layer.is_root) enter_root(layer);
     const Call call = begin_call(layer, inputs);
+    if (layer.is_root) gradients_.release_parameters();
     // The `after` of another layer may be skipped on a step that needs no calls.
     if (needs_now_.calls || layer.is_root || layer.is_loss) stack_.push(call);
     return;
@@ -53,7 +54,7 @@ void Engine::enter_root(Layer& root) {
   }
   if (root.is_loss) return;
   const bool is_first = &root == models_.first_root();
-  if (clock_.open() && forward_would_end_step(is_first)) end_step();
+  if (clock_.open() && forward_would_end_step(is_first)) end_step(true);
   if (!clock_.open()) begin_step(coming_mode());
   // Parameters may have been unfrozen since the last forward, as a GAN's are.
   state_is_stale_ = true;
@@ -169,8 +170,8 @@ void Engine::record_state(MeasureGroup& group, Slot& slot, const at::Tensor& ten
   if (watch_.is_on() && !tensor.is_cpu() && slot.base.kind == TensorKind::parameter &&
       has_elements(tensor)) {
     group.add(slot, tensor, Journal::summary_demand(),
-              [this, &slot, order, due](Measurement summary) {
-                watch_.see_parameter(slot, order, std::move(summary), due);
+              [this, &slot, order, due](const Measurement& summary) {
+                watch_.see_parameter(slot, order, summary, due);
               });
   }
 }

@@ -136,9 +136,10 @@ void Engine::begin_step(Mode mode) {
   take_waiting();
 }
 
-void Engine::end_step() {
+void Engine::end_step(bool goes_on) {
   const Mode mode = clock_.open()->mode;
   const bool had_backward = gradients_.end_step();
+  if (!goes_on) gradients_.release_parameters();
   if (saving_calls_ && saw_call_) omissions_.end_followed_step(mode, had_backward);
   auto loss_scale = optimizers_.measure_loss_scale();
   watch_.end_step(loss_scale);

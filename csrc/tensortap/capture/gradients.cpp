@@ -87,11 +87,22 @@ void Gradients::follow_parameter(Slot& slot, const at::Tensor& parameter) {
   const bool due = journal_.is_writing() && catalog_.demand(gradient).due;
   if (!due && !watch_.is_on()) return;
   if (due) omissions_.expect(gradient);
-  leaves_.add(parameter, [gate = gate_, index = parameters_.size(),
-                          slot = &gradient](const at::Tensor& share) {
+  if (followed_ < parameters_.size()) {
+    Parameter& kept = parameters_[followed_];
+    if (kept.slot == &gradient && kept.tensor == parameter.unsafeGetTensorImpl() &&
+        parameter_leaves_.is_current(followed_, parameter)) {
+      kept.seen = identity_of(parameter.grad());
+      ++followed_;
+      return;
+    }
+    release_parameters();
+  }
+  ++followed_;
+  parameter_leaves_.add(parameter, [gate = gate_, index = parameters_.size(),
+                                    slot = &gradient](const at::Tensor& share) {
     enter(gate, [&](Gradients& self) {
       // Another thread may have ended the step since the hook fired.
-      if (index < self.parameters_.size() && self.parameters_[index].slot == slot)
+      if (index < self.followed_ && self.parameters_[index].slot == slot)
         self.take_share(index, share);
     });
   });
@@ -99,13 +110,19 @@ void Gradients::follow_parameter(Slot& slot, const at::Tensor& parameter) {
       {&gradient, parameter.unsafeGetTensorImpl(), identity_of(parameter.grad())});
 }
 
+void Gradients::release_parameters() {
+  parameters_.resize(followed_);
+  parameter_leaves_.clear(followed_);
+}
+
 void Gradients::read_parameter(Slot& slot, const at::Tensor& parameter) {
   if (!parameter.requires_grad() || !parameter.is_leaf() || !parameter.grad().defined()) return;
   parameters_.push_back(
       {.slot = &catalog_.gradient_of(slot), .order = journal_.next_order(Section::flow)});
+  ++followed_;
   Parameter& entry = parameters_.back();
   measure(entry, parameter.grad());
-  watch_.see_gradient(*entry.slot, parameter.grad(), entry.order, -1, entry.latest, false);
+  watch_.see_gradient(*entry.slot, parameter.grad(), entry.order, -1, std::nullopt, false);
 }
 
 void Gradients::take_share(std::size_t index, const at::Tensor& share) {
@@ -129,9 +146,14 @@ void Gradients::measure(MeasureGroup& group, Parameter& parameter, const at::Ten
   if (!journal_.is_writing()) return;
   const Demand& demand = catalog_.demand(*parameter.slot);
   if (!demand.due) return;
-  parameter.latest.reset();
+  // The earlier pass's copy goes before the next is made.
+  if (parameter.latest) parameter.latest->raw.reset();
   group.add(*parameter.slot, optimizers_.unscaled(gradient), demand,
-            [&parameter](Measurement latest) { parameter.latest = std::move(latest); });
+            [&parameter](Measurement latest) {
+              if (!parameter.latest) parameter.latest = std::make_unique<Measurement>();
+              *parameter.latest = std::move(latest);
+              parameter.measured = true;
+            });
 }
 
 void Gradients::await_backward_end() {
@@ -167,12 +189,14 @@ void Gradients::end_backward(int id) {
 
 bool Gradients::end_step() {
   for (Parameter& parameter : parameters_) {
-    if (!parameter.latest) continue;
-    journal_.add(*step_, catalog_.use(*parameter.slot, step_->global), parameter.order,
+    parameter.fresh = false;
+    const std::uint64_t order = std::exchange(parameter.order, 0);
+    if (!std::exchange(parameter.measured, false)) continue;
+    journal_.add(*step_, catalog_.use(*parameter.slot, step_->global), order,
                  std::move(*parameter.latest));
     watch_.mark_saved(*parameter.slot);
   }
-  parameters_.clear();
+  followed_ = 0;
   leaves_.clear();
   deferred_.clear();
   backward_passes_.clear();

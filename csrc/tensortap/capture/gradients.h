@@ -43,6 +43,9 @@ class Gradients {
   void begin_step(const Step& step) { step_ = step; }
   /// Gives the parameters' gradients to the journal. Returns whether a backward pass was seen.
   bool end_step();
+  /// The parameters' hooks outlast their step, since renewing them would cost more than all the
+  /// rest of following them. This drops those that `follow_parameter` has not asked for again.
+  void release_parameters();
 
   /// `slot` is that of a layer's input or output, and `event` as in Tap.
   void follow_activation(Slot& slot, std::string_view key, const at::Tensor& tensor,
@@ -57,11 +60,12 @@ class Gradients {
  private:
   struct Parameter {
     Slot* slot;                                 // Of the gradient.
-    c10::TensorImpl* tensor;                    // Which `leaves_` keeps alive.
+    c10::TensorImpl* tensor;                    // Which `parameter_leaves_` keeps alive.
     std::pair<const void*, std::int64_t> seen;  // `.grad` and its version, when last looked at.
     bool fresh = false;
     std::uint64_t order = 0;
-    std::optional<Measurement> latest;
+    std::unique_ptr<Measurement> latest;
+    bool measured = false;
   };
   /// Reentrant checkpoints run their first forward with no graph, so these wait for the second.
   struct Deferred {
@@ -88,7 +92,9 @@ class Gradients {
 
   std::optional<Step> step_;
   LeafHooks leaves_;
+  LeafHooks parameter_leaves_;
   std::vector<Parameter> parameters_;
+  std::size_t followed_ = 0;  // How many of them belong to the open step.
   std::unordered_map<const Layer*, std::vector<Deferred>> deferred_;
   std::set<int> backward_passes_;  // Those whose end is waited for.
   bool had_backward_ = false;

@@ -38,19 +38,34 @@ ModelSource& Models::source_of(const Layer& root) const {
 }
 
 void Models::visit_state(const std::function<void(Slot&, const at::Tensor&)>& visit) {
-  visited_.clear();
   // A source may hold a lock of its own, such as the GIL, so tensors are visited after it returns.
   std::vector<std::pair<Slot*, at::Tensor>> found;
-  found.reserve(visited_.bucket_count());
+  found.reserve(places_.size());
+  std::size_t count = 0;
+  const auto forget_the_rest = [&] {
+    for (; places_.size() > count; places_.pop_back()) {
+      if (places_.back().is_first) visited_.erase(places_.back().tensor);
+    }
+  };
   for (const Model& model : models_) {
     model.source->visit_state(
-        [&](std::size_t layer, TensorKind kind, std::string_view key, const at::Tensor& tensor) {
-          Slot*& first = visited_[tensor.unsafeGetTensorImpl()];
-          const bool is_new = first == nullptr;
-          first = &catalog_.of_state(*model.layers[layer], kind, key, first);
-          if (is_new) found.emplace_back(first, tensor);
+        [&](std::size_t spec, TensorKind kind, std::string_view key, const at::Tensor& tensor) {
+          Layer& layer = *model.layers[spec];
+          const auto* identity = tensor.unsafeGetTensorImpl();
+          // As long as all is as it was the last time, nothing needs to be looked up.
+          if (count == places_.size() || places_[count].tensor != identity ||
+              places_[count].layer != &layer || places_[count].key != key) {
+            forget_the_rest();
+            Slot*& first = visited_[identity];
+            const bool is_first = first == nullptr;
+            first = &catalog_.of_state(layer, kind, key, first);
+            places_.push_back({identity, &layer, std::string(key), first, is_first});
+          }
+          if (const Place& place = places_[count++]; place.is_first)
+            found.emplace_back(place.slot, tensor);
         });
   }
+  forget_the_rest();
   for (const auto& [slot, tensor] : found) visit(*slot, tensor);
 }
 

@@ -37,9 +37,19 @@ class Models {
     std::vector<Layer*> layers;
   };
 
+  /// One parameter or buffer, as the last `visit_state` met it.
+  struct Place {
+    const c10::TensorImpl* tensor;
+    const Layer* layer;
+    std::string key;
+    Slot* slot;
+    bool is_first;  // Of the places of this tensor.
+  };
+
   Catalog& catalog_;
   std::vector<Model> models_;
   const Layer* first_root_ = nullptr;
+  std::vector<Place> places_;
   ska::flat_hash_map<const c10::TensorImpl*, Slot*> visited_;
 };
 

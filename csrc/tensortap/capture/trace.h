@@ -2,8 +2,12 @@
 
 // What the watch keeps of one step. Events and calls refer to each other by index; -1 is none.
 
+#include <c10/util/SmallVector.h>
+
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "tensortap/plan/catalog.h"
@@ -21,10 +25,29 @@ struct Event {
   bool saved = false;    ///< The run has a value of it already.
   bool scaled = false;   ///< A gradient under a loss scaler.
   bool divided = false;  ///< Measured with the scale taken out.
-  Measurement measurement;
+  // Not a Measurement, which is several times as large: each step writes hundreds of these.
+  DType dtype = DType::unknown;
+  c10::SmallVector<std::int64_t, 4> shape;
+  Summary numbers;
+  std::shared_ptr<Measurement> pending;  ///< Until `numbers` have come from the device.
+
+  void take(const Measurement& measurement) {
+    dtype = measurement.dtype;
+    shape.assign(measurement.shape.begin(), measurement.shape.end());
+    numbers = measurement.result.summary;
+    if (measurement.pending) pending = std::make_shared<Measurement>(measurement);
+  }
+  /// False if the numbers are not there yet, and `wait` is off.
+  bool settle(bool wait) {
+    if (!pending) return true;
+    if (!wait && pending->pending && !pending->pending->ready()) return false;
+    detail::settle(*pending);
+    numbers = std::exchange(pending, nullptr)->result.summary;
+    return true;
+  }
 
   TensorKind kind() const { return slot->base.kind; }
-  const Summary& summary() const { return measurement.result.summary; }
+  const Summary& summary() const { return numbers; }
   bool is_finite() const { return summary().nans == 0 && summary().infs == 0; }
   bool is_gradient() const {
     return kind() == TensorKind::gradient || kind() == TensorKind::activation_gradient;

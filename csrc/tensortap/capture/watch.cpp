@@ -1,6 +1,7 @@
 #include "tensortap/capture/watch.h"
 
 #include <algorithm>
+#include <tuple>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -145,13 +146,16 @@ bool Watch::knows_input(std::int32_t call, const at::Tensor& tensor, bool return
 Event* Watch::add(Event event, const at::Tensor& tensor, const std::optional<Measurement>& saved) {
   event.saved = saved.has_value();
   if (saved && saved->request && !saved->raw) {
-    event.measurement = *saved;
+    event.take(*saved);
     event.divided = true;
-  } else if (auto summary = journal_.summarize(tensor)) {
-    event.measurement = std::move(*summary);
+  } else if (const auto summary = journal_.summarize(tensor)) {
+    event.take(*summary);
   } else {
     return nullptr;
   }
+  // While a CUDA graph is captured, nothing is reduced.
+  const bool is_blank = !event.pending && event.numbers.finite == 0 && event.is_finite();
+  if (is_blank && tensor.sym_numel() != 0) return nullptr;
   return &traces_.back().events.emplace_back(std::move(event));
 }
 
@@ -163,8 +167,9 @@ std::int32_t Watch::see(Slot& slot, const at::Tensor& tensor, std::uint64_t orde
   // Inference tensors have no version, so an in-place module's output would pass for its input.
   const std::int32_t origin = tensor.is_inference() ? -1 : recall(tensor);
   if (origin >= 0) {
-    Event copy{&slot, order, call, origin, saved.has_value()};
-    copy.measurement = trace.events[origin].measurement;
+    Event copy = trace.events[origin];
+    std::tie(copy.slot, copy.order, copy.call, copy.origin, copy.saved) =
+        std::tuple(&slot, order, call, origin, saved.has_value());
     trace.events.push_back(std::move(copy));
     return -1;
   }
@@ -185,9 +190,11 @@ void Watch::see_gradient(Slot& slot, const at::Tensor& gradient, std::uint64_t o
   }
 }
 
-void Watch::see_parameter(Slot& slot, std::uint64_t order, Measurement summary, bool saved) {
-  traces_.back().events.push_back(
-      {.slot = &slot, .order = order, .saved = saved, .measurement = std::move(summary)});
+void Watch::see_parameter(Slot& slot, std::uint64_t order, const Measurement& summary, bool saved) {
+  if (!summary.request) return;
+  traces_.back()
+      .events.emplace_back(Event{.slot = &slot, .order = order, .saved = saved})
+      .take(summary);
 }
 
 void Watch::mark_saved(const Slot& gradient) {
@@ -199,10 +206,7 @@ void Watch::check(bool wait) {
     Trace& trace = traces_[t];
     for (; trace.checked < trace.events.size(); ++trace.checked) {
       Event& event = trace.events[trace.checked];
-      if (event.measurement.pending) {
-        if (!wait && !event.measurement.pending->ready()) return;
-        settle(event.measurement);
-      }
+      if (!event.settle(wait)) return;
       if (does_harm(event)) return raise(t, trace.checked);
     }
   }
@@ -242,11 +246,15 @@ void Watch::write_kept_steps() {
           !written.insert(event->slot).second) {
         continue;
       }
+      event->settle(true);
       if (event->scaled && !event->divided && trace.loss_scale) {
-        settle(event->measurement);
-        divide(event->measurement.result.summary, trace.loss_scale->result.summary.max);
+        divide(event->numbers, trace.loss_scale->result.summary.max);
       }
-      journal_.add(trace.step, *event->slot, event->order, std::move(event->measurement));
+      journal_.add(trace.step, *event->slot, event->order,
+                   {event->dtype,
+                    {event->shape.begin(), event->shape.end()},
+                    Journal::summary_demand().request,
+                    {event->numbers}});
     }
   }
   journal_.add(*finding_);

@@ -38,12 +38,14 @@ Slot& Catalog::add(TensorInfo info, Layer* layer, Slot* source) {
     info.layer = layer->name;
     info.layer_class = layer->class_name;
   }
-  return slots_.emplace_back(Slot{.base = std::move(info), .layer = layer, .source = source});
+  return slots_.emplace_back(Slot{.layer = layer, .base = std::move(info), .source = source});
 }
 
 Slot& Catalog::of_call(Layer& layer, std::int64_t call, TensorKind kind, std::string_view key) {
-  if (call >= std::ssize(layer.calls)) layer.calls.resize(call + 1);
   const bool is_output = kind == TensorKind::output;
+  const bool is_first = is_output && call == 0 && key == "0";
+  if (is_first && layer.first_output != nullptr) return *layer.first_output;
+  if (call >= std::ssize(layer.calls)) layer.calls.resize(call + 1);
   KeyedSlots& slots = is_output ? layer.calls[call].outputs : layer.calls[call].inputs;
   if (Slot* known = find(slots, key)) return *known;
 
@@ -51,6 +53,7 @@ Slot& Catalog::of_call(Layer& layer, std::int64_t call, TensorKind kind, std::st
   const std::string name = naming_->of_call(layer.paths.front(), call, full_key);
   Slot& slot = add({.name = name, .kind = kind, .call = call, .key = full_key}, &layer, nullptr);
   slot.traits.is_loss = is_output && (layer.is_loss || (layer.is_root && key == "loss"));
+  if (is_first) layer.first_output = &slot;
   slot.traits.of_activation_layer = is_output && layer.is_activation;
   return *slots.emplace_back(key, &slot).second;
 }
@@ -165,7 +168,7 @@ void Catalog::classify(Slot& slot) {
   }
   if (!slot.info || slot.info->collections != info.collections ||
       slot.info->aliases != info.aliases) {
-    slot.info = std::make_shared<const TensorInfo>(std::move(info));
+    slot.info = {infos_, &infos_->emplace_back(std::move(info))};
   }
   slot.version = selection_.version() + alias_version_;
 }

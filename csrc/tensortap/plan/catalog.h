@@ -34,38 +34,42 @@ struct Slot;
 using KeyedSlots = std::vector<std::pair<std::string, Slot*>>;
 
 /// One name, which takes at most one value a step. Hot paths hold slots, and build no string.
-struct Slot {
+/// The fields that each step touches come first, to share a cache line.
+struct alignas(64) Slot {
+  std::uint64_t version = 0;
+  Route* route = nullptr;
+  Slot* gradient = nullptr;
+  std::int64_t followed_step = -1;  ///< The last global step that looked at it, saved or not.
+  std::int64_t last_step = -1;      ///< The last global step that it had a value in.
+  std::size_t uses = 0;             ///< In that step.
+  std::shared_ptr<const TensorInfo> info;
+
+  Layer* layer = nullptr;
+  std::int64_t last_stretch = 0;
   TensorInfo base;  ///< `info` without its collections and aliases.
   Traits traits;
-  Layer* layer = nullptr;
   /// What a gradient, an update, an optimizer's state or a repeat belongs to.
   Slot* source = nullptr;
   bool is_repeat = false;
+  bool leads_step = false;  ///< A saved name that was first saved with no step open.
   std::vector<std::pair<Layer*, std::string>> tied;  ///< Other places of a parameter or buffer.
-
-  std::shared_ptr<const TensorInfo> info;
-  Route* route = nullptr;
-  std::uint64_t version = 0;
-
-  Slot* gradient = nullptr;
   KeyedSlots derived;
   std::vector<Slot*> repeats;
-  std::int64_t last_step = -1;  ///< The last global step that it had a value in.
-  std::size_t uses = 0;         ///< In that step.
-  std::int64_t last_stretch = 0;
-  std::int64_t followed_step = -1;  ///< The last global step that looked at it, saved or not.
-  bool leads_step = false;          ///< A saved name that was first saved with no step open.
 };
 
-struct Layer {
-  std::string name;
-  std::string class_name;
-  std::vector<ModulePath> paths;  ///< The first names it, and the others are aliases.
-  bool expects_calls = true;
-  bool is_activation = false;
+struct alignas(64) Layer {
   // Read without a lock, to skip calls that matter to no one.
   std::atomic<bool> is_root = false;
   std::atomic<bool> is_loss = false;
+  std::int64_t last_step = -1;   ///< The last global step that it was seen in.
+  std::int64_t call_count = 0;   ///< In that step.
+  Slot* first_output = nullptr;  ///< `output_0` of call 0, which is all that most layers have.
+
+  bool expects_calls = true;
+  bool is_activation = false;
+  std::string name;
+  std::string class_name;
+  std::vector<ModulePath> paths;  ///< The first names it, and the others are aliases.
 
   struct CallSlots {
     KeyedSlots inputs;
@@ -73,9 +77,6 @@ struct Layer {
   };
   std::vector<CallSlots> calls;
   KeyedSlots state;
-
-  std::int64_t last_step = -1;  ///< The last global step that it was seen in.
-  std::int64_t call_count = 0;  ///< In that step.
 };
 
 /// All layers and all names of a recording.
@@ -122,6 +123,8 @@ class Catalog {
   Warnings& warnings_;
   std::deque<Layer> layers_;
   std::deque<Slot> slots_;
+  // All share one reference count, which thus stays in the cache.
+  std::shared_ptr<std::deque<TensorInfo>> infos_ = std::make_shared<std::deque<TensorInfo>>();
   std::unordered_map<std::uint64_t, Layer*> by_identity_;
   std::unordered_map<std::string, Layer*> by_name_;
   std::unordered_map<std::string, Slot*> saved_;
