@@ -54,7 +54,7 @@ def by_hand_stats(model: nn.Module, _folder: Path) -> EndRound:
 def add_histogram(model: nn.Module, folder: Path) -> EndRound:
     from torch.utils.tensorboard.writer import SummaryWriter
 
-    writer: Any = SummaryWriter(folder)  # type: ignore[no-untyped-call]
+    writer: Any = SummaryWriter(folder)
     _hook_by_hand(model, partial(writer.add_histogram, global_step=0))
     end_round: EndRound = writer.flush
     return end_round

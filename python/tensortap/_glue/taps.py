@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
+from torch.jit._script import RecursiveScriptModule
 from torch.nn.modules.loss import _Loss
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -28,7 +29,7 @@ def check_module(name: str, module: object) -> None:
     if not isinstance(module, nn.Module):
         hint = " (for a loss function, pass its result to save_scalar)" if callable(module) else ""
         check.refuse(name, f"a torch.nn.Module{hint}", module)
-    if isinstance(unwrap(module), torch.jit.RecursiveScriptModule):
+    if isinstance(unwrap(module), RecursiveScriptModule):
         raise ArgumentError(
             "a scripted module takes no hooks. Record the one it was scripted from."
         )
@@ -56,7 +57,7 @@ class Taps:
         self._recorder = recorder
         self._deliver = deliver
         self._identities = itertools.count()
-        self._modules = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._modules: MutableMapping[nn.Module, _Tapped] = WeakIdKeyDictionary()
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._handles: list[RemovableHandle] = []
         self._can_rest: list[Entry] | None = None
@@ -79,7 +80,7 @@ class Taps:
         reporters = self._recorder.register_model(name or "", layers, [*map(weakref.ref, modules)])
         every_before = self._recorder.needs_every_before()
         for module, (before, after) in zip(modules, reporters, strict=True):
-            if isinstance(module, torch.jit.RecursiveScriptModule):
+            if isinstance(module, RecursiveScriptModule):
                 continue
             tapped = self._tapped(module)
             tapped.always_needed |= module is root or isinstance(module, _Loss)
@@ -152,8 +153,7 @@ class Taps:
     def _tapped(self, module: nn.Module) -> _Tapped:
         if module not in self._modules:
             self._modules[module] = _Tapped(next(self._identities))
-        tapped: _Tapped = self._modules[module]
-        return tapped
+        return self._modules[module]
 
     def _install(self, module: nn.Module, with_before: bool) -> None:
         self._rest(False)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from tensortap._errors import ArgumentTypeError
 
@@ -27,7 +28,7 @@ def _convert(value: Any) -> torch.Tensor:
         return torch.stack([_convert(item) for item in value])
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         try:
-            return torch.from_dlpack(value)
+            return from_dlpack(value)
         except (TypeError, RuntimeError, BufferError):
             if not hasattr(value, "__array__"):
                 raise
