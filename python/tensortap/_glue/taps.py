@@ -122,9 +122,11 @@ class Taps:
     def remove(self) -> None:
         self._rest(False)
         self._can_rest = []
-        hooks = [tapped.hooks for tapped in self._modules.values() if tapped.hooks]
-        for hook in (*hooks, *self._handles):
-            hook.remove()
+        for tapped in self._modules.values():
+            if tapped.hooks:
+                tapped.hooks.remove()
+        for handle in self._handles:
+            handle.remove()
         self._modules.clear()
         self._handles.clear()
 
