@@ -84,6 +84,15 @@ def test_a_scalar_with_no_forward_at_all_is_stored(run):
     assert tt.create_trial(run).tensor("lr").values(TRAIN) == {0: 0.1}
 
 
+def test_values_that_pile_up_with_no_step_get_a_warning_before_close(run):
+    with tt.Hook(run) as hook:
+        for _ in range(1000):
+            hook.save_scalar("x", 1)
+        with pytest.warns(tt.TensortapWarning, match=r"End each iteration with step\(\)"):
+            hook.save_scalar("x", 2)
+    assert tt.create_trial(run).tensor("x#1000").value(0) == 2
+
+
 class OnlyArray:
     def __array__(self, dtype=None, copy=None):
         return np.arange(3, dtype=np.int16)

@@ -130,6 +130,15 @@ def test_a_saved_loss_is_watched(run):
     assert (finding.phase, finding.tensor) == ("loss", "train/loss")
 
 
+def test_a_saved_loss_is_watched_with_no_model(run):
+    findings = []
+    with tt.Hook(run, on_nonfinite=findings.append) as hook:
+        for loss in (2.0, 1.0, NAN, NAN):
+            hook.save_scalar("loss", loss)
+            hook.step()
+    assert [(finding.step, finding.phase) for finding in findings] == [(2, "loss")]
+
+
 @pytest.mark.parametrize(("target", "phase"), [(1e30, "loss"), (NAN, "input")])
 def test_a_loss_module_and_its_target_are_watched(run, target, phase):
     targets, criterion = torch.zeros(8, 1), nn.MSELoss()

@@ -51,6 +51,7 @@ class Engine {
   struct Waiting {
     Slot* slot;
     Measurement measurement;
+    std::optional<Measurement> summary;  // Of a loss, for the watch.
   };
   /// What the open step needs of module calls.
   struct Needs {
@@ -65,6 +66,7 @@ class Engine {
   /// With `goes_on`, the caller begins a step and a call at once, and then releases the parameters.
   void end_step(bool goes_on = false);
   void take_waiting();
+  void warn_of_repeats(const Slot& slot);
   void add_saved(Slot& slot, Measurement measurement);
 
   void enter_root(Layer& root);

@@ -171,7 +171,7 @@ void Engine::record_state(MeasureGroup& group, Slot& slot, const at::Tensor& ten
       has_elements(tensor)) {
     group.add(slot, tensor, Journal::summary_demand(),
               [this, &slot, order, due](const Measurement& summary) {
-                watch_.see_parameter(slot, order, summary, due);
+                watch_.see_summary(slot, order, summary, due);
               });
   }
 }

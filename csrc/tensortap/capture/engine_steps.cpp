@@ -1,5 +1,6 @@
 // The engine's set-up, steps and saved values. engine_calls.cpp has the module calls.
 
+#include <algorithm>
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
@@ -199,28 +200,38 @@ void Engine::save(TensorKind kind, const std::string& name, const at::Tensor& va
                                              forward_would_end_step(true));
   const Demand demand{.due = true, .raw = journal_.is_writing()};
   Measurement measurement = journal_.measure(slot, value, demand);
-  if (slot.traits.is_loss && clock_.open()) {
-    watch_.see(slot, value, 0, -1, measurement);
-    watch_.check();
+  const bool watched = slot.traits.is_loss && setup_.options.watch;
+  if (!comes_next) {
+    if (watched) watch_.see(slot, value, 0, -1, measurement);
+    add_saved(slot, std::move(measurement));
+    return watch_.check();
   }
-  if (!comes_next) return add_saved(slot, std::move(measurement));
   if (waiting_.empty()) waiting_mode_ = coming_mode();
-  waiting_.push_back({&slot, std::move(measurement)});
+  waiting_.push_back(
+      {&slot, std::move(measurement), watched ? journal_.summarize(value) : std::nullopt});
+  if (waiting_.size() % suspicious_repeats == 1 &&
+      std::cmp_greater(std::ranges::count(waiting_, &slot, &Waiting::slot), suspicious_repeats)) {
+    warn_of_repeats(slot);
+  }
 }
 
 void Engine::take_waiting() {
-  for (auto& [slot, measurement] : std::exchange(waiting_, {}))
+  for (auto& [slot, measurement, summary] : std::exchange(waiting_, {})) {
+    if (summary) watch_.see_summary(*slot, 0, *summary, true);
     add_saved(*slot, std::move(measurement));
+  }
 }
 
 void Engine::add_saved(Slot& slot, Measurement measurement) {
   const Step& step = *clock_.open();
   journal_.add(step, catalog_.use(slot, step.global), journal_.next_order(Section::flow),
                std::move(measurement));
-  if (slot.uses == suspicious_repeats + 1) {
-    warnings_->once("repeats", concat(quote(slot.base.name), " was saved over ", suspicious_repeats,
-                                      " times in one step. End each iteration with step()."));
-  }
+  if (slot.uses == suspicious_repeats + 1) warn_of_repeats(slot);
+}
+
+void Engine::warn_of_repeats(const Slot& slot) {
+  warnings_->once("repeats", concat(quote(slot.base.name), " was saved over ", suspicious_repeats,
+                                    " times in one step. End each iteration with step()."));
 }
 
 void Engine::on_optimizer(std::size_t optimizer, Phase phase) {

@@ -32,7 +32,7 @@ void Journal::start() {
 
 Measurement Journal::measure(const Slot& slot, const at::Tensor& tensor, const Demand& demand) {
   if (!demand.request && !demand.raw) return reducer_.measure(tensor, nullptr, false);
-  std::string cause = "it is a meta, fake or functorch tensor, or of an unknown type";
+  std::string cause = "it is a meta, fake or functorch tensor, or a subclass such as DTensor";
   try {
     if (has_elements(tensor)) return reducer_.measure(tensor, demand.request, demand.raw);
   } catch (const c10::Error& error) {

@@ -190,8 +190,8 @@ void Watch::see_gradient(Slot& slot, const at::Tensor& gradient, std::uint64_t o
   }
 }
 
-void Watch::see_parameter(Slot& slot, std::uint64_t order, const Measurement& summary, bool saved) {
-  if (!summary.request) return;
+void Watch::see_summary(Slot& slot, std::uint64_t order, const Measurement& summary, bool saved) {
+  if (!is_on() || !summary.request) return;
   traces_.back()
       .events.emplace_back(Event{.slot = &slot, .order = order, .saved = saved})
       .take(summary);

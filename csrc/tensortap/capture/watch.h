@@ -48,7 +48,8 @@ class Watch {
                    const std::optional<Measurement>& saved);
   void see_gradient(Slot& slot, const at::Tensor& gradient, std::uint64_t order,
                     std::int32_t origin, const std::optional<Measurement>& saved, bool scaled);
-  void see_parameter(Slot& slot, std::uint64_t order, const Measurement& summary, bool saved);
+  /// Of a parameter, or of a loss that was saved before its step began.
+  void see_summary(Slot& slot, std::uint64_t order, const Measurement& summary, bool saved);
   void mark_saved(const Slot& gradient);
 
   /// Looks at all that has reached the host.
