@@ -351,7 +351,7 @@ def test_a_gradient_that_comes_after_its_step_joins_that_step(run):
 def test_shapes_alone_are_saved_of_any_tensor(run, device, dtype):
     model = nn.Linear(4, 2, device=device, dtype=dtype)
     with tt.attach(model, run, reduction_config=tt.ReductionConfig(save_shape=True)):
-        model(torch.empty(5, 4, device=device, dtype=dtype)).sum().backward()
+        model(torch.ones(5, 4, device=device, dtype=dtype)).sum().backward()
     output = tt.create_trial(run).tensor("Linear_0/output_0")
     assert output.shape(0) == (5, 2)
     assert f"torch.{output.dtype(0)}" == str(dtype)
