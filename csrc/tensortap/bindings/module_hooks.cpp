@@ -86,6 +86,7 @@ PyObject* call_reporter(PyObject* capsule, PyObject* const* arguments, Py_ssize_
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): only pybind11's set-up throws, and that has run.
 Session::~Session() {
   const py::gil_scoped_release released;
   recorder.reset();

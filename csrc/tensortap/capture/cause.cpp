@@ -133,7 +133,7 @@ class Search {
 
   Cause backward_from(std::int32_t alarm) const {
     std::int32_t first = alarm;
-    for (std::int32_t i = alarm; i-- > 0 && event(i).is_gradient();) {
+    for (std::int32_t i = alarm - 1; i >= 0 && event(i).is_gradient(); --i) {
       if (!event(i).is_finite()) first = i;
     }
     const Event& gradient = event(first);
