@@ -29,6 +29,8 @@ class RealFile final : public OutputFile {
     const auto written =
         uninterrupted([&] { return ::write(file_.get(), bytes.data(), bytes.size()); });
     if (written < 0) file_.fail_to("write");
+    size_ += written;
+    if (size_ - advised_ >= cache_window) spare_the_cache();
     return static_cast<std::size_t>(written);
   }
 
@@ -39,7 +41,19 @@ class RealFile final : public OutputFile {
   }
 
  private:
+  static constexpr off_t cache_window = off_t{8} << 20;
+
+  // Gigabytes that nobody reads would push the job's own data out of the page cache, and new pages
+  // cost more than used ones. This starts their writing, without waiting, and drops what is
+  // written.
+  void spare_the_cache() {
+    ::posix_fadvise(file_.get(), 0, size_, POSIX_FADV_DONTNEED);
+    advised_ = size_;
+  }
+
   Descriptor file_;
+  off_t size_ = 0;
+  off_t advised_ = 0;
 };
 
 class RealDisk final : public Disk {
