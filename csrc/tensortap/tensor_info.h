@@ -39,6 +39,8 @@ struct Placement {
   std::int64_t part = 0;
   std::int64_t parts = 1;
   std::vector<std::int64_t> whole_shape;
+
+  bool operator==(const Placement&) const = default;
 };
 
 /// What stays the same about a tensor from step to step.

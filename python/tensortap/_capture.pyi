@@ -1,6 +1,6 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import final
+from typing import Any, final
 from weakref import ReferenceType
 
 import torch
@@ -15,6 +15,7 @@ class Recorder:
         self,
         out_dir: Path,
         options: Options,
+        scheme: str,
         rank: int | None,
         world_size: int | None,
         flatten: Callable[[object, object], list[tuple[str, torch.Tensor]]],
@@ -25,7 +26,7 @@ class Recorder:
         self,
         name: str,
         layers: Sequence[tuple[str, str, int, bool, bool]],
-        modules: list[ReferenceType[torch.nn.Module]],
+        modules: list[ReferenceType[Any]],
         /,
     ) -> list[tuple[Callable[..., None], Callable[..., None]]]: ...
     def register_optimizer(
@@ -35,6 +36,8 @@ class Recorder:
         /,
     ) -> int: ...
     def on_optimizer(self, optimizer: int, after: bool, /) -> None: ...
+    def on_gradient(self, parameter: torch.Tensor, gradient: torch.Tensor, /) -> None: ...
+    def offer(self, name: str, value: torch.Tensor, /) -> None: ...
     def set_mode(self, mode: int, /) -> None: ...
     def save_tensor(
         self, name: str, value: torch.Tensor, collections: Sequence[str], /

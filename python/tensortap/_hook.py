@@ -6,7 +6,7 @@ import atexit
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from tensortap import _arguments as check
@@ -27,6 +27,8 @@ _open_hooks: set[Hook] = set()
 class Hook:
     """Records models, and whatever else is saved to it, into the folder `out_dir`."""
 
+    _scheme = "tensortap"
+
     def __init__(self, out_dir: check.PathLike, **options: Unpack[HookOptions]) -> None:
         folder = check.path("out_dir", out_dir)
         self._folder = folder.absolute()
@@ -41,7 +43,12 @@ class Hook:
                 method()
 
         self._recorder = _capture.Recorder(
-            folder, self._options, *_glue.rank_and_world_size(), _glue.flatten, deliver
+            folder,
+            self._options,
+            self._scheme,
+            *_glue.rank_and_world_size(),
+            self._flattener(),
+            deliver,
         )
         self._as_tensor = _glue.as_tensor
         self._taps = _glue.Taps(self._recorder, deliver)
@@ -130,6 +137,12 @@ class Hook:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A model that keeps its hook as an attribute can still be copied."""
         return self
+
+    @staticmethod
+    def _flattener() -> Callable[[object, object], list[tuple[str, torch.Tensor]]]:
+        from tensortap import _glue
+
+        return _glue.flatten
 
     def _hold(self, collection: Collection) -> None:
         if replaced := self._collections.get(collection.name):

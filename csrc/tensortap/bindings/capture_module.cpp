@@ -23,8 +23,8 @@ bool interrupted() {
 }
 
 std::shared_ptr<Session> open_session(const std::filesystem::path& out_dir, py::handle options,
-                                      MaybeInt rank, MaybeInt world_size, py::object flatten,
-                                      py::object deliver) {
+                                      const std::string& scheme, MaybeInt rank, MaybeInt world_size,
+                                      py::object flatten, py::object deliver) {
   auto session = std::make_shared<Session>();
   session->flatten = std::move(flatten);
   session->deliver = std::move(deliver);
@@ -32,11 +32,11 @@ std::shared_ptr<Session> open_session(const std::filesystem::path& out_dir, py::
                       .options = to_options(options),
                       .rank = rank,
                       .world_size = world_size,
+                      .scheme = scheme_named(scheme, options.attr("auto_step").cast<bool>()),
                       .remedy_for_unseen =
                           "call them as module(x), not as module.forward(x), and "
                           "outside torch.compile and TorchScript",
                       .interrupted = interrupted};
-  if (options.attr("auto_step").cast<bool>()) setup.steps = std::make_shared<AutomaticSteps>();
   // Through torch's own queue, which knows how to carry a Python exception out of backward.
   setup.on_news = [weak = std::weak_ptr(session)] {
     const py::gil_scoped_acquire gil;
@@ -95,6 +95,14 @@ PYBIND11_MODULE(_capture, module) {
            [](Session& session, std::size_t optimizer, bool after) {
              method (&Recorder::on_optimizer)(session, optimizer,
                                               after ? Phase::after : Phase::before);
+           })
+      .def("on_gradient",
+           [](Session& session, py::handle parameter, py::handle gradient) {
+             method (&Recorder::on_gradient)(session, tensor_of(parameter), tensor_of(gradient));
+           })
+      .def("offer",
+           [](Session& session, const std::string& name, py::handle value) {
+             method (&Recorder::offer)(session, name, tensor_of(value));
            })
       .def("set_mode",
            [](Session& session, int mode) {

@@ -23,7 +23,7 @@ bool is_plain(py::handle object) {
          PyFloat_CheckExact(object.ptr());
 }
 
-// Containers are left to Python. Most calls have none.
+// Containers and subclasses are left to Python. Most calls have none.
 void flatten_in_python(const Session& session, py::handle key, py::handle object, Tensors& into) {
   if (is_plain(object)) return;
   for (const py::handle entry : session.flatten(key, object)) {
@@ -37,7 +37,7 @@ void flatten_inputs(const Session& session, py::handle args, py::handle kwargs, 
   if (PyTuple_Check(args.ptr())) {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args.ptr()); ++i) {
       const py::handle argument = PyTuple_GET_ITEM(args.ptr(), i);
-      if (const auto* tensor = as_tensor(argument)) {
+      if (const auto* tensor = as_plain_tensor(argument)) {
         into.push_back({std::to_string(i), *tensor});
       } else {
         flatten_in_python(session, py::int_(i), argument, into);
@@ -57,7 +57,7 @@ void report(const Reporter& reporter, PyObject* const* arguments) {
     Tensors outputs;
     if (interest.inputs) flatten_inputs(session, arguments[0], arguments[1], inputs);
     if (interest.outputs) {
-      if (const auto* tensor = as_tensor(arguments[2])) {
+      if (const auto* tensor = as_plain_tensor(arguments[2])) {
         outputs.push_back({"0", *tensor});
       } else {
         flatten_in_python(session, py::none(), arguments[2], outputs);

@@ -143,6 +143,11 @@ const at::Tensor* as_tensor(py::handle object) {
   return is_tensor ? &THPVariable_Unpack(object.ptr()) : nullptr;
 }
 
+const at::Tensor* as_plain_tensor(py::handle object) {
+  const bool is_plain = Py_IS_TYPE(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass));
+  return is_plain ? &THPVariable_Unpack(object.ptr()) : nullptr;
+}
+
 std::shared_ptr<ModelSource> python_model(const py::list& modules) {
   return make_source<PythonModel>(modules);
 }

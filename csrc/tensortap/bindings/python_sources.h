@@ -16,6 +16,8 @@ namespace tensortap::detail {
 
 /// Null if the object is no tensor.
 const at::Tensor* as_tensor(py::handle object);
+/// Null for a subclass too.
+const at::Tensor* as_plain_tensor(py::handle object);
 
 /// `modules` holds a weak reference for each LayerSpec.
 std::shared_ptr<ModelSource> python_model(const py::list& modules);

@@ -120,7 +120,7 @@ class Search {
     for (const Event& state : trace_.events) {
       const bool counts = state.kind() == TensorKind::parameter ||
                           (state.kind() == TensorKind::buffer && state.summary().nans > 0 &&
-                           trace_.step.mode != Mode::TRAIN);
+                           !trains(trace_.step.mode));
       if (!counts || state.pending || state.is_finite()) continue;
       const auto& tied = state.slot->tied;
       if (is_used(state.slot->layer) ||

@@ -78,7 +78,7 @@ std::string history(const std::deque<Trace>& traces, std::size_t last, const Eve
 
 Finding diagnose(const std::deque<Trace>& traces, std::size_t trace, std::size_t alarm) {
   constexpr std::array<const char*, 5> phases{"input", "parameter", "forward", "loss", "backward"};
-  constexpr std::array<const char*, 3> modes{"train", "eval", "predict"};
+  constexpr std::array<const char*, 4> modes{"train", "eval", "predict", "global"};
   const Cause cause = find_cause(traces, trace, alarm);
   const Step& step = traces[trace].step;
   return {.rule = "nonfinite",

@@ -30,13 +30,16 @@ class Engine {
   /// until it has returned, nothing is overwritten.
   void start();
   bool started() const { return started_; }
-  // These two need no lock.
+  // These three need no lock.
+  const Scheme& scheme() const { return setup_.scheme; }
   bool is_idle() const { return needs_.load(std::memory_order_relaxed) == 0; }
   Interest interest(const Layer& layer, Phase phase) const;
 
   void on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> inputs,
                std::span<const KeyedTensor> outputs);
   void on_optimizer(std::size_t optimizer, Phase phase);
+  void on_gradient(const at::Tensor& parameter, const at::Tensor& gradient);
+  void offer(const std::string& name, const at::Tensor& value);
   void save(TensorKind kind, const std::string& name, const at::Tensor& value,
             std::span<const std::string> collections);
   void set_mode(Mode mode);

@@ -145,8 +145,9 @@ void Engine::take_state_without_calls() {
   MeasureGroup group(journal_);
   models_.visit_state([&](Slot& slot, const at::Tensor& tensor) {
     record_state(group, slot, tensor);
-    if (slot.base.kind == TensorKind::parameter && clock_.open()->mode == Mode::TRAIN) {
-      gradients_.read_parameter(slot, tensor);
+    if (trains(clock_.open()->mode) && slot.base.kind == TensorKind::parameter &&
+        tensor.requires_grad() && tensor.is_leaf() && tensor.grad().defined()) {
+      gradients_.take_given(slot, tensor.grad());
     }
   });
   group.finish();
@@ -157,9 +158,10 @@ void Engine::record_state(MeasureGroup& group, Slot& slot, const at::Tensor& ten
   if (std::exchange(slot.followed_step, step.global) == step.global) return;
   const std::uint64_t order = journal_.next_order(Section::state);
   // Outside TRAIN they do not change, so a stretch of steps has them once.
-  const bool due = saving_calls_ &&
-                   (step.mode == Mode::TRAIN || slot.last_stretch != clock_.stretch()) &&
-                   catalog_.demand(slot).due;
+  const bool due =
+      saving_calls_ &&
+      (trains(step.mode) || scheme().repeats_state || slot.last_stretch != clock_.stretch()) &&
+      catalog_.demand(slot).due;
   if (due) {
     slot.last_stretch = clock_.stretch();
     group.add(slot, tensor, catalog_.demand(slot), [this, &step, &slot, order](Measurement saved) {

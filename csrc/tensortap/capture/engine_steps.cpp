@@ -76,17 +76,18 @@ Engine::Engine(RecorderSetup setup, const std::weak_ptr<Gate>& gate,
                const std::shared_ptr<Warnings>& warnings)
     : setup_(checked(std::move(setup))),
       warnings_(warnings),
-      selection_(setup_.options),
-      catalog_(setup_.naming, selection_, *warnings),
+      selection_(setup_.options, scheme()),
+      catalog_(scheme(), selection_, *warnings),
       models_(catalog_),
       journal_(writer_options(setup_), catalog_, warnings),
       optimizers_(selection_, catalog_, models_, journal_),
       watch_(setup_.options.watch, setup_.out_dir.string(), worker_name(*setup_.rank), models_,
              journal_, *warnings),
       omissions_(selection_, catalog_, *warnings, setup_.remedy_for_unseen),
-      gradients_(gate, catalog_, journal_, optimizers_, watch_, omissions_),
+      gradients_(gate, scheme(), catalog_, journal_, optimizers_, watch_, omissions_),
       clock_(journal_.first_steps()),
       needs_(needs_all) {
+  if (scheme().steps->has_modeless_steps()) set_mode_ = Mode::GLOBAL;
   if (selection_.knows_all_names()) start();
 }
 
@@ -107,7 +108,7 @@ Interest Engine::interest(const Layer& layer, Phase phase) const {
 }
 
 bool Engine::forward_would_end_step(bool of_first_root) {
-  return setup_.steps->forward_ends_step(
+  return scheme().steps->forward_ends_step(
       {of_first_root, clock_.open()->mode, coming_mode(), optimizers_.any_pending()});
 }
 
@@ -154,7 +155,7 @@ void Engine::step() {
   if (clock_.open()) {
     // The user has said where the iteration ends, so all that was saved in it belongs to it.
     take_waiting();
-  } else if (!waiting_.empty() || setup_.steps->counts_empty_steps()) {
+  } else if (!waiting_.empty() || scheme().steps->counts_empty_steps()) {
     begin_step(waiting_.empty() ? coming_mode() : waiting_mode_);
   } else {
     return;
@@ -172,7 +173,11 @@ void Engine::wind_up() {
 
 void Engine::set_mode(Mode mode) {
   const auto& open = clock_.open();
-  if (open ? open->mode != mode : waiting_mode_ != mode) wind_up();
+  if (scheme().steps->has_modeless_steps()) {
+    waiting_mode_ = mode;
+  } else if (open ? open->mode != mode : waiting_mode_ != mode) {
+    wind_up();
+  }
   set_mode_ = mode;
 }
 
@@ -196,8 +201,9 @@ std::optional<Finding> Engine::take_alarm() {
 void Engine::save(TensorKind kind, const std::string& name, const at::Tensor& value,
                   std::span<const std::string> collections) {
   Slot& slot = catalog_.saved(kind, name, collections, clock_.open().has_value());
-  const bool comes_next = !clock_.open() || (slot.leads_step && models_.first_root() != nullptr &&
-                                             forward_would_end_step(true));
+  const bool comes_next =
+      !clock_.open() || (slot.leads_step && scheme().steps->may_lead_step(kind) &&
+                         models_.first_root() != nullptr && forward_would_end_step(true));
   const Demand demand{.due = true, .raw = journal_.is_writing()};
   Measurement measurement = journal_.measure(slot, value, demand);
   const bool watched = slot.traits.is_loss && setup_.options.watch;
@@ -212,6 +218,16 @@ void Engine::save(TensorKind kind, const std::string& name, const at::Tensor& va
   if (waiting_.size() % suspicious_repeats == 1 &&
       std::cmp_greater(std::ranges::count(waiting_, &slot, &Waiting::slot), suspicious_repeats)) {
     warn_of_repeats(slot);
+  }
+}
+
+void Engine::offer(const std::string& name, const at::Tensor& value) {
+  Slot& slot = catalog_.saved(TensorKind::saved_tensor, name, {}, true);
+  if (catalog_.current(slot).route->collections.empty()) return;
+  // No schedule is known for a step that has not begun.
+  if (!clock_.open()) return save(TensorKind::saved_tensor, name, value, {});
+  if (const Demand& demand = catalog_.demand(slot); demand.due && journal_.is_writing()) {
+    add_saved(slot, journal_.measure(slot, value, demand));
   }
 }
 
@@ -232,6 +248,13 @@ void Engine::add_saved(Slot& slot, Measurement measurement) {
 void Engine::warn_of_repeats(const Slot& slot) {
   warnings_->once("repeats", concat(quote(slot.base.name), " was saved over ", suspicious_repeats,
                                     " times in one step. End each iteration with step()."));
+}
+
+void Engine::on_gradient(const at::Tensor& parameter, const at::Tensor& gradient) {
+  Slot* slot = models_.slot_of(parameter);
+  if (slot == nullptr || !clock_.open() || !needs_now_.calls) return;
+  gradients_.take_given(*slot, gradient);
+  watch_.check();
 }
 
 void Engine::on_optimizer(std::size_t optimizer, Phase phase) {

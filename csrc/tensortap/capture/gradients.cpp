@@ -27,7 +27,7 @@ void Gradients::follow_activation(Slot& slot, std::string_view key, const at::Te
                                   std::int32_t event) {
   const bool has_graph = c10::GradMode::is_enabled();
   if (has_graph ? !tensor.requires_grad()
-                : step_->mode != Mode::TRAIN || c10::InferenceMode::is_enabled()) {
+                : !trains(step_->mode) || c10::InferenceMode::is_enabled()) {
     return;
   }
   Slot& gradient = catalog_.gradient_of(slot);
@@ -115,14 +115,16 @@ void Gradients::release_parameters() {
   parameter_leaves_.clear(followed_);
 }
 
-void Gradients::read_parameter(Slot& slot, const at::Tensor& parameter) {
-  if (!parameter.requires_grad() || !parameter.is_leaf() || !parameter.grad().defined()) return;
-  parameters_.push_back(
-      {.slot = &catalog_.gradient_of(slot), .order = journal_.next_order(Section::flow)});
-  ++followed_;
-  Parameter& entry = parameters_.back();
-  measure(entry, parameter.grad());
-  watch_.see_gradient(*entry.slot, parameter.grad(), entry.order, -1, std::nullopt, false);
+void Gradients::take_given(Slot& slot, const at::Tensor& gradient) {
+  had_backward_ = true;
+  Slot& given = catalog_.gradient_of(slot);
+  const std::uint64_t order = journal_.next_order(Section::flow);
+  std::optional<Measurement> saved;
+  if (journal_.is_writing() && catalog_.demand(given).due) {
+    saved = journal_.measure(given, optimizers_.unscaled(gradient), catalog_.demand(given));
+  }
+  watch_.see_gradient(given, gradient, order, -1, saved, optimizers_.loss_scale().defined());
+  if (saved) journal_.add(*step_, catalog_.use(given, step_->global), order, std::move(*saved));
 }
 
 void Gradients::take_share(std::size_t index, const at::Tensor& share) {
@@ -133,7 +135,7 @@ void Gradients::take_share(std::size_t index, const at::Tensor& share) {
   watch_.see_gradient(*parameter.slot, share, parameter.order, -1, std::nullopt,
                       watch_.is_on() && optimizers_.loss_scale().defined());
   // An optimizer that steps within backward has already dropped `.grad`.
-  if (!parameter.tensor->grad().defined()) measure(parameter, share);
+  if (keeps_last_share_ || !parameter.tensor->grad().defined()) measure(parameter, share);
 }
 
 void Gradients::measure(Parameter& parameter, const at::Tensor& gradient) {
@@ -178,7 +180,7 @@ void Gradients::end_backward(int id) {
     const bool changed =
         std::exchange(parameter.seen, identity_of(gradient)) != identity_of(gradient);
     const bool fresh = std::exchange(parameter.fresh, false);
-    if (!gradient.defined() || !(fresh || changed)) continue;
+    if (!gradient.defined() || (fresh ? keeps_last_share_ : !changed)) continue;
     if (parameter.order == 0) parameter.order = journal_.next_order(Section::flow);
     measure(group, parameter, gradient);
   }

@@ -31,9 +31,10 @@ struct Tap {
 /// Follows the gradients of activations and parameters through backward passes.
 class Gradients {
  public:
-  Gradients(std::weak_ptr<Gate> gate, Catalog& catalog, Journal& journal, Optimizers& optimizers,
-            Watch& watch, Omissions& omissions)
+  Gradients(std::weak_ptr<Gate> gate, const Scheme& scheme, Catalog& catalog, Journal& journal,
+            Optimizers& optimizers, Watch& watch, Omissions& omissions)
       : gate_(std::move(gate)),
+        keeps_last_share_(scheme.gradient_is_last_share),
         catalog_(catalog),
         journal_(journal),
         optimizers_(optimizers),
@@ -54,8 +55,8 @@ class Gradients {
   void follow_recomputed(const Layer& layer, TensorKind kind, std::string_view key,
                          const at::Tensor& tensor);
   void follow_parameter(Slot& slot, const at::Tensor& parameter);
-  /// Takes `.grad` as it now is.
-  void read_parameter(Slot& slot, const at::Tensor& parameter);
+  /// Takes a gradient of the parameter `slot` that no hook has seen.
+  void take_given(Slot& slot, const at::Tensor& gradient);
 
  private:
   struct Parameter {
@@ -84,6 +85,7 @@ class Gradients {
   void end_backward(int id);
 
   std::weak_ptr<Gate> gate_;
+  bool keeps_last_share_;
   Catalog& catalog_;
   Journal& journal_;
   Optimizers& optimizers_;

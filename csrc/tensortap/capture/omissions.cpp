@@ -9,8 +9,8 @@ namespace tensortap::detail {
 void Omissions::end_followed_step(Mode mode, bool had_backward) {
   followed_a_step_ = true;
   // A forward alone, such as a first look at the output's shape, is no sign of a lost gradient yet.
-  if (mode != Mode::TRAIN || !had_backward) {
-    if (mode == Mode::TRAIN && !expected_.empty()) expected_without_backward_ = expected_;
+  if (!trains(mode) || !had_backward) {
+    if (trains(mode) && !expected_.empty()) expected_without_backward_ = expected_;
     expected_.clear();
   }
   const bool layers_due =

@@ -66,8 +66,12 @@ void Recorder::on_optimizer(std::size_t optimizer, Phase phase) {
   gate_->observe([&](Engine& engine) { engine.on_optimizer(optimizer, phase); });
 }
 
+void Recorder::on_gradient(const at::Tensor& parameter, const at::Tensor& gradient) {
+  gate_->observe([&](Engine& engine) { engine.on_gradient(parameter, gradient); });
+}
+
 void Recorder::set_mode(Mode mode) {
-  if (mode == Mode::GLOBAL) {
+  if (mode == Mode::GLOBAL && !gate_->unlocked().scheme().steps->has_modeless_steps()) {
     fail(argument, "GLOBAL is only for reading. Set the mode to TRAIN, EVAL or PREDICT.");
   }
   gate_->command([&](Engine& engine) { engine.set_mode(mode); });
@@ -88,6 +92,11 @@ void Recorder::save_tensor(const std::string& name, const at::Tensor& value,
 
 void Recorder::save_scalar(const std::string& name, const at::Tensor& value) {
   save(*gate_, TensorKind::saved_scalar, name, value, {});
+}
+
+void Recorder::offer(const std::string& name, const at::Tensor& value) {
+  check_name(name, "a saved value");
+  gate_->command([&](Engine& engine) { engine.offer(name, value); });
 }
 
 Collection Recorder::get_collection(const std::string& name) {

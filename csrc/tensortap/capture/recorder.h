@@ -17,7 +17,7 @@
 #include "tensortap/capture/sources.h"
 #include "tensortap/modules/keyed_tensor.h"
 #include "tensortap/options.h"
-#include "tensortap/plan/steps.h"
+#include "tensortap/plan/scheme.h"
 
 namespace tensortap::detail {
 
@@ -30,8 +30,7 @@ struct RecorderSetup {
   /// By default from the variables RANK and WORLD_SIZE, else 0 of 1.
   std::optional<std::int64_t> rank;
   std::optional<std::int64_t> world_size;
-  std::shared_ptr<const StepPolicy> steps = std::make_shared<StepPolicy>();
-  std::shared_ptr<const Naming> naming = std::make_shared<Naming>();
+  Scheme scheme;
   /// In a step that saw no module call, read parameters and gradients as `step()` finds them.
   bool reads_state_at_step_end = false;
   /// Completes "If they do run, ..." in the warning about modules that were never seen.
@@ -82,12 +81,16 @@ class Recorder {
                std::span<const KeyedTensor> outputs);
   /// `before` and `after` an optimizer's step.
   void on_optimizer(std::size_t optimizer, Phase phase);
+  /// For a framework other than torch, which hands over a parameter's gradient itself.
+  void on_gradient(const at::Tensor& parameter, const at::Tensor& gradient);
 
   void set_mode(Mode mode);
   void step();
   void save_tensor(const std::string& name, const at::Tensor& value,
                    std::span<const std::string> collections);
   void save_scalar(const std::string& name, const at::Tensor& value);
+  /// Saves the value only if, and as, a collection that is due selects its name.
+  void offer(const std::string& name, const at::Tensor& value);
   /// Creates it if it is new.
   Collection get_collection(const std::string& name);
   /// Changes its settings. `enable` also turns a built-in collection on.

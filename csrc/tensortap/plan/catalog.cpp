@@ -129,6 +129,13 @@ Slot& Catalog::use(Slot& slot, std::int64_t global_step) {
   return *slot.repeats[count - 1];
 }
 
+void Catalog::place(Slot& slot, const std::optional<Placement>& placement) {
+  if (slot.base.placement == placement) return;
+  slot.base.placement = placement;
+  slot.version = 0;
+  for (Slot* repeat : slot.repeats) place(*repeat, placement);
+}
+
 std::vector<std::string> Catalog::aliases_of(Slot& slot) {
   std::vector<std::string> aliases;
   if (slot.layer == nullptr) return aliases;
@@ -167,7 +174,7 @@ void Catalog::classify(Slot& slot) {
     slot.route = &selection_.classify(info, slot.traits);
   }
   if (!slot.info || slot.info->collections != info.collections ||
-      slot.info->aliases != info.aliases) {
+      slot.info->aliases != info.aliases || slot.info->placement != info.placement) {
     slot.info = {infos_, &infos_->emplace_back(std::move(info))};
   }
   slot.version = selection_.version() + alias_version_;

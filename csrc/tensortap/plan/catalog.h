@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "tensortap/plan/naming.h"
+#include "tensortap/plan/scheme.h"
 #include "tensortap/plan/selection.h"
 #include "tensortap/warnings.h"
 
@@ -82,8 +82,8 @@ struct alignas(64) Layer {
 /// All layers and all names of a recording.
 class Catalog {
  public:
-  Catalog(std::shared_ptr<const Naming> naming, Selection& selection, Warnings& warnings)
-      : naming_(std::move(naming)), selection_(selection), warnings_(warnings) {}
+  Catalog(const Scheme& scheme, Selection& selection, Warnings& warnings)
+      : naming_(scheme.naming), selection_(selection), warnings_(warnings) {}
 
   /// Gives a layer for each spec, the first of which is the root's. `state` lists the parameters
   /// and buffers as (index of the spec, key). Throws on a clash of names, having changed nothing.
@@ -103,6 +103,9 @@ class Catalog {
               bool step_is_open);
   /// The slot itself on its first use in a step, and then its repeats.
   Slot& use(Slot& slot, std::int64_t global_step);
+
+  /// Says where the slot's next values, and those of its repeats, lie among the ranks.
+  static void place(Slot& slot, const std::optional<Placement>& placement);
 
   /// Brings `slot.info` and `slot.route` up to date.
   Slot& current(Slot& slot) {

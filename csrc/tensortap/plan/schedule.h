@@ -19,7 +19,7 @@ class Schedule {
 
  private:
   ModeSaveConfig all_modes_;
-  std::array<std::optional<ModeSaveConfig>, step_modes.size()> by_mode_;
+  std::array<std::optional<ModeSaveConfig>, 4> by_mode_;
 };
 
 }  // namespace tensortap::detail

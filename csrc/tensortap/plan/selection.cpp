@@ -24,7 +24,7 @@ ReductionConfig default_reductions(bool of_activation_layer) {
 
 }  // namespace
 
-Selection::Selection(const Options& options)
+Selection::Selection(const Options& options, const Scheme& /*scheme*/)
     : schedule_(options.save_config),
       reductions_(options.reduction_config),
       included_(options.include_collections) {

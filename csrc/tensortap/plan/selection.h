@@ -12,6 +12,7 @@
 #include "tensortap/options.h"
 #include "tensortap/pattern.h"
 #include "tensortap/plan/schedule.h"
+#include "tensortap/plan/scheme.h"
 #include "tensortap/stats/request.h"
 #include "tensortap/tensor_info.h"
 
@@ -44,7 +45,7 @@ struct Route {
 /// The collections: which tensors are saved, when, and how.
 class Selection {
  public:
-  explicit Selection(const Options& options);
+  explicit Selection(const Options& options, const Scheme& scheme = {});
 
   /// Creates it if it is new.
   Collection get(const std::string& name);

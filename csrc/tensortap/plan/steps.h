@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "tensortap/step.h"
+#include "tensortap/tensor_info.h"
 
 namespace tensortap::detail {
 
@@ -23,6 +24,10 @@ class StepPolicy {
   virtual bool forward_ends_step(const ForwardFacts& /*facts*/) const { return false; }
   /// Whether `step()` makes a step though nothing happened since the last.
   virtual bool counts_empty_steps() const { return true; }
+  /// If so, steps run in GLOBAL until a mode is set, and setting one ends no step.
+  virtual bool has_modeless_steps() const { return false; }
+  /// Whether a value of this kind that is saved at the top of a loop goes to the coming step.
+  virtual bool may_lead_step(TensorKind /*kind*/) const { return true; }
 };
 
 /// A forward of the first root ends the step, unless gradients are being accumulated.
@@ -35,6 +40,9 @@ class AutomaticSteps : public StepPolicy {
   bool counts_empty_steps() const override { return false; }
 };
 
+/// Whether steps of this mode are expected to run backward and to change the parameters.
+constexpr bool trains(Mode mode) { return mode == Mode::TRAIN || mode == Mode::GLOBAL; }
+
 /// Numbers the steps.
 class StepClock {
  public:
@@ -44,7 +52,9 @@ class StepClock {
     starts_stretch_ = last_mode_ != mode;
     last_mode_ = mode;
     stretch_ += starts_stretch_ ? 1 : 0;
-    return open_.emplace(Step{mode, next_[index_of(mode)]++, next_[index_of(Mode::GLOBAL)]++});
+    const std::int64_t global = next_[index_of(Mode::GLOBAL)]++;
+    return open_.emplace(
+        Step{mode, mode == Mode::GLOBAL ? global : next_[index_of(mode)]++, global});
   }
   void end() { open_.reset(); }
 

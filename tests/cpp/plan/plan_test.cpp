@@ -17,7 +17,7 @@ struct Plan {
   }
   Selection selection;
   Warnings warnings;
-  Catalog catalog{std::make_shared<Naming>(), selection, warnings};
+  Catalog catalog{Scheme{}, selection, warnings};
 };
 
 Numbers due_steps(const SaveConfig& config, Mode mode) {
