@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <deque>
@@ -8,10 +9,10 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 #include <vector>
 
+#include "tensortap/plan/running_index.h"
 #include "tensortap/plan/scheme.h"
 #include "tensortap/plan/selection.h"
 #include "tensortap/warnings.h"
@@ -50,6 +51,7 @@ struct alignas(64) Slot {
   Traits traits;
   /// What a gradient, an update, an optimizer's state or a repeat belongs to.
   Slot* source = nullptr;
+  Slot* namesake = nullptr;  ///< The earlier slot whose name it shares, if the scheme allows that.
   bool is_repeat = false;
   bool leads_step = false;  ///< A saved name that was first saved with no step open.
   std::vector<std::pair<Layer*, std::string>> tied;  ///< Other places of a parameter or buffer.
@@ -69,6 +71,7 @@ struct alignas(64) Layer {
   bool is_activation = false;
   std::string name;
   std::string class_name;
+  const Layer* root = nullptr;    ///< Of the model that it was first registered in.
   std::vector<ModulePath> paths;  ///< The first names it, and the others are aliases.
 
   struct CallSlots {
@@ -77,13 +80,20 @@ struct alignas(64) Layer {
   };
   std::vector<CallSlots> calls;
   KeyedSlots state;
+
+  /// In place of `calls`, for a scheme whose index runs on: the inputs, and the outputs.
+  struct Numbered {
+    RunningIndex index;
+    std::vector<Slot*> slots;
+  };
+  std::array<Numbered, 2> numbered;
 };
 
 /// All layers and all names of a recording.
 class Catalog {
  public:
   Catalog(const Scheme& scheme, Selection& selection, Warnings& warnings)
-      : naming_(scheme.naming), selection_(selection), warnings_(warnings) {}
+      : scheme_(scheme), selection_(selection), warnings_(warnings) {}
 
   /// Gives a layer for each spec, the first of which is the root's. `state` lists the parameters
   /// and buffers as (index of the spec, key). Throws on a clash of names, having changed nothing.
@@ -112,16 +122,25 @@ class Catalog {
     if (slot.version != selection_.version() + alias_version_) classify(slot);
     return slot;
   }
-  const Demand& demand(Slot& slot) { return selection_.demand(*current(slot).route); }
+  const Demand& demand(Slot& slot) {
+    if (scheme_.state_of_called_root && is_of_idle_root(slot)) return nothing_;
+    return selection_.demand(*current(slot).route);
+  }
+  /// For a loss of one element.
+  const Demand& demand_of_loss(Slot& slot);
 
  private:
   void check_for_clashes(const ModulePath& root, std::span<const LayerSpec> specs,
                          std::span<const std::pair<std::size_t, std::string>> state) const;
   Slot& add(TensorInfo info, Layer* layer, Slot* source);
+  Slot& add_of_call(Layer& layer, std::int64_t call, TensorKind kind, std::string_view key);
+  bool is_of_idle_root(const Slot& slot) const;
   std::vector<std::string> aliases_of(Slot& slot);
   void classify(Slot& slot);
 
-  std::shared_ptr<const Naming> naming_;
+  Scheme scheme_;
+  const Demand nothing_;
+  const Demand raw_{.due = true, .raw = true};
   Selection& selection_;
   Warnings& warnings_;
   std::deque<Layer> layers_;
@@ -131,7 +150,7 @@ class Catalog {
   std::unordered_map<std::uint64_t, Layer*> by_identity_;
   std::unordered_map<std::string, Layer*> by_name_;
   std::unordered_map<std::string, Slot*> saved_;
-  std::unordered_set<std::string> names_;
+  std::unordered_map<std::string, Slot*> names_;
   std::uint64_t alias_version_ = 0;
 };
 

@@ -1,6 +1,7 @@
 // The registering of models. catalog.cpp has the names of their tensors.
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "tensortap/plan/catalog.h"
 #include "tensortap/plan/checks.h"
@@ -26,13 +27,14 @@ void Catalog::check_for_clashes(const ModulePath& root, std::span<const LayerSpe
                                 std::span<const std::pair<std::size_t, std::string>> state) const {
   std::unordered_set<std::string> fresh;
   for (const auto& spec : specs) {
-    const std::string name = naming_->layer(below(root, spec));
+    const std::string name = scheme_.naming->layer(below(root, spec));
     check_name(name, "a module");
-    if (by_identity_.contains(spec.identity)) continue;
+    if (scheme_.shares_names || by_identity_.contains(spec.identity)) continue;
     if (by_name_.contains(name) || !fresh.insert(name).second) refuse(name);
   }
+  if (scheme_.shares_names) return;
   for (const auto& [spec, key] : state) {
-    const std::string name = naming_->of_state(below(root, specs[spec]), key);
+    const std::string name = scheme_.naming->of_state(below(root, specs[spec]), key);
     if (!by_identity_.contains(specs[spec].identity) && names_.contains(name)) refuse(name);
   }
 }
@@ -45,16 +47,18 @@ std::vector<Layer*> Catalog::add_model(const std::string& name, std::span<const 
   std::vector<Layer*> added;
   for (const auto& spec : specs) {
     const ModulePath path = below(root, spec);
-    const std::string layer_name = naming_->layer(path);
+    const std::string layer_name = scheme_.naming->layer(path);
     Layer*& layer = by_identity_[spec.identity];
     if (layer == nullptr) {
       layer = &layers_.emplace_back();
       layer->name = layer_name;
+      layer->root = added.empty() ? layer : added.front();
       layer->class_name = spec.class_name;
       layer->expects_calls = spec.expects_calls;
       layer->is_activation = is_activation(spec.class_name);
     }
-    if (by_name_.try_emplace(layer_name, layer).second) layer->paths.push_back(path);
+    const bool is_new_name = by_name_.try_emplace(layer_name, layer).second;
+    if (is_new_name || layer->paths.empty()) layer->paths.push_back(path);
     layer->is_loss = layer->is_loss || spec.is_loss;
     added.push_back(layer);
   }

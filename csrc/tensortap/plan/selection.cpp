@@ -24,11 +24,13 @@ ReductionConfig default_reductions(bool of_activation_layer) {
 
 }  // namespace
 
-Selection::Selection(const Options& options, const Scheme& /*scheme*/)
-    : schedule_(options.save_config),
+Selection::Selection(const Options& options, Scheme scheme)
+    : scheme_(std::move(scheme)),
+      schedule_(options.save_config),
       reductions_(options.reduction_config),
       included_(options.include_collections) {
   for (const auto& [name, kinds] : built_in_collections) {
+    if (scheme_.collections_by_name) break;
     const bool always = name == "losses" || name == "scalars" || name == "default";
     entries_.push_back(
         {.config = {std::string(name)},
@@ -86,7 +88,7 @@ void Selection::check_names() const {
 }
 
 bool Selection::Entry::holds_by_kind(const TensorInfo& info, const Traits& traits) const {
-  if (traits.only_by_regex) return false;
+  if (!built_in || traits.only_by_regex) return false;
   if (config.name == "losses") return traits.is_loss;
   if ((kinds & bit(info.kind)) == 0) return false;
   if (info.kind == TensorKind::output) return !traits.is_loss;
@@ -101,7 +103,8 @@ Route& Selection::classify(TensorInfo& info, const Traits& traits) {
   };
   info.collections.clear();
   std::vector<std::size_t> enabled;
-  for (std::size_t i = 0; i < entries_.size(); ++i) {
+  const bool may_join = (scheme_.kinds & bit(info.kind)) != 0;
+  for (std::size_t i = 0; may_join && i < entries_.size(); ++i) {
     Entry& entry = entries_[i];
     if (!entry.holds_by_kind(info, traits) && !contains(traits.collections, entry.config.name) &&
         std::ranges::none_of(entry.patterns, matches)) {
@@ -116,8 +119,9 @@ Route& Selection::classify(TensorInfo& info, const Traits& traits) {
 }
 
 bool Selection::may_save(TensorKind kind) const {
-  return std::ranges::any_of(
-      entries_, [&](const Entry& entry) { return (entry.possible_kinds() & bit(kind)) != 0; });
+  return std::ranges::any_of(entries_, [&](const Entry& entry) {
+    return (entry.possible_kinds() & scheme_.kinds & bit(kind)) != 0;
+  });
 }
 
 bool Selection::asks_for_optimizer() const {
@@ -141,6 +145,8 @@ void Selection::begin_step(const Step& step) {
     if (entry.due) due_kinds_ |= entry.possible_kinds();
     if (entry.config.name == "losses") keeps_losses_ = entry.due || !entry.schedule;
   }
+  due_kinds_ &= scheme_.kinds;
+  step_ = step.global;
   ++stamp_;
 }
 

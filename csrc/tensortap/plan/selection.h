@@ -45,7 +45,9 @@ struct Route {
 /// The collections: which tensors are saved, when, and how.
 class Selection {
  public:
-  explicit Selection(const Options& options, const Scheme& scheme = {});
+  explicit Selection(const Options& options, Scheme scheme = {});
+
+  const Scheme& scheme() const { return scheme_; }
 
   /// Creates it if it is new.
   Collection get(const std::string& name);
@@ -67,6 +69,8 @@ class Selection {
   std::vector<std::string> empty_collections() const;
 
   void begin_step(const Step& step);
+  /// The global number of the step that began last.
+  std::int64_t step() const { return step_; }
   bool is_due(TensorKind kind) const { return (due_kinds_ & bit(kind)) != 0; }
   /// Whether one-element losses are kept at this step.
   bool keeps_losses() const { return keeps_losses_; }
@@ -91,6 +95,7 @@ class Selection {
   std::vector<std::string> names() const;
   Demand combine(const std::vector<std::size_t>& due, bool of_activation_layer) const;
 
+  Scheme scheme_;
   Schedule schedule_;
   std::optional<ReductionConfig> reductions_;
   std::vector<std::string> included_;
@@ -100,6 +105,7 @@ class Selection {
   std::map<Key, Demand> demands_;
   std::uint64_t version_ = 1;
   std::uint64_t stamp_ = 1;
+  std::int64_t step_ = -1;
   Kinds due_kinds_ = 0;
   bool keeps_losses_ = true;
 };
