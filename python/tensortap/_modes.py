@@ -6,7 +6,10 @@ from tensortap._errors import ArgumentError
 
 
 class modes(enum.Enum):
-    """A step runs in TRAIN, EVAL or PREDICT. GLOBAL, for reading, numbers all steps as they ran."""
+    """A step runs in TRAIN, EVAL or PREDICT. GLOBAL, for reading, numbers all steps as they ran.
+
+    GLOBAL is also the mode of the steps of an smdebug script that sets none.
+    """
 
     TRAIN = 0
     EVAL = 1
@@ -26,6 +29,11 @@ def as_mode(mode: ModeLike) -> modes:
     if isinstance(mode, str) and mode.upper() in modes.__members__:
         return modes[mode.upper()]
     raise ArgumentError(f"{mode!r} is no mode. Use tensortap.modes.TRAIN, EVAL, PREDICT or GLOBAL.")
+
+
+def is_training(mode: modes) -> bool:
+    """Modeless steps count as training."""
+    return mode in (modes.TRAIN, modes.GLOBAL)
 
 
 def mode_number(mode: ModeLike | None) -> int | None:

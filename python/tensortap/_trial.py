@@ -11,7 +11,7 @@ from tensortap import _store
 from tensortap._arguments import PathLike, Regex
 from tensortap._errors import NotFoundError
 from tensortap._finding import Finding
-from tensortap._modes import ModeLike, as_mode, mode_number
+from tensortap._modes import ModeLike, as_mode, is_training, mode_number
 from tensortap._modes import modes as Mode
 from tensortap._tensor import Tensor
 
@@ -72,7 +72,7 @@ class Trial:
         return self._warned(self._run.steps(mode_number(mode)))
 
     def modes(self) -> list[Mode]:
-        return [Mode(number) for number in self._warned(self._run.modes())]
+        return [mode for mode in self._saved_modes() if mode is not Mode.GLOBAL]
 
     def mode(self, global_step: int) -> Mode:
         return Mode(self._run.step(Mode.GLOBAL.value, check.integer("global_step", global_step))[0])
@@ -135,9 +135,19 @@ class Trial:
         """
         from tensortap._dataframe import to_dataframe
 
-        chosen = as_mode(mode) if mode is not None else next(iter(self.modes()), Mode.TRAIN)
+        chosen = as_mode(mode) if mode is not None else self._default_mode()
         names = self.tensor_names(step=step, mode=chosen, regex=regex, collection=collection)
         return to_dataframe([self.tensor(name) for name in names], step, chosen, worker)
+
+    def _saved_modes(self) -> list[Mode]:
+        """With GLOBAL last, if a saved step ran in no mode."""
+        return [Mode(number) for number in self._warned(self._run.modes())]
+
+    def _default_mode(self) -> Mode:
+        return next(iter(self._saved_modes()), Mode.TRAIN)
+
+    def _training_mode(self) -> Mode:
+        return next(filter(is_training, self._saved_modes()), Mode.TRAIN)
 
     def _step_count(self, mode: Mode) -> int:
         """One more than the number of the last step that has ended, saved or not."""

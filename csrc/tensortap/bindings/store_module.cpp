@@ -53,7 +53,7 @@ void bind_run(py::module_& module) {
              return std::array{"finished", "dead", "live"}[static_cast<std::size_t>(run.state())];
            })
       .def("workers", &RunReader::workers)
-      .def("modes", [](RunReader& run) { return to_numbers(run.modes()); })
+      .def("modes", [](RunReader& run) { return to_numbers(run.modes(true)); })
       .def("steps", [](RunReader& run, MaybeInt mode) { return run.steps(to_mode(mode)); })
       .def("step",
            [](RunReader& run, int mode, std::int64_t number) {
@@ -93,7 +93,8 @@ void bind_tensor(py::module_& module) {
              return std::tuple(info.name, name_of(info.kind), info.layer, info.layer_class,
                                info.call, info.key, info.collections);
            })
-      .def("modes", [](const TensorReader& tensor) { return to_numbers(tensor.modes()); })
+      .def("default_mode",
+           [](const TensorReader& tensor) { return static_cast<int>(tensor.default_mode()); })
       .def("steps", &TensorReader::steps)
       .def("workers", [](const TensorReader& tensor, std::int64_t step,
                          MaybeInt mode) { return tensor.workers(step, to_mode(mode)); })

@@ -82,6 +82,7 @@ bool parse(const Frame& frame, proto::Record& out) {
 
 std::optional<Step> decode_step(int mode, std::uint64_t number, std::uint64_t global) {
   if (!proto::Mode_IsValid(mode) || number > max_count || global > max_count) return std::nullopt;
+  if (mode == proto::GLOBAL && number != global) return std::nullopt;
   return Step{static_cast<Mode>(mode), count(number), count(global)};
 }
 

@@ -31,10 +31,6 @@ std::string runs_near(const std::filesystem::path& parent, const std::string& wa
   return runs.empty() ? "" : " There are runs in its folders " + quote_some(runs) + ".";
 }
 
-bool contains(const std::vector<std::string>& items, const std::string& item) {
-  return std::ranges::find(items, item) != items.end();
-}
-
 }  // namespace
 
 RunReader::RunReader(const std::filesystem::path& folder) {
@@ -105,24 +101,27 @@ std::vector<std::string> RunReader::workers() {
   return names;
 }
 
-std::vector<Mode> RunReader::modes() {
+bool RunReader::has_saved(Mode mode) const {
+  return std::ranges::any_of(
+      workers_, [&](const auto& entry) { return entry.second.steps().has_saved(mode); });
+}
+
+std::vector<Mode> RunReader::modes(bool with_modeless) {
   refresh();
   std::vector<Mode> saved;
   for (const Mode mode : step_modes) {
-    const auto has_mode = [&](const auto& entry) { return entry.second.steps().has_saved(mode); };
-    if (std::ranges::any_of(workers_, has_mode)) saved.push_back(mode);
+    if (has_saved(mode)) saved.push_back(mode);
   }
+  if (with_modeless && has_saved(Mode::GLOBAL)) saved.push_back(Mode::GLOBAL);
   return saved;
 }
 
 Mode RunReader::mode_or_default(std::optional<Mode> mode) const {
   if (mode) return *mode;
   for (const Mode candidate : step_modes) {
-    for (const auto& worker : workers_ | std::views::values) {
-      if (worker.steps().has_saved(candidate)) return candidate;
-    }
+    if (has_saved(candidate)) return candidate;
   }
-  return Mode::TRAIN;
+  return has_saved(Mode::GLOBAL) ? Mode::GLOBAL : Mode::TRAIN;
 }
 
 std::vector<std::int64_t> RunReader::steps(std::optional<Mode> mode) {
@@ -174,7 +173,8 @@ std::vector<std::string> RunReader::tensor_names(const NameFilter& filter) {
     for (const auto& name : names) {
       const auto* tensor = worker.tensor(name);
       if (tensor != nullptr && tensor->in_mode[index_of(mode)] &&
-          (!filter.collection || contains(tensor->info.collections, *filter.collection)) &&
+          (!filter.collection ||
+           std::ranges::count(tensor->info.collections, *filter.collection) > 0) &&
           (!pattern || pattern->matches(name))) {
         chosen.emplace_back(name);
       }
@@ -189,7 +189,7 @@ void RunReader::check_collection(const std::string& name) {
   std::vector<std::string> known;
   for (const auto& [saved, members] : collections()) known.push_back(saved);
   for (const auto& built_in : built_in_collections) known.emplace_back(built_in.name);
-  if (contains(known, name)) return;
+  if (std::ranges::count(known, name) > 0) return;
   fail(not_found, "the run has no collection ", quote(name), ".", suggestion(name, known),
        " collections() lists them all.");
 }

@@ -37,8 +37,8 @@ class RunReader {
 
   RunState state();
   std::vector<std::string> workers();
-  /// The modes that have a saved step.
-  std::vector<Mode> modes();
+  /// The modes that have a saved step. `with_modeless` adds GLOBAL, last, if one ran in no mode.
+  std::vector<Mode> modes(bool with_modeless = false);
   /// The steps at which any worker saved something.
   std::vector<std::int64_t> steps(std::optional<Mode> mode);
   /// Any step that has ended, saved or not.
@@ -68,6 +68,7 @@ class RunReader {
   void warn_of_stale_workers();
   void check_collection(const std::string& name);
   bool awaits_workers() const;
+  bool has_saved(Mode mode) const;
   Mode mode_or_default(std::optional<Mode> mode) const;
   const WorkerLog::Tensor* find_tensor(const std::string& name) const;
   std::vector<std::string> all_names() const;

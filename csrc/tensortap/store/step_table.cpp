@@ -19,8 +19,8 @@ void StepTable::add(const Entry& entry) {
   for (const Mode mode : {entry.step.mode, Mode::GLOBAL}) {
     auto& count = counts_[index_of(mode)];
     count = std::max(count, entry.step.number_in(mode) + 1);
-    has_saved_[index_of(mode)] |= entry.has_values;
   }
+  has_saved_[index_of(entry.step.mode)] |= entry.has_values;
 }
 
 void StepTable::extend_stretches(const Step& step) {
@@ -29,12 +29,16 @@ void StepTable::extend_stretches(const Step& step) {
     const Step first = all.back().first;
     const std::int64_t distance = step.global - first.global;
     const bool same = step.mode == first.mode && step.number - first.number == distance;
-    all.back().length = stretches_[index_of(first.mode)].back().length = distance + (same ? 1 : 0);
-    counts_[index_of(first.mode)] = first.number + all.back().length;
-    if (same) return;
+    // The numbers of two modeless steps agree, whatever ran between them.
+    if (marks_stretches_ || (same && step.mode != Mode::GLOBAL)) {
+      const std::int64_t length = distance + (same ? 1 : 0);
+      all.back().length = stretches_[index_of(first.mode)].back().length = length;
+      counts_[index_of(first.mode)] = first.number + length;
+      if (same) return;
+    }
   }
   all.push_back({step});
-  stretches_[index_of(step.mode)].push_back({step});
+  if (step.mode != Mode::GLOBAL) stretches_[index_of(step.mode)].push_back({step});
 }
 
 std::vector<std::int64_t> StepTable::saved(Mode mode) const {

@@ -23,10 +23,14 @@ class StepTable {
     bool has_values = false;
   };
 
+  /// Without `marks_stretches`, nothing is known of the steps between two of different modes.
+  explicit StepTable(bool marks_stretches = true) : marks_stretches_(marks_stretches) {}
+
   void add(const Entry& entry);
 
   /// The steps that hold values, rising.
   std::vector<std::int64_t> saved(Mode mode) const;
+  /// Whether a step that ran in this very mode holds values. For GLOBAL, a modeless one.
   bool has_saved(Mode mode) const { return has_saved_[index_of(mode)]; }
   /// How many steps of the mode are known to have ended.
   std::int64_t count(Mode mode) const { return counts_[index_of(mode)]; }
@@ -46,6 +50,7 @@ class StepTable {
   };
   void extend_stretches(const Step& step);
 
+  bool marks_stretches_;
   std::vector<Entry> entries_;                     // By global number.
   std::array<std::vector<Stretch>, 4> stretches_;  // Of each mode, and of all.
   StepCounts counts_{};

@@ -44,22 +44,19 @@ std::string nearest_steps(const std::vector<std::int64_t>& steps, std::int64_t s
 TensorReader::TensorReader(std::shared_ptr<RunReader> run, const std::string& name)
     : run_(std::move(run)), info_(run_->tensor(name)) {}
 
-std::vector<Mode> TensorReader::modes() const {
-  std::vector<Mode> modes;
+Mode TensorReader::default_mode() const {
   const auto holders = workers_of({});
   for (const Mode mode : step_modes) {
     const auto has_mode = [&](const WorkerLog* worker) {
       return worker->tensor(info_.name)->in_mode[index_of(mode)];
     };
-    if (std::ranges::any_of(holders, has_mode)) modes.push_back(mode);
+    if (std::ranges::any_of(holders, has_mode)) return mode;
   }
-  return modes;
+  return Mode::GLOBAL;
 }
 
 Mode TensorReader::mode_of(const Scope& scope) const {
-  if (scope.mode) return *scope.mode;
-  const auto saved = modes();
-  return saved.empty() ? Mode::TRAIN : saved.front();
+  return scope.mode ? *scope.mode : default_mode();
 }
 
 // Those of the scope that have the tensor; all such if the scope names none.

@@ -28,7 +28,8 @@ class TensorReader {
 
   const TensorInfo& info() const { return info_; }
   RunReader& run() const { return *run_; }
-  std::vector<Mode> modes() const;
+  /// Its first mode, or GLOBAL if it has only modeless steps.
+  Mode default_mode() const;
 
   /// With no worker named, the steps of all workers.
   std::vector<std::int64_t> steps(const Scope& scope) const;

@@ -72,7 +72,7 @@ class WorkerLog {
     std::size_t orders_taken = 0;
   };
   struct View {
-    StepTable steps;
+    StepTable steps{true};
     NameOrder order;
     std::unordered_map<std::string, Tensor> tensors;
     std::unordered_map<std::string, std::string> aliases;

@@ -159,7 +159,7 @@ def _print_groups(groups: list[list[Finding]], in_full: bool) -> None:
 
 def _conclude(trial: Trial, outcome: Outcome, options: argparse.Namespace) -> int:
     findings, groups = len(outcome.findings), len(_groups(outcome.findings))
-    is_empty = not trial.modes()
+    is_empty = not trial._saved_modes()
     if not options.json and (findings or (outcome.ran and not is_empty)):
         grouped = f" in {counted(groups, 'group')}" if findings > groups else ""
         found = counted(findings, "finding") + grouped if findings else "No findings"

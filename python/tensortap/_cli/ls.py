@@ -32,7 +32,7 @@ def execute(options: argparse.Namespace) -> int:
             rows.append(_describe(trial.tensor(name), options.mode))
             progress(len(rows), len(names))
     state, workers, collections = trial._run.state(), trial.workers(), list(trial.collections())
-    steps = {mode.name.lower(): _span(trial.steps(mode)) for mode in trial.modes()}
+    steps = {mode.name.lower(): _span(trial.steps(mode)) for mode in trial._saved_modes()}
     if options.json:
         run = {"state": state, "workers": workers, "steps": steps, "collections": collections}
         print_json({"path": str(trial.path), **run, "tensors": rows})

@@ -17,7 +17,10 @@ def add_filters(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--regex", help="only tensors with this pattern in their name")
     parser.add_argument("--collection", metavar="NAME", help="only tensors of this collection")
     parser.add_argument(
-        "--mode", type=str.lower, choices=["train", "eval", "predict"], help="only this mode"
+        "--mode",
+        type=str.lower,
+        choices=[mode.name.lower() for mode in modes],
+        help="only this mode; global is all steps, as they ran",
     )
 
 

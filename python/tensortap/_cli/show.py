@@ -42,7 +42,7 @@ def execute(options: argparse.Namespace) -> int:
     if options.regex or options.collection:
         raise ArgumentError("name one tensor, or choose several with a filter, but not both.")
     tensor = trial.tensor(options.tensor)
-    mode = as_mode(options.mode) if options.mode else modes(tensor._reader.modes()[0])
+    mode = as_mode(options.mode) if options.mode else modes(tensor._reader.default_mode())
     if options.step is None:
         _show_steps(tensor, mode, options)
     else:
@@ -80,7 +80,7 @@ def _title(tensor: Tensor) -> str:
 
 
 def _show_run(trial: Trial, options: argparse.Namespace) -> None:
-    mode = as_mode(options.mode) if options.mode else next(iter(trial.modes()), modes.TRAIN)
+    mode = as_mode(options.mode) if options.mode else trial._default_mode()
     label, step = mode.name.lower(), options.step
     if not (saved := trial.steps(mode)):
         raise NotFoundError(f"the run has saved no {label} step. `tensortap ls` shows what it has.")

@@ -38,7 +38,7 @@ def contents_of(trial: Trial, progress: Callable[[int, int], None]) -> Json:
         progress(half + done, 2 * half)
     return {
         "state": trial._run.state(),
-        "last_steps": {mode.name.lower(): trial.steps(mode)[-1] for mode in trial.modes()},
+        "last_steps": {mode.name.lower(): trial.steps(mode)[-1] for mode in trial._saved_modes()},
         "workers": workers,
         "all_workers": len(trial.workers()),
         "findings": [list(map(_finding, members)) for members in group(outcome.findings)],

@@ -18,7 +18,7 @@ from tensortap._finding import Finding
 from tensortap._rule import MissingDataError, Rule
 from tensortap._tensor import Tensor
 from tensortap._trial import Trial
-from tensortap.rules._curve import Curve, curves_of
+from tensortap.rules._curve import Curve
 from tensortap.rules._survey import Survey
 
 Progress = Callable[[int, int], None]
@@ -119,7 +119,7 @@ def scan(
     with np.errstate(all="ignore"):
         for done, tensor in enumerate(survey.tensors, 1):
             readers = [i for i, names in enumerate(chosen) if tensor.name in names]
-            for whole in curves_of(tensor) if readers else ():
+            for whole in survey.curves_of(tensor) if readers else ():
                 for i in readers:
                     curve = rules[i]._prepare(whole)
                     judged[i] |= curve is not None

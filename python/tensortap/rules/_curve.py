@@ -73,7 +73,7 @@ class Curve:
 
 
 def curves_of(tensor: Tensor, mode: modes | None = None) -> Iterator[Curve]:
-    """One for each worker."""
+    """One for each worker. GLOBAL stands for the modeless steps."""
     read = tensor._columns(mode, None)
     columns: dict[str, NDArray[Any]] = {
         **read["reductions"],
@@ -86,7 +86,10 @@ def curves_of(tensor: Tensor, mode: modes | None = None) -> Iterator[Curve]:
     for worker, rows in groupby(read["worker"]):
         end = start + len(list(rows))
         own = {name: column[start:end] for name, column in columns.items()}
-        yield Curve(tensor, modes(int(read["mode"][start])), worker, own)
+        own_mode = mode or modes(int(read["mode"][start]))
+        kept = read["mode"][start:end] == own_mode.value
+        if curve := Curve(tensor, own_mode, worker, own).where(kept):
+            yield curve
         start = end
 
 

@@ -29,6 +29,11 @@ class Evaluations:
     validation: Numbers
     training: Numbers
     first_loss: float
+    mode: modes
+    """In which `steps` are counted."""
+
+    def when(self, row: int) -> str:
+        return f"{self.mode.name.lower()} step {self.steps[row]}"
 
 
 def _losses(trial: Trial, mode: modes, regex: check.Regex | None) -> list[Curve]:
@@ -48,7 +53,7 @@ def _stem(curve: Curve) -> str:
 
 
 def training_losses(trial: Trial, rule: str, regex: check.Regex | None) -> list[Curve]:
-    curves = _losses(trial, modes.TRAIN, regex)
+    curves = _losses(trial, trial._training_mode(), regex)
     curves = [curve for curve in curves if not _is_named(curve, _VALIDATION)]
     if not curves:
         raise MissingDataError(
@@ -60,8 +65,9 @@ def training_losses(trial: Trial, rule: str, regex: check.Regex | None) -> list[
 
 def evaluations(trial: Trial, rule: str, regex: check.Regex | None) -> Iterator[Evaluations]:
     training = training_losses(trial, rule, regex)
+    mode = training[0].mode
     validation = [c for c in _losses(trial, modes.EVAL, regex) if not _is_named(c, _TRAINING)]
-    validation += [c for c in _losses(trial, modes.TRAIN, regex) if _is_named(c, _VALIDATION)]
+    validation += [c for c in _losses(trial, mode, regex) if _is_named(c, _VALIDATION)]
     pairs = [
         (max(partners, key=len), held_out)
         for held_out in validation
@@ -89,4 +95,5 @@ def _align(training: Curve, validation: Curve) -> Evaluations | None:
     starts = (np.concatenate([[0], ends[:-1]]) + ends) // 2
     recent = [training["mean"][start:end].mean() for start, end in zip(starts, ends, strict=True)]
     steps = [training.step(end - 1) for end in ends]
-    return Evaluations(validation, steps, means, np.array(recent), abs(training["mean"][0]))
+    first_loss = abs(training["mean"][0])
+    return Evaluations(validation, steps, means, np.array(recent), first_loss, training.mode)

@@ -33,20 +33,23 @@ class PoorWeightInitialization(BuiltInRule):
     variance_ratio: float = 1e5
 
     def check(self, trial: Trial) -> list[Finding]:
-        names = trial.tensor_names(step=0, mode=modes.TRAIN)
+        mode = trial._training_mode()
+        names = trial.tensor_names(step=0, mode=mode)
         tensors = [trial.tensor(name) for name in names]
-        weights = _summaries([t for t in tensors if t.kind == "parameter" and t._key == "weight"])
-        outputs = _summaries([t for t in tensors if t.kind == "output"])
+        weights = _summaries(
+            [t for t in tensors if t.kind == "parameter" and t._key == "weight"], mode
+        )
+        outputs = _summaries([t for t in tensors if t.kind == "output"], mode)
         if not weights and not outputs:
             raise MissingDataError(
                 f"{self.name} needs the mean and std of the weights or the outputs at train step 0."
                 " The default recording has them."
             )
         dense = {t: numbers for t, numbers in weights.items() if t.layer_class in _DENSE}
-        return self._judge_weights(dense) or self._judge_depth(outputs)
+        return self._judge_weights(dense, mode) or self._judge_depth(outputs, mode)
 
-    def _judge_weights(self, weights: dict[Tensor, dict[str, float]]) -> list[Finding]:
-        fan_in = {t: math.prod(t.shape(0, modes.TRAIN)[1:]) for t in weights}
+    def _judge_weights(self, weights: dict[Tensor, dict[str, float]], mode: modes) -> list[Finding]:
+        fan_in = {t: math.prod(t.shape(0, mode)[1:]) for t in weights}
         gains = {t: numbers["std"] * math.sqrt(fan_in[t]) for t, numbers in weights.items()}
         # Heads, adapters and the ends of residual branches start small or at zero on purpose.
         most_are_small = sum(gain < self.min_gain for gain in gains.values()) > len(gains) * 2 / 3
@@ -55,7 +58,7 @@ class PoorWeightInitialization(BuiltInRule):
             gain, mean, std = gains[tensor], numbers["mean"], numbers["std"]
             is_small = gain < self.min_gain and most_are_small
             if std <= 1e-6 * abs(mean) and (mean != 0 or is_small):
-                if len(weights) == 1 or tensor.shape(0, modes.TRAIN)[0] == 1:
+                if len(weights) == 1 or tensor.shape(0, mode)[0] == 1:
                     continue  # One unit, or one layer, has no symmetry to break.
                 fault = f"with all values equal to {mean:.3g}, so its units all learn the same"
             elif gain > self.max_gain or (is_small and len(weights) > 1):
@@ -65,11 +68,12 @@ class PoorWeightInitialization(BuiltInRule):
                 )
             else:
                 continue
-            message = f"{printable(tensor.name)} starts, at train step 0, {fault}. {_ADVICE}"
-            findings.append(self.finding(tensor, 0, message))
+            when = f"{mode.name.lower()} step 0"
+            message = f"{printable(tensor.name)} starts, at {when}, {fault}. {_ADVICE}"
+            findings.append(self.finding(tensor, 0, message, mode=mode))
         return findings
 
-    def _judge_depth(self, outputs: dict[Tensor, dict[str, float]]) -> list[Finding]:
+    def _judge_depth(self, outputs: dict[Tensor, dict[str, float]], mode: modes) -> list[Finding]:
         """Compares each activation with the first of its class."""
         firsts: dict[str | None, Tensor] = {}
         for tensor, numbers in outputs.items():
@@ -79,18 +83,19 @@ class PoorWeightInitialization(BuiltInRule):
             before, after = outputs[first]["std"], numbers["std"]
             if max(after / before, before / after) > math.sqrt(self.variance_ratio):
                 message = (
-                    f"at train step 0, the signal {'grows' if after > before else 'fades'} with"
+                    f"at {mode.name.lower()} step 0, the signal"
+                    f" {'grows' if after > before else 'fades'} with"
                     f" depth: its deviation is {before:.3g} in {printable(first.name)} and"
                     f" {after:.3g} in {printable(tensor.name)}. Initialise with"
                     " nn.init.kaiming_normal_, or add normalisation."
                 )
-                return [self.finding(tensor, 0, message)]
+                return [self.finding(tensor, 0, message, mode=mode)]
         return []
 
 
-def _summaries(tensors: list[Tensor]) -> dict[Tensor, dict[str, float]]:
+def _summaries(tensors: list[Tensor], mode: modes) -> dict[Tensor, dict[str, float]]:
     """Of those that have a finite mean and deviation."""
-    read = {tensor: numbers_at(tensor, 0, modes.TRAIN) for tensor in tensors}
+    read = {tensor: numbers_at(tensor, 0, mode) for tensor in tensors}
     return {
         tensor: numbers
         for tensor, numbers in read.items()

@@ -98,10 +98,11 @@ class Overfit(BuiltInRule):
                 yield self.finding(
                     run.curve.tensor,
                     run.steps[start],
-                    f"the model has been overfitting since train step {run.steps[start]}:"
+                    f"the model has been overfitting since {run.when(start)}:"
                     f" {run.curve.label} is now {run.validation[-1]:.3g} in validation, against"
                     f" {run.training[-1]:.3g} in training. Use more data or augmentation, add"
                     " dropout or weight decay, or shrink the model.",
+                    mode=run.mode,
                     worker=run.curve.worker,
                 )
 
@@ -131,10 +132,11 @@ class Overtraining(BuiltInRule):
                 yield self.finding(
                     run.curve.tensor,
                     run.steps[best],
-                    f"training past train step {run.steps[best]} has made the model worse:"
+                    f"training past {run.when(best)} has made the model worse:"
                     f" {run.curve.label} rose in validation from {lowest:.3g} to {later[-1]:.3g} at"
                     f" step {run.steps[-1]}, while the training loss went from"
                     f" {run.training[best]:.3g} to {run.training[-1]:.3g}. Stop early, and keep the"
                     " checkpoint of that step.",
+                    mode=run.mode,
                     worker=run.curve.worker,
                 )

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from functools import cached_property
 
+from tensortap._modes import modes
 from tensortap._tensor import Tensor
 from tensortap._trial import Trial
+from tensortap.rules._curve import Curve, curves_of
 
 
 def is_loss(tensor: Tensor) -> bool:
@@ -21,6 +23,12 @@ class Survey:
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self.tensors = [trial.tensor(name) for name in trial.tensor_names()]
+        self._is_modeless = trial._training_mode() is modes.GLOBAL
+
+    def curves_of(self, tensor: Tensor) -> list[Curve]:
+        """Of its training steps, or else of its first mode."""
+        modeless = list(curves_of(tensor, modes.GLOBAL)) if self._is_modeless else []
+        return modeless or list(curves_of(tensor))
 
     def of_kind(self, kind: str) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.kind == kind]

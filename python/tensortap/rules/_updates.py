@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensortap._finding import Finding
-from tensortap._modes import modes
+from tensortap._modes import is_training
 from tensortap._rule import MissingDataError
 from tensortap._tensor import Tensor
 from tensortap._text import printable
@@ -41,7 +41,7 @@ class UnchangedTensor(CurveRule):
         return not can_tell or survey.relative(tensor, "gradient") is not None
 
     def _inspect(self, curve: Curve, survey: Survey) -> Finding | None:
-        if curve.mode is not modes.TRAIN or len(curve) < 2:
+        if not is_training(curve.mode) or len(curve) < 2:
             return None
         same = np.full(len(curve), True)
         for name in {"min", "max", "mean", "l1", "l2"} & curve.columns.keys():

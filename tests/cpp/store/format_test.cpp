@@ -170,6 +170,37 @@ TEST_CASE("a later block adds to an earlier step") {
   CHECK(run.state() == RunState::live);
 }
 
+TEST_CASE("modeless steps go by their global numbers") {
+  const ScratchFolder folder;
+  LogWriter log({.folder = folder.path()}, {});
+  log.start();
+  const auto write = [&](const Step& step) {
+    Batch batch = sample_step(step.global);
+    batch.step = step;
+    log.write(batch);
+    log.flush();
+  };
+  write({Mode::GLOBAL, 0, 0});
+  write({Mode::GLOBAL, 2, 2});
+  const auto live = std::make_shared<RunReader>(folder.path());
+  CHECK(live->modes().empty());
+  CHECK(live->steps({}) == std::vector<std::int64_t>{0, 2});
+  CHECK(read_sample(folder.path()).right == 4);
+
+  for (const Step& step : {Step{Mode::TRAIN, 0, 4}, {Mode::EVAL, 0, 6}, {Mode::GLOBAL, 7, 7}}) {
+    write(step);
+  }
+  log.finish(SegmentEnd::closed);
+  for (const auto& run : {live, std::make_shared<RunReader>(folder.path())}) {
+    CHECK(run->modes() == std::vector{Mode::TRAIN, Mode::EVAL});
+    CHECK(run->steps({}) == std::vector<std::int64_t>{0});
+    CHECK(TensorReader(run, "a").steps({Mode::GLOBAL}) == std::vector<std::int64_t>{0, 2, 4, 6, 7});
+    CHECK(run->step(Mode::GLOBAL, 3) == Step{Mode::GLOBAL, 3, 3});
+    CHECK(run->step(Mode::GLOBAL, 5) == Step{Mode::TRAIN, 1, 5});
+    CHECK(run->step(Mode::GLOBAL, 7) == Step{Mode::GLOBAL, 7, 7});
+  }
+}
+
 TEST_CASE("replicas count once when workers are merged, and shards each once") {
   const ScratchFolder folder;
   for (const std::int64_t rank : {0, 1, 2, 3}) {

@@ -77,7 +77,7 @@ FoundEvents find_events(const fs::path& folder, const WorkerFiles& run) {
     if (!name.starts_with(name_prefix) || !name.ends_with(of_worker)) return;
     (name.ends_with(of_run) ? found.of_this_run : found.of_other_runs).push_back(path);
   };
-  for (const Mode mode : step_modes) {
+  for (const Mode mode : {Mode::TRAIN, Mode::EVAL, Mode::PREDICT, Mode::GLOBAL}) {
     for (const auto& entry : entries_of(folder / folder_of(mode))) {
       consider(entry);
       for (const auto& inner : entries_of(entry)) consider(inner);

@@ -127,7 +127,7 @@ class Encoder {
 }  // namespace
 
 std::string_view folder_of(Mode mode) {
-  constexpr std::array<std::string_view, 3> folders{"train", "eval", "predict"};
+  constexpr std::array<std::string_view, 4> folders{"train", "eval", "predict", "global"};
   return folders.at(index_of(mode));
 }
 
