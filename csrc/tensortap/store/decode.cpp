@@ -113,7 +113,8 @@ std::optional<FindingRecord> decode(const proto::Finding& in) {
                         .tensor = in.tensor(),
                         .message = in.message()},
                        step->global,
-                       in.wall_time()};
+                       in.wall_time(),
+                       in.precedence()};
 }
 
 SegmentEnd decode(const proto::SegmentEnd& end) {

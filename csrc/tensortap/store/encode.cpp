@@ -63,6 +63,7 @@ void encode(const FindingRecord& record, proto::Finding& out) {
   out.set_tensor(finding.tensor);
   out.set_message(finding.message);
   out.set_wall_time(record.wall_time);
+  out.set_precedence(record.precedence);
 }
 
 void encode(std::uint32_t id, const TensorInfo& tensor, proto::Tensor& out) {

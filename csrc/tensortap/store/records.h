@@ -45,6 +45,7 @@ struct FindingRecord {
   Finding finding;
   std::int64_t global_step = 0;
   double wall_time = 0;
+  std::uint64_t precedence = 0;  ///< Among the ranks' findings of one step, the lowest is first.
 };
 
 /// The numbers are those of proto/run.proto.

@@ -227,17 +227,27 @@ std::map<std::string, std::vector<std::string>> RunReader::collections() {
 
 std::optional<Finding> RunReader::first_nonfinite() {
   refresh();
-  std::optional<FindingRecord> first;
+  // Global steps do not compare across ranks, since one rank may evaluate alone.
+  const auto rank_of = [](const FindingRecord& record) {
+    return std::tie(record.finding.step, record.precedence, record.wall_time);
+  };
+  std::map<Mode, FindingRecord> firsts;
   for (const auto& worker : workers_ | std::views::values) {
-    for (auto& record : worker.findings()) {
+    for (const auto& record : worker.findings()) {
       if (record.finding.rule != "nonfinite") continue;
-      if (!first || std::tie(record.global_step, record.wall_time) <
-                        std::tie(first->global_step, first->wall_time)) {
-        first = std::move(record);
-      }
+      auto& first = firsts.try_emplace(record.finding.mode, record).first->second;
+      if (rank_of(record) < rank_of(first)) first = record;
     }
   }
-  return first ? std::optional(first->finding) : std::nullopt;
+  const FindingRecord* first = nullptr;
+  for (const auto& record : firsts | std::views::values) {
+    if (first == nullptr ||
+        (record.finding.worker == first->finding.worker ? record.global_step < first->global_step
+                                                        : record.wall_time < first->wall_time)) {
+      first = &record;
+    }
+  }
+  return first != nullptr ? std::optional(first->finding) : std::nullopt;
 }
 
 void RunReader::wait_for_steps(std::span<const std::int64_t> steps, std::optional<Mode> mode,

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "tensortap/store/answers.h"
+#include "tensortap/store/replicas.h"
 #include "tensortap/text.h"
 
 namespace tensortap::detail {
@@ -117,10 +118,17 @@ std::vector<TensorReader::Found> TensorReader::find(std::int64_t step, const Sco
          step, scope.worker && !is_all(scope) ? " by " + *scope.worker : "", ".",
          nearest_steps(steps(scope), step));
   }
+  if (found.size() == 1) return found;
   std::set<std::int64_t> parts;
+  SeenContents contents;
   std::erase_if(found, [&](const Found& one) {
-    const auto& placement = one.worker->tensor(info_.name)->info.placement;
-    return placement && !parts.insert(placement->part).second;
+    const auto& placement = one.worker->placement_of(one.place);
+    if (!placement) return false;
+    if (placement->parts > 0) return !parts.insert(placement->part).second;
+    const auto stored = read(one, false);
+    const bool only_raw = stored.raw && !stored.request;
+    return !contents.add(stored.shape, only_raw ? computed_answer(read(one, true), {}).summary
+                                                : stored.result.summary);
   });
   return found;
 }
@@ -147,7 +155,7 @@ Measurement TensorReader::read(const Found& found, bool with_raw) const {
 Measurement TensorReader::describe(std::int64_t step, const Scope& scope) const {
   const Found first = find(step, scope).front();
   Measurement measurement = read(first, false);
-  const auto& placement = first.worker->tensor(info_.name)->info.placement;
+  const auto& placement = first.worker->placement_of(first.place);
   if (is_all(scope) && placement && placement->parts > 1)
     measurement.shape = placement->whole_shape;
   return measurement;

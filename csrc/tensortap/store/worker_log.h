@@ -60,6 +60,10 @@ class WorkerLog {
   std::string file_of(const Place& place) const {
     return parts_[place.segment].segment->file_name();
   }
+  /// That of the value's own definition.
+  const std::optional<Placement>& placement_of(const Place& place) const {
+    return parts_[place.segment].segment->index().tensors.at(place.id).info->placement;
+  }
   /// Closes the file that reading left open.
   void release();
 

@@ -201,6 +201,48 @@ TEST_CASE("modeless steps go by their global numbers") {
   }
 }
 
+TEST_CASE("values of unknown placement count once for each content") {
+  const ScratchFolder folder;
+  for (const std::int64_t rank : {0, 1, 2}) {
+    LogWriter log({.folder = folder.path(), .header = {.rank = rank, .world_size = 3}}, {});
+    log.start();
+    const auto write = [&](std::int64_t step, const Placement& placement, const char* bytes) {
+      const TensorInfo info{.name = "w", .placement = placement};
+      log.write({.step = {Mode::TRAIN, step, step},
+                 .values = {{std::make_shared<const TensorInfo>(info), 0, raw_measurement(bytes)}},
+                 .ends_step = true});
+    };
+    write(0, {0, 0}, "\1\2\6");
+    write(1, {0, 0}, rank == 1 ? "\1\3\6" : "\1\2\6");
+    write(2, {rank, 3, {9}}, "\1\2\6");
+    log.finish(SegmentEnd::closed);
+  }
+  const TensorReader tensor(std::make_shared<RunReader>(folder.path()), "w");
+  const auto merged = [&](std::int64_t step, const char* name) {
+    return std::get<double>(tensor.reduction_value(step, name, {.worker = "all"}));
+  };
+  CHECK(merged(0, "median") == 2);
+  CHECK(merged(0, "sum") == 9);
+  CHECK(merged(1, "sum") == 19);
+  CHECK(merged(2, "sum") == 27);
+}
+
+TEST_CASE("the first finding goes by step and precedence, not by global step or time") {
+  const ScratchFolder folder;
+  const auto write = [&](std::int64_t rank, const Step& step, std::uint64_t precedence) {
+    LogWriter log({.folder = folder.path(), .header = {.rank = rank}}, {});
+    log.start();
+    const Finding finding{.rule = "nonfinite", .step = step.number};
+    const FindingRecord record{finding, step.global, static_cast<double>(rank), precedence};
+    log.write({.step = step, .findings = {record}, .ends_step = true});
+    log.finish(SegmentEnd::closed);
+  };
+  write(0, {Mode::TRAIN, 6, 6}, 0);
+  write(1, {Mode::TRAIN, 5, 5}, 2);
+  write(2, {Mode::TRAIN, 5, 9}, 1);
+  CHECK(RunReader(folder.path()).first_nonfinite()->worker == "worker_2");
+}
+
 TEST_CASE("replicas count once when workers are merged, and shards each once") {
   const ScratchFolder folder;
   for (const std::int64_t rank : {0, 1, 2, 3}) {
