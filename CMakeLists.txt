@@ -11,6 +11,7 @@ if(TENSORTAP_PYTHON)
 endif()
 include(cmake/LibTorch.cmake)
 include(cmake/Protobuf.cmake)
+include(cmake/Json.cmake)
 
 add_subdirectory(csrc/tensortap)
 if(PROJECT_IS_TOP_LEVEL)

@@ -1,6 +1,7 @@
 #include "tensortap/pattern.h"
 
 #include <regex>
+#include <tuple>
 
 #include "tensortap/text.h"
 
@@ -22,6 +23,20 @@ std::string with_plain_anchors(std::string_view text) {
   return out;
 }
 
+// The result is matched from a name's start, so that one pass tries all places.
+std::regex compile(const std::string& body, std::regex::flag_type flags) {
+  std::ignore = std::regex(body, flags);  // Throws here, or the brackets below could close its own.
+  const std::string anywhere = "[\\s\\S]*(?:" + body + ")";
+#ifdef __GLIBCXX__
+  // Without backtracking, `(a*)*b` takes no exponential time.
+  try {
+    return std::regex(anywhere, flags | std::regex_constants::__polynomial);
+  } catch (const std::regex_error&) {  // NOLINT(bugprone-empty-catch): it has a backreference.
+  }
+#endif
+  return std::regex(anywhere, flags);
+}
+
 }  // namespace
 
 struct Pattern::Compiled {
@@ -37,7 +52,7 @@ Pattern::Pattern(const std::string& text) {
     flags |= std::regex::icase;
   }
   try {
-    compiled_ = std::make_shared<Compiled>(Compiled{std::regex(with_plain_anchors(body), flags)});
+    compiled_ = std::make_shared<Compiled>(Compiled{compile(with_plain_anchors(body), flags)});
   } catch (const std::regex_error& error) {
     fail(Error::Kind::argument, "bad regex ", quote(text), " (", error.what(),
          "). Write '.*' for any text, and a backslash before a literal bracket; lookbehind and "
@@ -46,7 +61,8 @@ Pattern::Pattern(const std::string& text) {
 }
 
 bool Pattern::matches(std::string_view name) const {
-  return std::regex_search(name.begin(), name.end(), compiled_->regex);
+  return std::regex_search(name.begin(), name.end(), compiled_->regex,
+                           std::regex_constants::match_continuous);
 }
 
 }  // namespace tensortap::detail

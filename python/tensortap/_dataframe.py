@@ -35,6 +35,8 @@ def to_dataframe(
     frame = pd.DataFrame({name: joined(name) for name in names})
     counts = [name for name in frame.columns if name.removeprefix("abs_") in _COUNTS]
     frame = frame.astype(dict.fromkeys(["call", *counts], "Int64"))
+    if (frame["numel"] < 0).any():
+        frame["numel"] = frame["numel"].astype("Int64").mask(frame["numel"] < 0)
     frame["mode"] = frame["mode"].map({member.value: member.name for member in modes})
     return frame.sort_values("global_step", kind="stable", ignore_index=True)
 

@@ -70,7 +70,7 @@ class Tensor:
     def shape(
         self, step: int, mode: ModeLike | None = None, worker: str | None = None
     ) -> tuple[int, ...]:
-        return tuple(self._reader.describe(check.integer("step", step), _scope(mode, worker))[0])
+        return tuple(self._reader.shape(check.integer("step", step), _scope(mode, worker)))
 
     def dtype(self, step: int, mode: ModeLike | None = None, worker: str | None = None) -> str:
         """Torch's name of its type in training, such as "bfloat16"."""
@@ -110,6 +110,16 @@ class Tensor:
         columns = self._reader.columns(_scope(mode, worker))
         self._run.warn()
         return columns
+
+    def _known_shape(
+        self, step: int, mode: ModeLike | None, worker: str | None
+    ) -> tuple[int, ...] | None:
+        """smdebug saves none beside reductions, unless asked."""
+        shape = self._reader.describe(step, _scope(mode, worker))[0]
+        return None if shape is None else tuple(shape)
+
+    def _stored_reductions(self, step: int, mode: ModeLike | None, worker: str | None) -> list[str]:
+        return self._reader.describe(step, _scope(mode, worker))[3]
 
     def _is_raw(self, step: int, mode: ModeLike | None, worker: str | None) -> bool:
         return self._reader.describe(step, _scope(mode, worker))[2]

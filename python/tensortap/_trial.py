@@ -168,5 +168,5 @@ class Trial:
 
 
 def create_trial(path: PathLike) -> Trial:
-    """Open the run in the folder `path`, finished or live."""
+    """Open the run in the folder `path`, finished or live. smdebug may have written it."""
     return Trial(path)

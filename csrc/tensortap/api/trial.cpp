@@ -21,7 +21,11 @@ auto read(RunReader& run, const Action& action) {
   return detail::with_warnings(run.warnings(), action);
 }
 
-at::Tensor to_tensor(const detail::Measurement& measurement) {
+at::Tensor to_tensor(const detail::Stored& measurement) {
+  if (!measurement.raw) {
+    throw Error(Error::Kind::argument,
+                "the value is text, which no at::Tensor holds. Read it in Python.");
+  }
   at::Tensor tensor =
       at::empty(measurement.shape, at::dtype(detail::scalar_type_of(measurement.dtype)));
   TORCH_INTERNAL_ASSERT(tensor.nbytes() == measurement.raw->size);
@@ -59,7 +63,7 @@ at::Tensor TrialTensor::value(std::int64_t step, MaybeMode mode, const MaybeWork
 std::map<std::int64_t, at::Tensor> TrialTensor::values(MaybeMode mode,
                                                        const MaybeWorker& worker) const {
   std::map<std::int64_t, at::Tensor> values;
-  const auto keep = [&](std::int64_t step, const detail::Measurement& measurement) {
+  const auto keep = [&](std::int64_t step, const detail::Stored& measurement) {
     values[step] = to_tensor(measurement);
   };
   read(reader_->run(), [&] { reader_->for_each_value({mode, worker}, keep); });
@@ -68,7 +72,7 @@ std::map<std::int64_t, at::Tensor> TrialTensor::values(MaybeMode mode,
 
 std::vector<std::int64_t> TrialTensor::shape(std::int64_t step, MaybeMode mode,
                                              const MaybeWorker& worker) const {
-  return read(reader_->run(), [&] { return reader_->describe(step, {mode, worker}).shape; });
+  return read(reader_->run(), [&] { return reader_->shape(step, {mode, worker}); });
 }
 
 std::string TrialTensor::dtype(std::int64_t step, MaybeMode mode, const MaybeWorker& worker) const {

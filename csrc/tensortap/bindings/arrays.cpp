@@ -22,7 +22,12 @@ std::vector<double>& column_named(std::vector<Column>& columns, const std::strin
 
 }  // namespace
 
-py::array to_array(const Measurement& measurement) {
+py::array to_array(const Stored& measurement) {
+  if (measurement.strings) {
+    py::list items;
+    for (const auto& text : *measurement.strings) items.append(py::str(text));
+    return py::module_::import("numpy").attr("array")(items, "str");
+  }
   const Bytes& raw = *measurement.raw;
   const DType dtype = measurement.dtype;
   const bool is_complex = dtype == DType::complex32;
@@ -53,7 +58,7 @@ py::dict to_columns(const TensorReader& tensor, const Scope& scope) {
       column.resize(steps.size(), not_a_number);
       column.push_back(number);
     };
-    double size = 1;
+    double size = row.measurement.has_shape ? 1 : -1;
     for (const auto length : row.measurement.shape) size *= static_cast<double>(length);
     if (row.value) put("value", *row.value);
     for (const auto& [name, number] : row.numbers) {

@@ -10,7 +10,7 @@
 namespace tensortap::detail {
 
 /// The raw value. A type that NumPy lacks is widened.
-py::array to_array(const Measurement& measurement);
+py::array to_array(const Stored& measurement);
 
 /// One tensor's rows as columns, each a list or an array. A reduction that a row lacks is NaN.
 py::dict to_columns(const TensorReader& tensor, const Scope& scope);

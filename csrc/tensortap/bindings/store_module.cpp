@@ -36,12 +36,12 @@ void sleep_interruptibly(std::chrono::milliseconds time) {
 
 void export_events(const RunReader& run, const std::filesystem::path& folder,
                    const py::object& progress) {
-  const auto warnings = std::make_shared<Warnings>();
-  export_tensorboard(run.folder(), folder, warnings, [&](std::size_t done, std::size_t total) {
+  RunReader own(run.folder());  // `progress` may use the other.
+  export_tensorboard(own, folder, [&](std::size_t done, std::size_t total) {
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     if (!progress.is_none()) progress(done, total);
   });
-  warn(warnings->take());
+  warn(own.warnings().take());
 }
 
 void bind_run(py::module_& module) {
@@ -52,6 +52,7 @@ void bind_run(py::module_& module) {
            [](RunReader& run) {
              return std::array{"finished", "dead", "live"}[static_cast<std::size_t>(run.state())];
            })
+      .def("smdebug_collections", &RunReader::smdebug_collections)
       .def("workers", &RunReader::workers)
       .def("modes", [](RunReader& run) { return to_numbers(run.modes(true)); })
       .def("steps", [](RunReader& run, MaybeInt mode) { return run.steps(to_mode(mode)); })
@@ -100,16 +101,18 @@ void bind_tensor(py::module_& module) {
                          MaybeInt mode) { return tensor.workers(step, to_mode(mode)); })
       .def("describe",
            [](const TensorReader& tensor, std::int64_t step, const Scope& scope) {
-             const Measurement measurement = tensor.describe(step, scope);
-             return std::tuple(measurement.shape, name_of(measurement.dtype),
-                               measurement.raw.has_value());
+             const Stored stored = tensor.describe(step, scope);
+             return std::tuple(stored.has_shape ? std::optional(stored.shape) : std::nullopt,
+                               stored.strings ? "str" : name_of(stored.dtype), stored.has_value(),
+                               stored_reductions(stored));
            })
+      .def("shape", &TensorReader::shape)
       .def("value", [](const TensorReader& tensor, std::int64_t step,
                        const Scope& scope) { return to_array(tensor.value(step, scope)); })
       .def("values",
            [](const TensorReader& tensor, const Scope& scope) {
              py::dict values;
-             tensor.for_each_value(scope, [&](std::int64_t step, const Measurement& measurement) {
+             tensor.for_each_value(scope, [&](std::int64_t step, const Stored& measurement) {
                values[py::int_(step)] = to_array(measurement);
              });
              return values;

@@ -2,9 +2,12 @@ tensortap_library(store
   answers.cpp crc32c.cpp decode.cpp encode.cpp file.cpp frame.cpp index_file.cpp layout.cpp
   lock.cpp log_writer.cpp records.cpp run_reader.cpp segment.cpp segment_index.cpp
   segment_writer.cpp step_table.cpp tensor_reader.cpp worker_log.cpp writer.cpp
+  smdebug/event.cpp smdebug/folder.cpp smdebug/json_files.cpp smdebug/names.cpp smdebug/steps.cpp
   tensorboard/event_files.cpp tensorboard/events.cpp tensorboard/export.cpp
   tensorboard/live_export.cpp)
 tensortap_add_proto(tensortap_store run)
+tensortap_add_proto(tensortap_store smdebug)
 tensortap_add_proto(tensortap_store tensorboard)
 target_compile_definitions(tensortap_store PRIVATE TENSORTAP_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tensortap_store PUBLIC tensortap_stats Threads::Threads)
+target_link_libraries(tensortap_store
+  PUBLIC tensortap_stats Threads::Threads PRIVATE tensortap_plan $<BUILD_INTERFACE:tensortap_json>)

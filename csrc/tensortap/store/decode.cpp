@@ -2,13 +2,11 @@
 #include <functional>
 
 #include "tensortap/store/codec.h"
+#include "tensortap/store/limits.h"
 #include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {
-
-// Far above any real count, and low enough that sums of counts cannot overflow.
-constexpr std::uint64_t max_count = std::uint64_t{1} << 60;
 
 std::int64_t count(std::uint64_t stored) {
   return static_cast<std::int64_t>(std::min(stored, max_count));
@@ -52,15 +50,6 @@ bool decode(const proto::Value& in, const ReductionList& list, Result& out) {
     out.extras.push_back(in.extras(static_cast<int>(at - list.extras.begin())));
   }
   return decode(in.histogram(), out.histogram) && decode(in.abs_histogram(), out.abs_histogram);
-}
-
-bool fits(const Measurement& measurement, std::uint64_t payload_bytes) {
-  std::uint64_t bytes = size_of(measurement.dtype);
-  if (bytes == 0) return false;
-  for (const auto size : measurement.shape) {
-    if (__builtin_mul_overflow(bytes, static_cast<std::uint64_t>(size), &bytes)) return false;
-  }
-  return bytes == payload_bytes;
 }
 
 // A later release may know more reductions; the others must still read.
@@ -155,8 +144,11 @@ std::optional<Measurement> decode(const proto::Value& value, std::uint64_t paylo
   const bool known_dtype = value.dtype() <= static_cast<std::uint32_t>(last_dtype);
   out.dtype = known_dtype ? static_cast<DType>(value.dtype()) : DType::unknown;
   out.shape = counts(value.shape());
+  const auto elements = checked_size(out.shape);
+  if (!elements) return std::nullopt;
   if (value.raw()) {
-    if (!fits(out, payload_bytes)) return std::nullopt;
+    if (size_of(out.dtype) == 0 || *elements * size_of(out.dtype) != payload_bytes)
+      return std::nullopt;
     out.raw = Bytes{nullptr, payload_bytes};
   }
   if (value.reduction_list() != 0) {

@@ -28,7 +28,8 @@ class RealFile final : public OutputFile {
   std::size_t write_some(std::string_view bytes) override {
     const auto written =
         uninterrupted([&] { return ::write(file_.get(), bytes.data(), bytes.size()); });
-    if (written < 0) file_.fail_to("write");
+    if (written == 0) errno = ENOSPC;  // As some FUSE file systems say it. Retrying would spin.
+    if (written <= 0) file_.fail_to("write");
     size_ += written;
     if (size_ - advised_ >= cache_window) spare_the_cache();
     return static_cast<std::size_t>(written);

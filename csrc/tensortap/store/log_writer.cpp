@@ -77,7 +77,15 @@ void LogWriter::start() {
            ". Choose another out_dir.");
     }
   }
-  start_segment();
+  const auto first = files_.segment(next_number_);
+  try {
+    start_segment();
+  } catch (const Error&) {
+    // A stump would have the next try refused.
+    std::error_code ignored;
+    std::filesystem::remove(first, ignored);
+    throw;
+  }
 }
 
 bool LogWriter::write(const Batch& batch, std::uint64_t bytes_elsewhere) {

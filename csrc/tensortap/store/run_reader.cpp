@@ -4,9 +4,11 @@
 #include <ranges>
 #include <thread>
 #include <tuple>
+#include <utility>
 
 #include "tensortap/collections.h"
 #include "tensortap/pattern.h"
+#include "tensortap/store/smdebug/folder.h"
 #include "tensortap/text.h"
 
 namespace tensortap::detail {
@@ -22,7 +24,8 @@ std::string runs_near(const std::filesystem::path& parent, const std::string& wa
   std::size_t seen = 0;
   for (std::filesystem::directory_iterator entry(parent, error), end;
        !error && entry != end && seen++ < most_folders; entry.increment(error)) {
-    if (std::error_code ignored; exists(WorkerFiles{entry->path()}.segment(0), ignored)) {
+    if (std::error_code ignored; exists(WorkerFiles{entry->path()}.segment(0), ignored) ||
+                                 smdebug::holds_run(entry->path())) {
       runs.push_back(entry->path().filename().string());
     }
   }
@@ -42,13 +45,33 @@ RunReader::RunReader(const std::filesystem::path& folder) {
          runs_near(folder_.parent_path(), folder_.filename().string()));
   }
   refresh();
-  if (workers_.empty()) {
+  if (!workers_.empty()) return;
+  if (!smdebug::holds_run(folder_)) {
     fail(not_found, quote(folder.string()), " holds no tensortap run.", remedy,
          runs_near(folder_, ""));
   }
+  smdebug_ = std::make_unique<smdebug::Folder>(folder_, warnings_);
+  refresh();
 }
 
+RunReader::~RunReader() = default;
+
 void RunReader::refresh() {
+  if (in_use_ != nullptr) std::exchange(in_use_, nullptr)->release();
+  if (smdebug_) {
+    state_ = smdebug_->refresh(workers_);
+  } else {
+    refresh_segments();
+  }
+}
+
+std::optional<std::vector<std::string>> RunReader::smdebug_collections() {
+  if (!smdebug_) return std::nullopt;
+  refresh();
+  return smdebug_->collections_files();
+}
+
+void RunReader::refresh_segments() {
   if (state_ == RunState::finished && !awaits_workers()) return;
   auto listed = list_files(folder_, FileKind::segment);
   for (const auto rank : listed | std::views::keys) {
@@ -189,7 +212,7 @@ void RunReader::check_collection(const std::string& name) {
   std::vector<std::string> known;
   for (const auto& [saved, members] : collections()) known.push_back(saved);
   for (const auto& built_in : built_in_collections) known.emplace_back(built_in.name);
-  if (std::ranges::count(known, name) > 0) return;
+  if (std::ranges::count(known, name) > 0 || (smdebug_ && smdebug_->lists(name))) return;
   fail(not_found, "the run has no collection ", quote(name), ".", suggestion(name, known),
        " collections() lists them all.");
 }
@@ -261,7 +284,7 @@ void RunReader::wait_for_steps(std::span<const std::int64_t> steps, std::optiona
     refresh();
     const Mode counting = mode_or_default(mode);
     bool reached = false;
-    bool coming = false;
+    bool coming = workers_.empty() && state_ == RunState::live;
     for (const auto& worker : workers_ | std::views::values) {
       const bool there = worker.steps().count(counting) > last;
       reached |= there;

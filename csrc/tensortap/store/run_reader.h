@@ -17,6 +17,10 @@
 
 namespace tensortap::detail {
 
+namespace smdebug {
+class Folder;
+}
+
 struct NameFilter {
   std::optional<std::int64_t> step;
   std::optional<Mode> mode;
@@ -24,16 +28,22 @@ struct NameFilter {
   std::optional<std::string> collection;
 };
 
-/// A finished or a live run. A listing first takes in what a live run has added; a look-up does so
-/// only if it misses. Not thread-safe.
+/// A finished or a live run, of ours or of smdebug. A listing first takes in what a live run has
+/// added; a look-up does so only if it misses. Not thread-safe.
 class RunReader {
  public:
   /// Throws at once if the folder holds no run.
   explicit RunReader(const std::filesystem::path& folder);
+  ~RunReader();
 
   const std::filesystem::path& folder() const { return folder_; }
   /// Reports of damage, for the caller to pass on after each call.
   Warnings& warnings() { return *warnings_; }
+
+  /// If smdebug wrote the run, the text of each of its collections files.
+  std::optional<std::vector<std::string>> smdebug_collections();
+  /// By rank. Valid until the next listing.
+  std::map<std::int64_t, WorkerLog>& logs() { return workers_; }
 
   RunState state();
   std::vector<std::string> workers();
@@ -65,6 +75,7 @@ class RunReader {
   friend class TensorReader;
 
   void refresh();
+  void refresh_segments();
   void warn_of_stale_workers();
   void check_collection(const std::string& name);
   bool awaits_workers() const;
@@ -78,6 +89,7 @@ class RunReader {
   std::filesystem::path folder_;
   std::shared_ptr<Warnings> warnings_ = std::make_shared<Warnings>();
   std::map<std::int64_t, WorkerLog> workers_;
+  std::unique_ptr<smdebug::Folder> smdebug_;
   WorkerLog* in_use_ = nullptr;
   RunState state_ = RunState::live;
 };

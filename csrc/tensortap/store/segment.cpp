@@ -65,8 +65,8 @@ std::span<const std::uint64_t> Segment::offsets(std::uint32_t tensor) {
   return wanted.offsets;
 }
 
-std::optional<Measurement> Segment::read(std::uint64_t offset, std::uint32_t tensor,
-                                         const Step& step, bool with_raw) {
+std::optional<Stored> Segment::read(std::uint64_t offset, std::uint32_t tensor, const Step& step,
+                                    bool with_raw) {
   const Frame frame = file().read(offset);
   auto& record = scratch_->record;
   if (!parse(frame, record) || !record.has_value() || record.value().tensor() != tensor ||
@@ -74,7 +74,8 @@ std::optional<Measurement> Segment::read(std::uint64_t offset, std::uint32_t ten
     return std::nullopt;
   }
   auto measurement = decode(record.value(), frame.payload_bytes, index_);
-  if (measurement && measurement->raw && with_raw) {
+  if (!measurement) return std::nullopt;
+  if (measurement->raw && with_raw) {
     const std::size_t size = measurement->raw->size;
     const std::shared_ptr<std::byte[]> data(new std::byte[size]);
     if (!file().read_payload(frame, {reinterpret_cast<char*>(data.get()), size})) {
@@ -82,7 +83,7 @@ std::optional<Measurement> Segment::read(std::uint64_t offset, std::uint32_t ten
     }
     measurement->raw->data = {data, data.get()};
   }
-  return measurement;
+  return Stored{std::move(*measurement)};
 }
 
 std::vector<std::uint32_t> Segment::tensors_in(std::size_t block) {

@@ -8,32 +8,27 @@
 
 #include "tensortap/store/frame.h"
 #include "tensortap/store/layout.h"
-#include "tensortap/store/segment_index.h"
+#include "tensortap/store/source.h"
 #include "tensortap/warnings.h"
 
 namespace tensortap::detail {
 
 /// Reads one segment, which may still grow.
-class Segment {
+class Segment final : public Source {
  public:
   Segment(const WorkerFiles& files, std::int64_t number, std::shared_ptr<Warnings> warnings);
-  ~Segment();
+  ~Segment() override;
 
   /// Takes in what was written since the last call. False if the file was replaced by another.
   bool refresh();
-  const SegmentIndex& index() const { return index_; }
-  /// Where the values of a tensor of the index lie.
-  std::span<const std::uint64_t> offsets(std::uint32_t tensor);
 
-  /// Nothing if the record is damaged. With `with_raw` off, `raw` has a size but no data.
-  std::optional<Measurement> read(std::uint64_t offset, std::uint32_t tensor, const Step& step,
-                                  bool with_raw);
-  /// The tensors of a block, in execution order.
-  std::vector<std::uint32_t> tensors_in(std::size_t block);
-
-  /// The file stays open from a read until this call.
-  void release() { file_.reset(); }
-  std::string file_name() const { return path_.filename().string(); }
+  const SegmentIndex& index() const override { return index_; }
+  std::span<const std::uint64_t> offsets(std::uint32_t tensor) override;
+  std::optional<Stored> read(std::uint64_t offset, std::uint32_t tensor, const Step& step,
+                             bool with_raw) override;
+  std::vector<std::uint32_t> tensors_in(std::size_t block) override;
+  void release() override { file_.reset(); }
+  std::string file_name(const Step& /*step*/) const override { return path_.filename().string(); }
 
  private:
   struct Scratch;

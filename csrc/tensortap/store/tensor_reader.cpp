@@ -22,14 +22,11 @@ void refuse_all(const Scope& scope) {
   }
 }
 
-std::string what_is_stored(const Measurement& measurement) {
+std::string what_is_stored(const Stored& stored) {
   std::string names;
-  if (measurement.request) {
-    for (const auto& reduction : measurement.request->reductions()) {
-      names += (names.empty() ? "" : ", ") + reduction.name;
-    }
-  }
-  return names.empty() ? "only its shape" : names;
+  for (const auto& name : stored_reductions(stored)) names += (names.empty() ? "" : ", ") + name;
+  if (!names.empty()) return names;
+  return stored.strings ? "only text" : "only its shape";
 }
 
 std::string nearest_steps(const std::vector<std::int64_t>& steps, std::int64_t step) {
@@ -41,6 +38,15 @@ std::string nearest_steps(const std::vector<std::int64_t>& steps, std::int64_t s
 }
 
 }  // namespace
+
+std::vector<std::string> stored_reductions(const Stored& stored) {
+  std::vector<std::string> names;
+  if (stored.request) {
+    for (const auto& reduction : stored.request->reductions()) names.push_back(reduction.name);
+  }
+  for (const auto& [name, number] : stored.loose) names.push_back(name);
+  return names;
+}
 
 TensorReader::TensorReader(std::shared_ptr<RunReader> run, const std::string& name)
     : run_(std::move(run)), info_(run_->tensor(name)) {}
@@ -146,25 +152,34 @@ std::string TensorReader::describe_damage(const Found& found) const {
                 step.number, ", in ", found.worker->file_of(found.place), ", is damaged.");
 }
 
-Measurement TensorReader::read(const Found& found, bool with_raw) const {
+Stored TensorReader::read(const Found& found, bool with_raw) const {
   auto measurement = run_->use(*found.worker).read(found.place, with_raw);
   if (!measurement) fail(Error::Kind::storage, describe_damage(found), " Other steps can be read.");
   return std::move(*measurement);
 }
 
-Measurement TensorReader::describe(std::int64_t step, const Scope& scope) const {
+Stored TensorReader::describe(std::int64_t step, const Scope& scope) const {
   const Found first = find(step, scope).front();
-  Measurement measurement = read(first, false);
+  Stored measurement = read(first, false);
   const auto& placement = first.worker->placement_of(first.place);
   if (is_all(scope) && placement && placement->parts > 1)
     measurement.shape = placement->whole_shape;
   return measurement;
 }
 
-Measurement TensorReader::value(std::int64_t step, const Scope& scope) const {
+std::vector<std::int64_t> TensorReader::shape(std::int64_t step, const Scope& scope) const {
+  Stored stored = describe(step, scope);
+  if (!stored.has_shape) {
+    fail(not_found, "smdebug did not save the shape of ", quote(info_.name), " at step ", step,
+         "; the run has ", what_is_stored(stored), ".");
+  }
+  return std::move(stored.shape);
+}
+
+Stored TensorReader::value(std::int64_t step, const Scope& scope) const {
   refuse_all(scope);
-  Measurement measurement = read(find(step, scope).front(), true);
-  if (!measurement.raw) {
+  Stored measurement = read(find(step, scope).front(), true);
+  if (!measurement.has_value()) {
     fail(not_found, "the raw value of ", quote(info_.name), " was not saved at step ", step,
          "; the run has ", what_is_stored(measurement),
          ". Use reduction_value(), or record with save_raw_tensor.");
@@ -173,7 +188,7 @@ Measurement TensorReader::value(std::int64_t step, const Scope& scope) const {
 }
 
 void TensorReader::for_each(WorkerLog& worker, Mode mode, bool with_raw,
-                            const std::function<void(const StepEnd&, Measurement&&)>& visit) const {
+                            const std::function<void(const StepEnd&, Stored&&)>& visit) const {
   std::vector<WorkerLog::Place> places;
   run_->use(worker).for_each_place(*worker.tensor(info_.name), mode,
                                    [&](const auto& place) { places.push_back(place); });
@@ -184,12 +199,14 @@ void TensorReader::for_each(WorkerLog& worker, Mode mode, bool with_raw,
   for (const auto& place : places) {
     auto measurement = worker.read(place, with_raw);
     // A value that is only raw has its reductions computed.
-    if (measurement && !with_raw && measurement->raw &&
+    if (measurement && measurement->lacks_bytes() &&
         (!measurement->request || is_single(*measurement))) {
       measurement = worker.read(place, true);
     }
     if (measurement) {
-      visit(place.end, std::move(*measurement));
+      StepEnd end = place.end;
+      end.wall_time = measurement->wall_time.value_or(end.wall_time);
+      visit(end, std::move(*measurement));
     } else {
       const auto message = describe_damage({&worker, place}) + " It is left out.";
       run_->warnings().once(message, message);
@@ -197,8 +214,8 @@ void TensorReader::for_each(WorkerLog& worker, Mode mode, bool with_raw,
   }
 }
 
-void TensorReader::for_each_value(
-    const Scope& scope, const std::function<void(std::int64_t, Measurement&&)>& visit) const {
+void TensorReader::for_each_value(const Scope& scope,
+                                  const std::function<void(std::int64_t, Stored&&)>& visit) const {
   refuse_all(scope);
   run_->refresh();
   const Mode mode = mode_of(scope);
@@ -206,8 +223,8 @@ void TensorReader::for_each_value(
   if (holders.empty()) return;
   bool any = false;
   std::optional<std::int64_t> reduced_step;
-  for_each(*holders.front(), mode, true, [&](const StepEnd& end, Measurement&& measurement) {
-    if (measurement.raw) {
+  for_each(*holders.front(), mode, true, [&](const StepEnd& end, Stored&& measurement) {
+    if (measurement.has_value()) {
       any = true;
       visit(end.step.number_in(mode), std::move(measurement));
     } else {
@@ -220,11 +237,15 @@ void TensorReader::for_each_value(
 Result TensorReader::reduce(std::int64_t step, const Scope& scope, const Request& request) const {
   std::vector<Result> parts;
   for (const auto& found : find(step, scope)) {
-    const Measurement measurement = read(found, false);
+    const Stored measurement = read(found, false);
     if (auto stored = stored_answer(measurement, request)) {
       parts.push_back(std::move(*stored));
     } else if (measurement.raw) {
-      parts.push_back(computed_answer(read(found, true), request));
+      parts.push_back(
+          computed_answer(measurement.lacks_bytes() ? read(found, true) : measurement, request));
+    } else if (is_all(scope) && !measurement.loose.empty()) {
+      fail(Error::Kind::argument, "the reductions that smdebug saved of ", quote(info_.name),
+           " cannot be merged across workers. Ask for them of one worker at a time.");
     } else {
       fail(not_found, quote(request.reductions().front().name), " of ", quote(info_.name),
            " was not saved at step ", step, "; the run has ", what_is_stored(measurement),
@@ -234,19 +255,32 @@ Result TensorReader::reduce(std::int64_t step, const Scope& scope, const Request
   return merged_answer(parts, request);
 }
 
+std::optional<Number> TensorReader::loose_number(std::int64_t step, const Scope& scope,
+                                                 const Reduction& wanted) const {
+  if (!run_->smdebug_) return std::nullopt;
+  const auto found = find(step, scope);
+  if (found.size() > 1) return std::nullopt;
+  for (const auto& [name, number] : read(found.front(), false).loose) {
+    if (Reduction::parse(name) == wanted) return number;
+  }
+  return std::nullopt;
+}
+
 Number TensorReader::reduction_value(std::int64_t step, const std::string& name,
                                      const Scope& scope) const {
   const Request request(std::array{name});
   if (request.reductions().front().op == Reduction::Op::histogram) {
     fail(Error::Kind::argument, quote(name), " is no single number. Use histogram().");
   }
+  if (const auto loose = loose_number(step, scope, request.reductions().front())) return *loose;
   return numbers_of(reduce(step, scope, request), request).front().second;
 }
 
 NamedNumbers TensorReader::reduction_values(std::int64_t step, const Scope& scope) const {
   const auto found = find(step, scope);
-  const Measurement first = read(found.front(), false);
-  if (!first.request && !first.raw) return {};
+  const Stored first = read(found.front(), false);
+  if (!first.loose.empty() && found.size() == 1) return first.loose;
+  if (!first.request && !first.raw && first.loose.empty()) return {};
   if (first.request && found.size() == 1) return numbers_of(first.result, *first.request);
 
   std::vector<std::string> names;
@@ -268,12 +302,16 @@ void TensorReader::for_each_row(const Scope& scope,
                                 const std::function<void(const Row&)>& visit) const {
   run_->refresh();
   for (auto* worker : workers_of(scope)) {
-    for_each(*worker, mode_of(scope), false, [&](const StepEnd& end, Measurement&& measurement) {
+    for_each(*worker, mode_of(scope), false, [&](const StepEnd& end, Stored&& measurement) {
       Row row{worker->name(), end, measurement};
       if (measurement.request) {
         row.numbers = numbers_of(measurement.result, *measurement.request);
       } else if (measurement.raw) {
         row.numbers = numbers_of(computed_answer(measurement, plain_request()), plain_request());
+      }
+      for (const auto& loose : measurement.loose) {
+        std::erase_if(row.numbers, [&](const auto& number) { return number.first == loose.first; });
+        row.numbers.push_back(loose);
       }
       if (is_single(measurement)) row.value = single_value(measurement);
       visit(row);

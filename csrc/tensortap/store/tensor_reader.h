@@ -19,7 +19,8 @@ struct Scope {
   std::optional<std::string> worker;
 };
 
-using NamedNumbers = std::vector<std::pair<std::string, Number>>;
+/// The names of the reductions that were stored, histograms too.
+std::vector<std::string> stored_reductions(const Stored& stored);
 
 /// One tensor of a run, over its steps. What was not saved, or is damaged, throws.
 class TensorReader {
@@ -36,12 +37,14 @@ class TensorReader {
   std::vector<std::string> workers(std::int64_t step, std::optional<Mode> mode) const;
 
   /// The dtype, the shape and the reductions, without reading the raw value.
-  Measurement describe(std::int64_t step, const Scope& scope) const;
+  Stored describe(std::int64_t step, const Scope& scope) const;
+  /// Throws if the run does not have it.
+  std::vector<std::int64_t> shape(std::int64_t step, const Scope& scope) const;
   /// With its raw bytes, which the caller may keep and change.
-  Measurement value(std::int64_t step, const Scope& scope) const;
+  Stored value(std::int64_t step, const Scope& scope) const;
   /// Visits the raw value of each step that has one. A damaged one is left out, with a warning.
   void for_each_value(const Scope& scope,
-                      const std::function<void(std::int64_t, Measurement&&)>& visit) const;
+                      const std::function<void(std::int64_t, Stored&&)>& visit) const;
 
   /// Stored, or else computed from the raw value.
   Number reduction_value(std::int64_t step, const std::string& name, const Scope& scope) const;
@@ -52,7 +55,7 @@ class TensorReader {
   struct Row {
     const std::string& worker;
     const StepEnd& end;
-    const Measurement& measurement;
+    const Stored& measurement;
     NamedNumbers numbers;
     std::optional<double> value;  ///< Of a raw tensor of one element.
   };
@@ -70,10 +73,12 @@ class TensorReader {
   std::vector<Found> look_up(std::int64_t step, const Scope& scope) const;
   std::vector<Found> find(std::int64_t step, const Scope& scope) const;
   std::string describe_damage(const Found& found) const;
-  Measurement read(const Found& found, bool with_raw) const;
+  Stored read(const Found& found, bool with_raw) const;
+  std::optional<Number> loose_number(std::int64_t step, const Scope& scope,
+                                     const Reduction& wanted) const;
   Result reduce(std::int64_t step, const Scope& scope, const Request& request) const;
   void for_each(WorkerLog& worker, Mode mode, bool with_raw,
-                const std::function<void(const StepEnd&, Measurement&&)>& visit) const;
+                const std::function<void(const StepEnd&, Stored&&)>& visit) const;
 
   std::shared_ptr<RunReader> run_;
   TensorInfo info_;

@@ -13,8 +13,10 @@ namespace {
 constexpr auto nothing_hidden = std::numeric_limits<std::int64_t>::max();
 
 void add_missing(std::vector<std::string>& to, const std::vector<std::string>& from) {
+  if (to == from) return;
+  std::set<std::string> known(to.begin(), to.end());
   for (const auto& item : from) {
-    if (std::ranges::find(to, item) == to.end()) to.push_back(item);
+    if (known.insert(item).second) to.push_back(item);
   }
 }
 
@@ -22,6 +24,11 @@ void add_missing(std::vector<std::string>& to, const std::vector<std::string>& f
 
 WorkerLog::WorkerLog(WorkerFiles files, std::shared_ptr<Warnings> warnings)
     : files_(std::move(files)), name_(worker_name(files_.rank)), warnings_(std::move(warnings)) {}
+
+WorkerLog::WorkerLog(std::string name, std::shared_ptr<Source> source)
+    : name_(std::move(name)),
+      parts_{{0, std::move(source), nothing_hidden}},
+      view_{StepTable(false)} {}
 
 void WorkerLog::refresh(const std::set<std::int64_t>& numbers) {
   release();
@@ -32,26 +39,28 @@ void WorkerLog::refresh(const std::set<std::int64_t>& numbers) {
     view_ = {};
     header_ = {};
   }
-  for (std::uint32_t segment = 0; segment < parts_.size(); ++segment) take_news(segment);
-
-  const auto end = parts_.empty() ? std::nullopt : parts_.back().segment->index().end;
+  const auto end = parts_.empty() ? std::nullopt : parts_.back().source->index().end;
   if (end && end != SegmentEnd::sealed) {
-    state_ = RunState::finished;
+    catch_up(RunState::finished);
   } else {
     std::error_code ignored;
     const auto next = files_.segment(parts_.empty() ? 0 : parts_.back().number + 1);
-    state_ = held || std::filesystem::exists(next, ignored) ? RunState::live : RunState::dead;
+    catch_up(held || std::filesystem::exists(next, ignored) ? RunState::live : RunState::dead);
   }
+}
+
+void WorkerLog::catch_up(RunState state) {
+  for (std::uint32_t segment = 0; segment < parts_.size(); ++segment) take_news(segment);
+  state_ = state;
 }
 
 // False if the files that were read before have been replaced.
 bool WorkerLog::refresh_parts(const std::set<std::int64_t>& numbers) {
-  if (!parts_.empty()) {
-    Part& last = parts_.back();
-    if (!numbers.contains(last.number) || !last.segment->refresh()) return false;
+  if (!parts_.empty() && !(numbers.contains(parts_.back().number) && last_segment_->refresh())) {
+    return false;
   }
   const auto take_header = [&] {
-    const auto& header = parts_.back().segment->index().header;
+    const auto& header = parts_.back().source->index().header;
     if (!header) return;
     if (header->attempt != header_.attempt) hide_from(header->first_global_step);
     header_ = *header;
@@ -64,9 +73,10 @@ bool WorkerLog::refresh_parts(const std::set<std::int64_t>& numbers) {
       const auto missing = files_.segment(expected).string();
       warnings_->once(missing, quote(missing) + " is missing, and with it the steps that it held.");
     }
-    auto segment = std::make_unique<Segment>(files_, number, warnings_);
+    auto segment = std::make_shared<Segment>(files_, number, warnings_);
     segment->refresh();
-    parts_.push_back({number, std::move(segment), nothing_hidden});
+    parts_.push_back({number, segment, nothing_hidden});
+    last_segment_ = std::move(segment);
     take_header();
   }
   return true;
@@ -83,7 +93,7 @@ void WorkerLog::hide_from(std::int64_t global_step) {
 
 void WorkerLog::take_news(std::uint32_t segment) {
   Part& part = parts_[segment];
-  const SegmentIndex& index = part.segment->index();
+  const SegmentIndex& index = part.source->index();
   for (; part.blocks_taken < index.blocks.size(); ++part.blocks_taken) {
     const Block& block = index.blocks[part.blocks_taken];
     if (block.end.step.global >= part.hidden_from) continue;
@@ -104,7 +114,7 @@ void WorkerLog::take_news(std::uint32_t segment) {
 }
 
 void WorkerLog::take_tensor(std::uint32_t segment, std::uint32_t id, Mode mode) {
-  const TensorInfo& info = *parts_[segment].segment->index().tensors.at(id).info;
+  const TensorInfo& info = *parts_[segment].source->index().tensors.at(id).info;
   const auto [entry, is_new] = view_.tensors.try_emplace(info.name);
   Tensor& tensor = entry->second;
   tensor.in_mode[index_of(mode)] = tensor.in_mode[index_of(Mode::GLOBAL)] = true;
@@ -126,7 +136,7 @@ const WorkerLog::Tensor* WorkerLog::tensor(const std::string& name) const {
 std::vector<std::string> WorkerLog::names_at(const Step& step) {
   NameOrder order;
   for (const auto& entry : view_.steps.blocks_of(step)) {
-    Segment& segment = open(entry.segment);
+    Source& segment = open(entry.segment);
     std::vector<std::string_view> names;
     for (const auto id : segment.tensors_in(entry.block)) {
       names.emplace_back(segment.index().tensors.at(id).info->name);
@@ -139,7 +149,7 @@ std::vector<std::string> WorkerLog::names_at(const Step& step) {
 std::vector<FindingRecord> WorkerLog::findings() const {
   std::vector<FindingRecord> visible;
   for (const Part& part : parts_) {
-    for (const auto& record : part.segment->index().findings) {
+    for (const auto& record : part.source->index().findings) {
       if (record.global_step < part.hidden_from)
         visible.emplace_back(record).finding.worker = name_;
     }
@@ -150,7 +160,7 @@ std::vector<FindingRecord> WorkerLog::findings() const {
 void WorkerLog::for_each_place(const Tensor& tensor, Mode mode,
                                const std::function<void(const Place&)>& visit) {
   for (const auto& [segment, id] : tensor.ids) {
-    const auto& blocks = parts_[segment].segment->index().blocks;
+    const auto& blocks = parts_[segment].source->index().blocks;
     auto block = blocks.begin();
     for (const auto offset : open(segment).offsets(id)) {
       while (block != blocks.end() && block->end_offset <= offset) ++block;
@@ -165,7 +175,7 @@ void WorkerLog::for_each_place(const Tensor& tensor, Mode mode,
 
 std::optional<WorkerLog::Place> WorkerLog::find(const Tensor& tensor, const Step& step) {
   for (const auto& entry : view_.steps.blocks_of(step)) {
-    Segment& segment = open(entry.segment);
+    Source& segment = open(entry.segment);
     const auto& blocks = segment.index().blocks;
     const std::uint64_t start = entry.block == 0 ? 0 : blocks[entry.block - 1].end_offset;
     for (auto id = tensor.ids.lower_bound({entry.segment, 0});
@@ -180,19 +190,19 @@ std::optional<WorkerLog::Place> WorkerLog::find(const Tensor& tensor, const Step
   return std::nullopt;
 }
 
-std::optional<Measurement> WorkerLog::read(const Place& place, bool with_raw) {
+std::optional<Stored> WorkerLog::read(const Place& place, bool with_raw) {
   return open(place.segment).read(place.offset, place.id, place.end.step, with_raw);
 }
 
 void WorkerLog::release() {
-  if (open_segment_) parts_[*std::exchange(open_segment_, std::nullopt)].segment->release();
+  if (open_segment_) parts_[*std::exchange(open_segment_, std::nullopt)].source->release();
 }
 
 // One file at a time, since a run may have more segments than a process has descriptors.
-Segment& WorkerLog::open(std::uint32_t segment) {
+Source& WorkerLog::open(std::uint32_t segment) {
   if (open_segment_ != segment) release();
   open_segment_ = segment;
-  return *parts_[segment].segment;
+  return *parts_[segment].source;
 }
 
 }  // namespace tensortap::detail

@@ -36,9 +36,13 @@ class WorkerLog {
   };
 
   WorkerLog(WorkerFiles files, std::shared_ptr<Warnings> warnings);
+  /// Of a worker of smdebug, whose one source is kept up to date by its owner.
+  WorkerLog(std::string name, std::shared_ptr<Source> source);
 
   /// Takes in what is new, given the numbers of the worker's segments.
   void refresh(const std::set<std::int64_t>& numbers);
+  /// Takes in what the sources have gained.
+  void catch_up(RunState state);
 
   const std::string& name() const { return name_; }
   /// Of the latest attempt.
@@ -56,13 +60,13 @@ class WorkerLog {
                       const std::function<void(const Place&)>& visit);
   std::optional<Place> find(const Tensor& tensor, const Step& step);
   /// Nothing if the record is damaged.
-  std::optional<Measurement> read(const Place& place, bool with_raw);
+  std::optional<Stored> read(const Place& place, bool with_raw);
   std::string file_of(const Place& place) const {
-    return parts_[place.segment].segment->file_name();
+    return parts_[place.segment].source->file_name(place.end.step);
   }
   /// That of the value's own definition.
   const std::optional<Placement>& placement_of(const Place& place) const {
-    return parts_[place.segment].segment->index().tensors.at(place.id).info->placement;
+    return parts_[place.segment].source->index().tensors.at(place.id).info->placement;
   }
   /// Closes the file that reading left open.
   void release();
@@ -70,7 +74,7 @@ class WorkerLog {
  private:
   struct Part {
     std::int64_t number;
-    std::unique_ptr<Segment> segment;
+    std::shared_ptr<Source> source;
     std::int64_t hidden_from;  // A global step.
     std::size_t blocks_taken = 0;
     std::size_t orders_taken = 0;
@@ -86,12 +90,13 @@ class WorkerLog {
   void hide_from(std::int64_t global_step);
   void take_news(std::uint32_t segment);
   void take_tensor(std::uint32_t segment, std::uint32_t id, Mode mode);
-  Segment& open(std::uint32_t segment);
+  Source& open(std::uint32_t segment);
 
   WorkerFiles files_;
   std::string name_;
   std::shared_ptr<Warnings> warnings_;
   std::vector<Part> parts_;
+  std::shared_ptr<Segment> last_segment_;  // The only one that can grow.
   View view_;
   Header header_;
   RunState state_ = RunState::live;

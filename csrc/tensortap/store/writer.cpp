@@ -10,6 +10,7 @@
 #include <mutex>
 #include <utility>
 
+#include "tensortap/store/limits.h"
 #include "tensortap/store/tensorboard/live_export.h"
 #include "tensortap/text.h"
 
@@ -129,6 +130,14 @@ void Writer::Shared::serve() {
 
 bool Writer::Shared::write(Batch batch) {
   for (auto& value : batch.values) settle(value.measurement);
+  std::erase_if(batch.values, [&](const Value& value) {
+    if (checked_size(value.measurement.shape)) return false;
+    warnings->once(
+        "shape limit",
+        concat(quote(value.tensor->name), ", and any like it, is not saved: it has over ",
+               max_dimensions, " dimensions, or over 2^58 elements. Reshape it."));
+    return true;
+  });
   if (batch.loss_scale) settle(*batch.loss_scale);
   ++progress;
   if (!log->write(batch, events->prepare(batch))) return false;

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from tensortap import _arguments as check
-from tensortap._cli.options import RUN_HELP, add_filters, chosen_names, output_file
+from tensortap._cli.options import RUN_HELP, add_filters, chosen_names, default_output, output_file
 from tensortap._cli.terminal import Progress, paragraph, print_json
 from tensortap._errors import ArgumentError, NotFoundError
 from tensortap._modes import as_mode
@@ -52,7 +52,7 @@ def execute(options: argparse.Namespace) -> int:
     trial = Trial(run)
     paths = {
         name: _target(
-            name, str(trial.path / _FORMATS[name][1]) if to is True else to, options.force
+            name, default_output(trial, _FORMATS[name][1]) if to is True else to, options.force
         )
         for name, to in given.items()
     }

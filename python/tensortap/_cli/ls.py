@@ -66,8 +66,9 @@ def _describe(tensor: Tensor, mode: str | None) -> dict[str, Any]:
         "steps": len(steps),
     }
     try:
-        shape, dtype = tensor.shape(steps[0], counted_in), tensor.dtype(steps[0], counted_in)
-        saved = "raw" if tensor._is_raw(steps[0], counted_in, None) else "summary"
+        place = steps[0], counted_in, None
+        shape, dtype = tensor._known_shape(*place), tensor.dtype(*place)
+        saved = "raw" if tensor._is_raw(*place) else "summary"
     except (StorageError, IndexError):
         return {**row, "shape": None, "dtype": None, "saved": "damaged"}
     return {**row, "shape": shape, "dtype": dtype, "saved": saved}

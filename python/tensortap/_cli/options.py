@@ -44,6 +44,15 @@ def chosen_names(
     return names
 
 
+def default_output(trial: Trial, name: str) -> str:
+    """In the run's folder. That of smdebug is left as it is, so then in the working one."""
+    if trial._run.smdebug_collections() is None:
+        return str(trial.path / name)
+    run = trial.path.resolve()
+    folder = run.parent if Path.cwd().resolve().is_relative_to(run) else Path()
+    return str(folder / f"{run.name}-{name}")
+
+
 def output_file(given: str, force: bool) -> Path:
     """Checked before the work starts."""
     path = check.path("the output", given)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from tensortap._cli.options import RUN_HELP, output_file
+from tensortap._cli.options import RUN_HELP, default_output, output_file
 from tensortap._cli.terminal import Progress, paragraph, print_json
 from tensortap._trial import Trial
 
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     trial = Trial(options.run)
     if options.output is None:
-        path = output_file(str(trial.path / "report.html"), force=True)
+        path = output_file(default_output(trial, "report.html"), force=True)
     else:
         path = output_file(options.output, options.force)
     from tensortap._report import write_report

@@ -51,8 +51,8 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _numbers(tensor: Tensor, step: int, mode: modes, worker: str | None) -> dict[str, Any]:
-    numbers: dict[str, Any] = {"shape": tensor.shape(step, mode, worker)}
-    is_single = all(length == 1 for length in numbers["shape"])
+    numbers: dict[str, Any] = {"shape": tensor._known_shape(step, mode, worker)}
+    is_single = all(length == 1 for length in numbers["shape"] or ())
     if is_single and worker != "all" and tensor._is_raw(step, mode, worker):
         return {**numbers, "value": tensor.value(step, mode, worker).item()}
     return {**numbers, **tensor.reduction_values(step, mode, worker)}
@@ -75,7 +75,8 @@ def _rows(
 
 
 def _title(tensor: Tensor) -> str:
-    owner = f" of {tensor.layer} ({tensor.layer_class})" if tensor.layer else ""
+    owner = f" of {tensor.layer}" if tensor.layer else ""
+    owner += f" ({tensor.layer_class})" if tensor.layer_class else ""
     return f"{tensor.name}: {tensor.kind.replace('_', ' ')}{owner}"
 
 
@@ -123,7 +124,7 @@ def _show_steps(tensor: Tensor, mode: modes, options: argparse.Namespace) -> Non
     title = f"{_title(tensor)}, {counted(len(steps), f'{mode.name.lower()} step')}"
     if len(shapes) == 1:
         columns.remove("shape")
-        title += f", shape {cell(*shapes)}"
+        title += "" if None in shapes else f", shape {cell(*shapes)}"
     paragraph(title)
     print()
     table(rows, columns)
@@ -135,7 +136,7 @@ def _show_step(tensor: Tensor, mode: modes, options: argparse.Namespace) -> None
     import numpy as np
 
     place = options.step, mode, options.worker
-    shape, dtype = tensor.shape(*place), tensor.dtype(*place)
+    shape, dtype = tensor._known_shape(*place), tensor.dtype(*place)
     numbers = tensor.reduction_values(*place)
     is_raw = options.worker != "all" and tensor._is_raw(*place)
     value = tensor.value(*place) if is_raw else None

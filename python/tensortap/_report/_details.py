@@ -20,7 +20,7 @@ def details_of(series: Series, points: int) -> Json:
     else:
         histograms = _histograms(series, min(points // _POINTS_A_HISTOGRAM, _MOST_HISTOGRAMS))
     return {
-        "shape": series.tensor.shape(*last),
+        "shape": series.tensor._known_shape(*last),
         "dtype": series.tensor.dtype(*last),
         "saved": len(series.steps),
         "thinned": len(series.steps) > points,

@@ -68,11 +68,12 @@ class HeatMap:
 def _size(series: Series) -> tuple[str, Numbers]:
     saved = series.reductions
     finite = series.numel - series.count("isnan") - series.count("isinf")
-    if "l2" in saved:
+    has_count = (series.numel >= 0).all()
+    if "l2" in saved and has_count:
         return "RMS", saved["l2"] / np.sqrt(finite)
-    if "l1" in saved:
+    if "l1" in saved and has_count:
         return "abs_mean", saved["l1"] / finite
-    for name in ("abs_mean", "abs_max", "std", "max", "mean"):
+    for name in ("abs_mean", "abs_max", "std", "max", "mean", "l2", "l1"):
         if name in saved:
             return name, np.abs(saved[name])
     return "", np.full(len(series.steps), np.nan)

@@ -74,7 +74,7 @@ function drawTensor(parent, tensor, all, view, step) {
   const details = all[worker][mode];
   const facts = [
     tensor.layer_class ? `${tensor.kind} of ${tensor.layer_class}` : `saved ${tensor.kind}`,
-    `${details.dtype} [${details.shape.join(", ")}]`,
+    details.shape ? `${details.dtype} [${details.shape.join(", ")}]` : details.dtype,
     counted(details.saved, `saved ${mode} step`) + (details.thinned ? ", thinned to the extremes" : ""),
     ...(report.all_workers > 1 ? [worker] : []),
   ];

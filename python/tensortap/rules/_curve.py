@@ -45,8 +45,8 @@ class Curve:
     def when(self, row: int) -> str:
         return f"{self.mode.name.lower()} step {self.step(row)}"
 
-    def shape(self, row: int) -> tuple[int, ...]:
-        return self.tensor.shape(self.step(row), self.mode, self.worker)
+    def shape(self, row: int) -> tuple[int, ...] | None:
+        return self.tensor._known_shape(self.step(row), self.mode, self.worker)
 
     def where(self, kept: Flags) -> Curve:
         if kept.all():
@@ -56,7 +56,7 @@ class Curve:
 
     def sound(self, needs: tuple[str, ...]) -> Curve:
         """The steps that have these reductions, and that no NaN or overflow has spoilt."""
-        kept = self["numel"] > 0
+        kept = self["numel"] != 0
         for name in needs:
             kept &= np.isfinite(self[name])
         if "isnan" in self.columns:
@@ -79,9 +79,11 @@ def curves_of(tensor: Tensor, mode: modes | None = None) -> Iterator[Curve]:
         **read["reductions"],
         "step": read["step"],
         "global_step": read["global_step"],
-        "numel": read["numel"],
+        "numel": np.where(read["numel"] < 0, np.nan, read["numel"]),
         "loss_scale": read["loss_scale"],
     }
+    if "abs_max" not in columns and "min" in columns and "max" in columns:
+        columns["abs_max"] = np.maximum(-columns["min"], columns["max"])
     start = 0
     for worker, rows in groupby(read["worker"]):
         end = start + len(list(rows))
@@ -102,6 +104,8 @@ def onset(bad: Flags, patience: int) -> int | None:
 
 def mean_magnitude(curve: Curve) -> Numbers:
     """Of the elements that are not zero, since an embedding's gradient is mostly zeros."""
+    if "zeros" not in curve.columns or "l1" not in curve.columns:
+        return curve["abs_mean"]
     return curve["l1"] / np.maximum(curve["numel"] - curve["zeros"], 1)
 
 
@@ -119,6 +123,6 @@ def mean_magnitude_at(tensor: Tensor, curve: Curve) -> float | None:
     """That of another tensor at the curve's last step, if it was saved then."""
     place = curve.step(-1), curve.mode, curve.worker
     numbers = numbers_at(tensor, *place)
-    if "l1" not in numbers:
-        return None
-    return numbers["l1"] / max(math.prod(tensor.shape(*place)) - numbers.get("zeros", 0), 1)
+    if "l1" not in numbers or (shape := tensor._known_shape(*place)) is None:
+        return numbers.get("abs_mean")
+    return numbers["l1"] / max(math.prod(shape) - numbers.get("zeros", 0), 1)

@@ -30,6 +30,12 @@ class VanishingGradient(CurveRule):
         # A bias before a normalisation or a softmax has no gradient but rounding error.
         return tensor.kind == "gradient" and not is_bias(tensor)
 
+    def _prepare(self, curve: Curve) -> Curve | None:
+        whole = super()._prepare(curve)
+        return (
+            curve.sound(("abs_mean",)) if whole is None and "abs_mean" in curve.columns else whole
+        )
+
     def _inspect(self, curve: Curve, survey: Survey) -> Finding | None:
         size = mean_magnitude(curve)
         start = onset(size < self.threshold, self.patience)

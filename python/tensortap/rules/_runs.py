@@ -33,7 +33,8 @@ class StalledTraining(BuiltInRule):
             advice = "Look in its log for a crash, a kill or a lack of memory."
         else:
             # Each step's end is written, saved or not, so the files' age is the last step's.
-            written = max(file.stat().st_mtime for file in trial.path.glob("*.tensortap"))
+            files = [*trial.path.glob("*.tensortap")] or [trial.path, *trial.path.glob("index/*")]
+            written = max(file.stat().st_mtime for file in files)
             if (idle := time.time() - written) <= self.threshold:
                 return []
             fault = f"its process is alive, but has ended no step for {idle:,.0f} s"

@@ -129,5 +129,5 @@ class AllZero(CurveRule):
             curve,
             start,
             f"{curve.label} has been zero since {curve.when(start)}: {curve['zeros'][-1]:.0f} of"
-            f" its {curve['numel'][-1]} values are 0. {advice}",
+            f" its {curve['numel'][-1]:.0f} values are 0. {advice}",
         )

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <variant>
 
 #include "tensorboard.pb.h"
@@ -17,10 +16,6 @@ namespace {
 
 void append_little_endian(std::uint64_t number, unsigned bytes, std::string& out) {
   for (unsigned i = 0; i < bytes; ++i) out.push_back(static_cast<char>(number >> (8 * i)));
-}
-
-std::uint32_t masked_crc(std::string_view bytes) {
-  return std::rotr(crc32c(bytes), 15) + 0xa282ead8;
 }
 
 // A TFRecord: the length and the message, each followed by its checksum.
@@ -91,8 +86,8 @@ class Encoder {
     add(mode_, plain_tag_);
   }
 
-  void add_reductions(const Result& result, const Request& request) {
-    for (const auto& [name, number] : numbers_of(result, request)) {
+  void add_reductions(const NamedNumbers& numbers) {
+    for (const auto& [name, number] : numbers) {
       value_->set_simple_value(
           std::visit([](auto held) { return static_cast<float>(held); }, number));
       add(mode_ + "/" + name, reduction_tag_);
@@ -136,10 +131,11 @@ bool events_need_raw(const Measurement& measurement) {
 }
 
 std::vector<EventRecord> events_of(const TensorInfo& tensor, const Measurement& measurement,
-                                   const StepEnd& at, std::int64_t rank) {
+                                   const StepEnd& at, std::int64_t rank,
+                                   const NamedNumbers& loose) {
   Encoder encoder(tensor, at, rank);
   const auto add_all = [&](const Result& result, const Request& request) {
-    encoder.add_reductions(result, request);
+    encoder.add_reductions(loose.empty() ? numbers_of(result, request) : loose);
     for (const bool absolute : {false, true}) encoder.add_histogram(result, absolute);
   };
   if (is_single(measurement)) {
@@ -148,12 +144,14 @@ std::vector<EventRecord> events_of(const TensorInfo& tensor, const Measurement& 
     const bool of_layer =
         !tensor.layer.empty() && !std::ranges::count(tensor.collections, "losses");
     if (of_layer && measurement.request) {
-      encoder.add_reductions(measurement.result, *measurement.request);
+      encoder.add_reductions(numbers_of(measurement.result, *measurement.request));
     }
   } else if (measurement.request) {
     add_all(measurement.result, *measurement.request);
   } else if (measurement.raw) {
     add_all(computed_answer(measurement, request_for_raw()), request_for_raw());
+  } else {
+    encoder.add_reductions(loose);
   }
   return encoder.take();
 }

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "tensortap/store/records.h"
+#include "tensortap/store/source.h"
 
 namespace tensortap::detail {
 
@@ -22,7 +22,8 @@ std::string_view folder_of(Mode mode);
 bool events_need_raw(const Measurement& measurement);
 
 std::vector<EventRecord> events_of(const TensorInfo& tensor, const Measurement& measurement,
-                                   const StepEnd& at, std::int64_t rank);
+                                   const StepEnd& at, std::int64_t rank,
+                                   const NamedNumbers& loose = {});
 
 /// The record with which each event file begins.
 std::string opening_record();

@@ -1,7 +1,6 @@
 #include "tensortap/store/tensorboard/export.h"
 
 #include <algorithm>
-#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -19,14 +18,16 @@ void export_tensor(WorkerLog& log, const WorkerLog::Tensor& tensor, EventFiles& 
     const Step& step = place.end.step;
     if (step.number < next[index_of(step.mode)]) continue;
     auto measurement = log.read(place, false);
-    if (measurement && events_need_raw(*measurement)) measurement = log.read(place, true);
+    if (measurement && measurement->lacks_bytes() && events_need_raw(*measurement))
+      measurement = log.read(place, true);
     if (!measurement) {
       warnings.once("damaged events of " + tensor.info.name,
                     concat("records of ", quote(tensor.info.name), " in ", log.file_of(place),
                            " are damaged. They are left out of the TensorBoard events."));
       continue;
     }
-    files.append(events_of(tensor.info, *measurement, place.end, files.run().rank));
+    const StepEnd at{step, measurement->wall_time.value_or(place.end.wall_time)};
+    files.append(events_of(tensor.info, *measurement, at, files.run().rank, measurement->loose));
     next[index_of(step.mode)] = step.number + 1;
   }
 }
@@ -50,23 +51,20 @@ NextSteps export_log(WorkerLog& log, EventFiles& files, Warnings& warnings,
   return next;
 }
 
-void export_tensorboard(const std::filesystem::path& run, const std::filesystem::path& folder,
-                        const std::shared_ptr<Warnings>& warnings,
+void export_tensorboard(RunReader& run, const std::filesystem::path& folder,
                         const std::function<void(std::size_t, std::size_t)>& progress) {
-  std::vector<std::pair<WorkerFiles, WorkerLog>> workers;
   std::size_t total = 0;
-  const auto segments = list_files(run, FileKind::segment);
-  for (const auto rank : segments | std::views::keys) {
-    const WorkerFiles worker{run, rank};
-    refuse_other_runs(find_events(folder, worker), folder);
-    total += workers.emplace_back(worker, open_log(worker, warnings)).second.names().size();
+  for (const auto& [rank, log] : run.logs()) {
+    refuse_other_runs(find_events(folder, {run.folder(), rank}), folder);
+    total += log.names().size();
   }
   std::size_t done = 0;
-  for (auto& [worker, log] : workers) {
+  for (auto& [rank, log] : run.logs()) {
+    const WorkerFiles worker{run.folder(), rank};
     EventFiles files(folder, worker, real_disk());
     const Paths earlier = find_events(folder, worker).of_this_run;
     try {
-      export_log(log, files, *warnings, [&] { progress(++done, total); });
+      export_log(log, files, run.warnings(), [&] { progress(++done, total); });
     } catch (...) {
       files.discard();
       throw;

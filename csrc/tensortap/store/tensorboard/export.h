@@ -10,8 +10,8 @@
 #include <string>
 #include <unordered_map>
 
+#include "tensortap/store/run_reader.h"
 #include "tensortap/store/tensorboard/event_files.h"
-#include "tensortap/store/worker_log.h"
 
 namespace tensortap::detail {
 
@@ -27,8 +27,7 @@ NextSteps export_log(WorkerLog& log, EventFiles& files, Warnings& warnings,
 
 /// Exports every worker of the run, in place of its earlier events in `folder`. If it fails, or
 /// `progress(done, total)` throws, the earlier events of the worker at hand stay.
-void export_tensorboard(const std::filesystem::path& run, const std::filesystem::path& folder,
-                        const std::shared_ptr<Warnings>& warnings,
+void export_tensorboard(RunReader& run, const std::filesystem::path& folder,
                         const std::function<void(std::size_t, std::size_t)>& progress);
 
 }  // namespace tensortap::detail

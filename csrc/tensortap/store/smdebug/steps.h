@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "tensortap/store/file.h"
+#include "tensortap/store/smdebug/names.h"
+#include "tensortap/store/source.h"
+
+namespace tensortap::detail::smdebug {
+
+/// The steps of one worker, as its index files list them. An offset is a position in `values_`.
+class Steps final : public Source {
+ public:
+  Steps(std::filesystem::path folder, std::string worker);
+
+  /// Steps must come in rising order.
+  void add(std::int64_t global_step, StepIndex step, const Collections& collections);
+
+  const SegmentIndex& index() const override { return index_; }
+  std::span<const std::uint64_t> offsets(std::uint32_t tensor) override {
+    return index_.tensors.at(tensor).offsets;
+  }
+  std::optional<Stored> read(std::uint64_t offset, std::uint32_t tensor, const Step& step,
+                             bool with_raw) override;
+  std::vector<std::uint32_t> tensors_in(std::size_t block) override;
+  void release() override {}
+  std::string file_name(const Step& step) const override;
+
+ private:
+  struct Piece {
+    std::string reduction;  // Empty for the value itself.
+    Extent extent;
+  };
+  /// One tensor at one step.
+  struct Value {
+    std::uint32_t tensor = 0;
+    std::vector<Piece> pieces;
+    std::optional<std::vector<std::int64_t>> shape;
+  };
+
+  bool read_pieces(const Value& value, const Step& step, Stored& into) const;
+
+  std::filesystem::path folder_;
+  std::string worker_;
+  SegmentIndex index_;
+  std::unordered_map<std::string, std::uint32_t> ids_;
+  std::vector<Value> values_;
+};
+
+}  // namespace tensortap::detail::smdebug
