@@ -1,1 +1,2 @@
-tensortap_test(store SOURCES format_test.cpp writer_test.cpp LIBRARIES tensortap_store)
+tensortap_test(store
+  SOURCES format_test.cpp survival_test.cpp writer_test.cpp LIBRARIES tensortap_store)

@@ -75,6 +75,7 @@ TEST_CASE("flush returns once all that was pushed can be read") {
 TEST_CASE(
     "a failure of any operation gives one warning, is thrown by close, and spares earlier steps") {
   constexpr std::int64_t steps = 4;
+  const bool recovers = GENERATE(false, true);
   bool failed = true;
   // The first two operations are `start`'s, which throws at the call.
   for (int failing = 3; failed; ++failing) {
@@ -83,7 +84,9 @@ TEST_CASE(
     Fixture fixture;
     Writer& writer = fixture.start(
         [&](std::size_t bytes) {
-          if (++calls >= failing) throw Error(Error::Kind::storage, "No space left on device.");
+          if (++calls == failing || (calls > failing && !recovers)) {
+            throw Error(Error::Kind::storage, "No space left on device.");
+          }
           return calls == failing - 1 && calls > 2 ? bytes / 2 + 1 : bytes;
         },
         {.log = {.limits = {.values = 6}}});
@@ -100,6 +103,7 @@ TEST_CASE(
       CHECK_THAT(error.what(), mentions("No space left"));
     }
     CHECK(fixture.warnings->take().size() == (failed ? 1 : 0));
+    CHECK(failed == (calls >= failing));
     const Reading reading = read_sample(fixture.folder.path());
     CHECK(reading.right >= 2 * flushed);
     CHECK(reading.right % 2 == 0);
