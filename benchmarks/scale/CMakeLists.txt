@@ -1,0 +1,2 @@
+add_executable(benchmark_write_run write_run.cpp)
+target_link_libraries(benchmark_write_run PRIVATE tensortap_store)

@@ -1,0 +1,114 @@
+#include "harness.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <iterator>
+
+#include "scratch_folder.h"
+#include "tensortap/error.h"
+#include "tensortap/store/crc32c.h"
+#include "tensortap/store/tensor_reader.h"
+#include "tensortap/store/tensorboard/events.h"
+
+namespace fuzz {
+namespace {
+
+using namespace tensortap;
+using namespace tensortap::detail;
+
+std::filesystem::path fresh_file(const std::string& name) {
+  static const ScratchFolder folder;
+  auto path = folder.path() / name;
+  if (name.empty()) return path;
+  std::filesystem::create_directories(path.parent_path());
+  std::filesystem::remove(path);
+  return path;
+}
+
+template <typename Action>
+void attempt(const Action& action) {
+  try {
+    action();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a refusal is a right answer.
+  }
+}
+
+// The bindings build an array of this shape on these bytes.
+void check_value(std::int64_t /*step*/, const Stored& value) {
+  std::size_t bytes = value.raw ? size_of(value.dtype) : 1;
+  for (const auto length : value.shape) bytes *= static_cast<std::size_t>(length);
+  if (bytes != (value.raw ? value.raw->size : value.strings->size())) std::abort();
+  if (value.raw) crc32c({reinterpret_cast<const char*>(value.raw->data.get()), bytes});
+}
+
+void read_tensor(const TensorReader& tensor) {
+  attempt([&] { tensor.for_each_value({Mode::GLOBAL}, check_value); });
+  attempt([&] {
+    tensor.for_each_row({}, [&](const TensorReader::Row& row) {
+      if (!row.measurement.lacks_bytes()) {
+        events_of(tensor.info(), row.measurement, row.end, 0, row.measurement.loose);
+      }
+    });
+  });
+  const auto steps = tensor.steps({});
+  if (steps.empty()) return;
+  const Scope all{.worker = "all"};
+  attempt([&] { tensor.shape(steps.front(), all); });
+  attempt([&] { tensor.reduction_values(steps.front(), all); });
+  attempt([&] { tensor.histogram(steps.back(), all); });
+  for (const char* name : {"abs_std", "median", "dead_units"}) {
+    attempt([&] { tensor.reduction_value(steps.back(), name, {}); });
+  }
+}
+
+}  // namespace
+
+std::string_view take(std::string_view& input, std::string_view separator) {
+  const auto part = input.substr(0, input.find(separator));
+  input.remove_prefix(std::min(input.size(), part.size() + separator.size()));
+  return part;
+}
+
+std::string read_file(const std::string& path) {
+  std::ifstream in(path, std::ios::binary);
+  if (!in) std::abort();
+  return {std::istreambuf_iterator<char>(in), {}};
+}
+
+void write_file(const std::string& name, std::string_view bytes) {
+  real_disk()->create(fresh_file(name))->write(bytes);
+}
+
+void write_frames(const std::string& name, std::string_view frames) {
+  FrameWriter out(real_disk()->create(fresh_file(name)));
+  while (!frames.empty()) {
+    auto payload = take(frames, "\n--\n");
+    const auto message = take(payload, "\n++\n");
+    out.append(message, payload);
+  }
+  out.flush();
+}
+
+void read_run() {
+  attempt([] {
+    const auto run = std::make_shared<RunReader>(fresh_file(""));
+    run->collections();
+    run->first_nonfinite();
+    for (const auto step : run->steps(Mode::GLOBAL)) {
+      attempt([&] { run->step(Mode::GLOBAL, step); });
+      attempt([&] { run->tensor_names({.step = step, .mode = Mode::GLOBAL}); });
+    }
+    for (const auto& [rank, log] : run->logs()) log.steps().counts_before_train_step(1);
+    for (const auto& name : run->tensor_names({})) {
+      attempt([&] { read_tensor(TensorReader(run, name)); });
+    }
+  });
+}
+
+}  // namespace fuzz
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  fuzz::run({reinterpret_cast<const char*>(data), size});
+  return 0;
+}
