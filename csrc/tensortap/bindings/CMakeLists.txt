@@ -23,7 +23,8 @@ target_link_libraries(_store PRIVATE tensortap_store tensortap_plan)
 target_compile_definitions(_store PRIVATE
   TENSORTAP_VERSION="${PROJECT_VERSION}" TENSORTAP_TORCH_VERSION="${TENSORTAP_TORCH_VERSION}")
 
-tensortap_python_module(_capture capture_module.cpp module_hooks.cpp python_sources.cpp)
+tensortap_python_module(_capture
+  capture_module.cpp compiled_calls.cpp module_hooks.cpp python_sources.cpp)
 target_link_libraries(_capture PRIVATE tensortap_capture "${TENSORTAP_TORCH_PYTHON}")
 
 if(TENSORTAP_PROTOBUF_LIBRARY MATCHES "\\.so")

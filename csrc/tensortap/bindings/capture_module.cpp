@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include "tensortap/bindings/compiled_calls.h"
 #include "tensortap/bindings/module_hooks.h"
 #include "tensortap/bindings/python_sources.h"
 
@@ -28,15 +29,17 @@ std::shared_ptr<Session> open_session(const std::filesystem::path& out_dir, py::
   auto session = std::make_shared<Session>();
   session->flatten = std::move(flatten);
   session->deliver = std::move(deliver);
-  RecorderSetup setup{.out_dir = out_dir,
-                      .options = to_options(options),
-                      .rank = rank,
-                      .world_size = world_size,
-                      .scheme = scheme_named(scheme, options.attr("auto_step").cast<bool>()),
-                      .remedy_for_unseen =
-                          "call them as module(x), not as module.forward(x), and "
-                          "outside torch.compile and TorchScript",
-                      .interrupted = interrupted};
+  RecorderSetup setup{
+      .out_dir = out_dir,
+      .options = to_options(options),
+      .rank = rank,
+      .world_size = world_size,
+      .scheme = scheme_named(scheme, options.attr("auto_step").cast<bool>()),
+      .remedy_for_unseen =
+          "call them as module(x), not as module.forward(x), and outside TorchScript; if "
+          "torch.compile has met their class without hooks, call torch.compiler.reset()",
+      .interrupted = interrupted,
+      .find_shard = find_python_shard};
   // Through torch's own queue, which knows how to carry a Python exception out of backward.
   setup.on_news = [weak = std::weak_ptr(session)] {
     const py::gil_scoped_acquire gil;
@@ -52,8 +55,11 @@ std::shared_ptr<Session> open_session(const std::filesystem::path& out_dir, py::
 
 // Gives a (before, after) pair of reporters for each layer.
 py::list register_model(const std::shared_ptr<Session>& session, const std::string& name,
-                        const std::vector<LayerTuple>& layers, const py::list& modules) {
-  ModelSpec model{.name = name, .source = python_model(modules)};
+                        const std::vector<LayerTuple>& layers, const py::list& modules,
+                        const std::tuple<bool, bool, bool>& parallelism) {
+  ModelSpec model{.name = name,
+                  .source = python_model(modules),
+                  .parallelism = std::make_from_tuple<Parallelism>(parallelism)};
   for (const auto& layer : layers) model.layers.push_back(std::make_from_tuple<LayerSpec>(layer));
   py::list reporters;
   for (Layer* layer :
@@ -83,9 +89,19 @@ auto method(Result (Recorder::*member)(Arguments...)) {
 // NOLINTNEXTLINE(bugprone-*,performance-*)
 PYBIND11_MODULE(_capture, module) {
   translate_errors();
+  module.def("layer_handle", [](py::handle reporter) {
+    const Reporter& own = reporter_of(reporter);
+    return to_python(make_layer_handle(own.session, *own.layer));
+  });
   py::classh<Session>(module, "Recorder")
       .def(py::init(&open_session))
-      .def("register_model", register_model)
+      .def("register_model", register_model, py::arg(), py::arg(), py::arg(),
+           py::arg() = std::tuple(false, false, false))
+      .def("pause", [](Session& session, bool paused) { session.paused = paused; })
+      .def("on_gathered",
+           [](Session& session, py::handle parameter, py::handle whole) {
+             method (&Recorder::on_gathered)(session, tensor_of(parameter), tensor_of(whole));
+           })
       .def("register_optimizer",
            [](Session& session, py::object optimizer, py::object scaler) {
              const auto source = python_optimizer(std::move(optimizer), std::move(scaler));
@@ -126,6 +142,7 @@ PYBIND11_MODULE(_capture, module) {
              method (&Recorder::set_collection)(session, to_collection(collection), enable);
            })
       .def("needs_every_before", method(&Recorder::needs_every_before))
+      .def("needs_every_call", method(&Recorder::needs_every_call))
       .def("step", method(&Recorder::step))
       .def("flush", method(&Recorder::flush))
       .def("close", method(&Recorder::close))

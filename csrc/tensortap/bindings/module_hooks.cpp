@@ -1,5 +1,6 @@
 #include "tensortap/bindings/module_hooks.h"
 
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/SmallVector.h>
 
 #include <string>
@@ -11,12 +12,6 @@ namespace tensortap::detail {
 namespace {
 
 using Tensors = c10::SmallVector<KeyedTensor, 4>;
-
-struct Reporter {
-  std::shared_ptr<Session> session;
-  Layer* layer;
-  Phase phase;
-};
 
 bool is_plain(py::handle object) {
   return object.is_none() || PyBool_Check(object.ptr()) || PyLong_CheckExact(object.ptr()) ||
@@ -49,10 +44,17 @@ void flatten_inputs(const Session& session, py::handle args, py::handle kwargs, 
   }
 }
 
+// Non-strict export runs the hooks themselves, on fake tensors and under a dispatch mode.
+bool is_exporting() {
+  constexpr c10::DispatchKeySet modes{c10::DispatchKey::Python, c10::DispatchKey::PreDispatch};
+  return c10::impl::tls_local_dispatch_key_set().included_.has_any(modes) &&
+         py::module_::import("torch.compiler").attr("is_compiling")().cast<bool>();
+}
+
 void report(const Reporter& reporter, PyObject* const* arguments) {
   Session& session = *reporter.session;
-  const Interest interest = session.recorder->interest(*reporter.layer, reporter.phase);
-  if (interest.call) {
+  const Interest interest = session.interest(*reporter.layer, reporter.phase);
+  if (interest.call && !is_exporting()) {
     Tensors inputs;
     Tensors outputs;
     if (interest.inputs) flatten_inputs(session, arguments[0], arguments[1], inputs);
@@ -88,8 +90,13 @@ PyObject* call_reporter(PyObject* capsule, PyObject* const* arguments, Py_ssize_
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only pybind11's set-up throws, and that has run.
 Session::~Session() {
-  const py::gil_scoped_release released;
-  recorder.reset();
+  without_gil([this] { recorder.reset(); });
+  const py::gil_scoped_acquire gil;
+  flatten = deliver = py::object();
+}
+
+const Reporter& reporter_of(py::handle function) {
+  return *py::capsule(function.attr("__self__")).get_pointer<Reporter>();
 }
 
 py::object make_call_reporter(std::shared_ptr<Session> session, Layer& layer, Phase phase) {

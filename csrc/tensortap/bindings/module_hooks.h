@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
+#include <optional>
 
 #include "tensortap/bindings/common.h"
 #include "tensortap/capture/recorder.h"
@@ -13,10 +15,23 @@ namespace tensortap::detail {
 /// while it holds its own lock. So no thread ever waits for that lock with the GIL held.
 struct Session {
   std::unique_ptr<Recorder> recorder;
-  py::object flatten;  ///< (key, object) -> list of (key, tensor)
-  py::object deliver;  ///< Passes on the recorder's news.
+  py::object flatten;                ///< (key, object) -> list of (key, tensor)
+  py::object deliver;                ///< Passes on the recorder's news.
+  std::atomic<bool> paused = false;  ///< Module calls are not reported.
 
   ~Session();
+
+  Interest interest(const Layer& layer, Phase phase) const {
+    return paused.load(std::memory_order_relaxed) ? Interest{} : recorder->interest(layer, phase);
+  }
+
+  /// For a caller that may not hold the GIL.
+  template <typename Action>
+  static void without_gil(const Action& action) {
+    std::optional<py::gil_scoped_release> released;
+    if (PyGILState_Check() != 0) released.emplace();
+    action();
+  }
 
   template <typename Action>
   auto call(const Action& action) {
@@ -25,8 +40,16 @@ struct Session {
   }
 };
 
+struct Reporter {
+  std::shared_ptr<Session> session;
+  Layer* layer;
+  Phase phase;
+};
+
 /// A function of (args, kwargs), or for `after` of (args, kwargs, output), that reports a call of
 /// the layer. It is a plain C function, since pybind11's dispatch would cost more than its work.
 py::object make_call_reporter(std::shared_ptr<Session> session, Layer& layer, Phase phase);
+/// Of such a function.
+const Reporter& reporter_of(py::handle function);
 
 }  // namespace tensortap::detail

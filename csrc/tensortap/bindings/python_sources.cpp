@@ -1,5 +1,7 @@
 #include "tensortap/bindings/python_sources.h"
 
+#include <pybind11/stl.h>
+
 #include <string_view>
 #include <utility>
 
@@ -146,6 +148,24 @@ const at::Tensor* as_tensor(py::handle object) {
 const at::Tensor* as_plain_tensor(py::handle object) {
   const bool is_plain = Py_IS_TYPE(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass));
   return is_plain ? &THPVariable_Unpack(object.ptr()) : nullptr;
+}
+
+py::object to_python(const at::Tensor& tensor) {
+  return py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor));
+}
+
+std::optional<Shard> find_python_shard(const at::Tensor& tensor) {
+  const py::gil_scoped_acquire gil;
+  const py::object found =
+      py::module_::import("tensortap._glue.shards").attr("find_shard")(to_python(tensor));
+  if (found.is_none()) return std::nullopt;
+  Shard shard{.local = *as_tensor(found.attr("local")),
+              .spans_all_ranks = found.attr("spans_all_ranks").cast<bool>(),
+              .is_addend = found.attr("is_addend").cast<bool>()};
+  if (const auto parts = found.attr("parts").cast<std::int64_t>(); parts > 0) {
+    shard.placement = {found.attr("part").cast<std::int64_t>(), parts, tensor.sizes().vec()};
+  }
+  return shard;
 }
 
 std::shared_ptr<ModelSource> python_model(const py::list& modules) {

@@ -19,6 +19,11 @@ const at::Tensor* as_tensor(py::handle object);
 /// Null for a subclass too.
 const at::Tensor* as_plain_tensor(py::handle object);
 
+py::object to_python(const at::Tensor& tensor);
+
+/// Knows DTensor, and the results of collectives.
+std::optional<Shard> find_python_shard(const at::Tensor& tensor);
+
 /// `modules` holds a weak reference for each LayerSpec.
 std::shared_ptr<ModelSource> python_model(const py::list& modules);
 

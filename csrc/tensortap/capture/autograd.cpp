@@ -1,5 +1,6 @@
 #include "tensortap/capture/autograd.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/engine.h>
@@ -148,6 +149,8 @@ void LeafHooks::clear(std::size_t kept) {
 }
 
 int current_backward() { return ag::get_current_graph_task_id(); }
+
+bool packs_saved_tensors() { return at::SavedTensorDefaultHooks::get_hooks().has_value(); }
 
 bool within_node() { return static_cast<bool>(ag::get_current_node()); }
 

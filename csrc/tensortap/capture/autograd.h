@@ -41,6 +41,8 @@ class LeafHooks {
 /// The id of the backward pass that this thread runs, or -1. A module that is called during one is
 /// being recomputed for a checkpoint.
 int current_backward();
+/// Whether what a forward saves for backward may be dropped, as by a non-reentrant checkpoint.
+bool packs_saved_tensors();
 /// Whether this thread is within a node's backward. At the end of a pass: whether it is nested.
 bool within_node();
 /// Nodes are numbered as they are made. These give the next number, and that of the running node.

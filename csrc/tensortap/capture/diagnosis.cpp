@@ -76,10 +76,10 @@ std::string history(const std::deque<Trace>& traces, std::size_t last, const Eve
 
 }  // namespace
 
-Finding diagnose(const std::deque<Trace>& traces, std::size_t trace, std::size_t alarm) {
+Finding diagnose(const std::deque<Trace>& traces, std::size_t trace, const Cause& cause,
+                 const std::string& worker) {
   constexpr std::array<const char*, 5> phases{"input", "parameter", "forward", "loss", "backward"};
   constexpr std::array<const char*, 4> modes{"train", "eval", "predict", "global"};
-  const Cause cause = find_cause(traces, trace, alarm);
   const Step& step = traces[trace].step;
   return {.rule = "nonfinite",
           .step = step.number,
@@ -88,9 +88,9 @@ Finding diagnose(const std::deque<Trace>& traces, std::size_t trace, std::size_t
           .layer = cause.layer != nullptr ? cause.layer->name : "",
           .call = cause.call,
           .tensor = cause.evidence->slot->base.name,
-          .message =
-              concat("first non-finite value at ", modes[index_of(step.mode)], " step ",
-                     step.number, ", ", explain(cause), history(traces, trace, *cause.evidence))};
+          .message = concat("first non-finite value at ", modes[index_of(step.mode)], " step ",
+                            step.number, worker.empty() ? "" : " on " + worker, ", ",
+                            explain(cause), history(traces, trace, *cause.evidence))};
 }
 
 }  // namespace tensortap::detail

@@ -20,7 +20,8 @@ struct Cause {
 /// `alarm` indexes the events of `traces[trace]`, which are settled up to it.
 Cause find_cause(const std::deque<Trace>& traces, std::size_t trace, std::size_t alarm);
 
-/// The cause, put into words.
-Finding diagnose(const std::deque<Trace>& traces, std::size_t trace, std::size_t alarm);
+/// The cause, put into words. They name the `worker`, unless that is empty.
+Finding diagnose(const std::deque<Trace>& traces, std::size_t trace, const Cause& cause,
+                 const std::string& worker);
 
 }  // namespace tensortap::detail

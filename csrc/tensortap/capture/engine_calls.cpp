@@ -103,11 +103,8 @@ void Engine::take(const Call& call, TensorKind kind, const KeyedTensor& keyed, b
   const std::uint64_t order = journal_.next_order(Section::flow);
   std::optional<Measurement> saved;
   if (journal_.is_writing()) {
-    static const Demand raw{.due = true, .raw = true};
-    static const Demand nothing;
-    const Demand& demand = !is_loss || !is_single(tensor) ? catalog_.demand(slot)
-                           : selection_.keeps_losses()    ? raw
-                                                          : nothing;
+    const Demand& demand =
+        is_loss && is_single(tensor) ? catalog_.demand_of_loss(slot) : catalog_.demand(slot);
     if (demand.due) saved = journal_.measure(slot, tensor, demand);
   }
   const std::int32_t event = watched ? watch_.see(slot, tensor, order, call.traced, saved) : -1;
@@ -170,7 +167,7 @@ void Engine::record_state(MeasureGroup& group, Slot& slot, const at::Tensor& ten
   }
   // On a device the alarm may come after the update, too late to look at the parameters.
   if (watch_.is_on() && !tensor.is_cpu() && slot.base.kind == TensorKind::parameter &&
-      has_elements(tensor)) {
+      has_elements(journal_.ranks().local(tensor))) {
     group.add(slot, tensor, Journal::summary_demand(),
               [this, &slot, order, due](const Measurement& summary) {
                 watch_.see_summary(slot, order, summary, due);

@@ -79,7 +79,8 @@ Engine::Engine(RecorderSetup setup, const std::weak_ptr<Gate>& gate,
       selection_(setup_.options, scheme()),
       catalog_(scheme(), selection_, *warnings),
       models_(catalog_),
-      journal_(writer_options(setup_), catalog_, warnings),
+      journal_(writer_options(setup_), Ranks(*setup_.world_size, setup_.find_shard, *warnings),
+               catalog_, warnings),
       optimizers_(selection_, catalog_, models_, journal_),
       watch_(setup_.options.watch, setup_.out_dir.string(), worker_name(*setup_.rank), models_,
              journal_, *warnings),
@@ -258,12 +259,16 @@ void Engine::on_gradient(const at::Tensor& parameter, const at::Tensor& gradient
 }
 
 void Engine::on_optimizer(std::size_t optimizer, Phase phase) {
+  optimizers_.mark(optimizer, phase == Phase::before);
   if (phase == Phase::before && setup_.reads_state_at_step_end) {
     if (!clock_.open()) begin_step(coming_mode());
     if (!saw_call_) take_state_without_calls();
   }
   if (!clock_.open()) return;
-  if (phase == Phase::before) optimizers_.before_update(optimizer);
+  if (phase == Phase::before) {
+    gradients_.take_unseen();
+    optimizers_.before_update(optimizer);
+  }
   if (phase == Phase::after) optimizers_.after_update(optimizer, *clock_.open());
 }
 

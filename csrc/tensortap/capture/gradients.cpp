@@ -4,8 +4,10 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "tensortap/capture/gate.h"
+#include "tensortap/capture/stand_in.h"
 
 namespace tensortap::detail {
 namespace {
@@ -33,10 +35,11 @@ void Gradients::follow_activation(Slot& slot, std::string_view key, const at::Te
   Slot& gradient = catalog_.gradient_of(slot);
   const Tap tap{&gradient, *step_, journal_.is_writing() ? catalog_.demand(gradient) : Demand{},
                 event};
-  if (!has_graph) {
-    deferred_[slot.layer].push_back({slot.base.kind, std::string(key), next_node_number(), tap});
-    return;
+  if (!has_graph || (packs_saved_tensors() && is_stand_in(tensor))) {
+    deferred_[slot.layer].push_back(
+        {slot.base.kind, std::string(key), next_node_number(), tap, has_graph});
   }
+  if (!has_graph) return;
   if (tap.demand.due && slot.base.kind == TensorKind::output) omissions_.expect(gradient);
   attach(tensor, tap);
 }
@@ -48,16 +51,24 @@ void Gradients::follow_recomputed(const Layer& layer, TensorKind kind, std::stri
   if (waiting == deferred_.end() || !c10::GradMode::is_enabled()) return;
   // The checkpoint's own node was made just before the calls that it now repeats.
   const std::uint64_t checkpoint = running_node_number();
-  const auto first = std::ranges::find_if(waiting->second, [&](const Deferred& entry) {
-    return entry.node_number > checkpoint && entry.kind == kind && entry.key == key;
-  });
-  if (first == waiting->second.end()) return;
-  if (tensor.requires_grad()) attach(tensor, first->tap);
-  waiting->second.erase(first);
+  auto& entries = waiting->second;
+  auto chosen = entries.end();
+  for (auto entry = entries.begin(); entry != entries.end(); ++entry) {
+    if (entry->kind != kind || entry->key != key) continue;
+    const bool is_later = entry->node_number > checkpoint;
+    // The other kind has no node of its own, and is repeated from any node within it.
+    if (is_later || entry->is_compiled) chosen = entry;
+    if (is_later) break;
+  }
+  if (chosen == entries.end()) return;
+  if (tensor.requires_grad()) attach(tensor, chosen->tap);
+  entries.erase(chosen);
 }
 
 void Gradients::attach(const at::Tensor& tensor, const Tap& tap) {
-  if ((!tap.demand.due && tap.event < 0) || !(has_elements(tensor) || tensor.is_meta())) return;
+  if ((!tap.demand.due && tap.event < 0) ||
+      !(has_elements(journal_.ranks().local(tensor)) || tensor.is_meta()))
+    return;
   GradientCallback callback = [gate = gate_, tap](const at::Tensor& gradient) {
     enter(gate, [&](Gradients& self) { self.take_activation(tap, gradient); });
   };
@@ -113,6 +124,37 @@ void Gradients::follow_parameter(Slot& slot, const at::Tensor& parameter) {
 void Gradients::release_parameters() {
   parameters_.resize(followed_);
   parameter_leaves_.clear(followed_);
+}
+
+void Gradients::follow_gathered(Slot& slot, const at::Tensor& whole) {
+  Slot* gradient = slot.gradient;
+  if (!step_ || gradient == nullptr || gradient->followed_step != step_->global ||
+      !whole.requires_grad() || !gathered_.insert(gradient).second) {
+    return;
+  }
+  leaves_.add(whole, [gate = gate_, gradient](const at::Tensor& share) {
+    enter(gate, [&](Gradients& self) {
+      if (!self.step_) return;
+      self.await_backward_end();
+      self.watch_.see_gradient(*gradient, share, self.journal_.next_order(Section::flow), -1,
+                               std::nullopt, self.optimizers_.loss_scale().defined());
+    });
+  });
+}
+
+void Gradients::take_unseen() {
+  // A scaler may have unscaled them by now.
+  if (optimizers_.loss_scale().defined()) return;
+  for (Parameter& parameter : parameters_ | std::views::take(followed_)) {
+    const at::Tensor& gradient = parameter.tensor->grad();
+    if (parameter.order != 0 || !gradient.defined() || parameter.seen == identity_of(gradient))
+      continue;
+    had_backward_ = true;
+    parameter.order = journal_.next_order(Section::flow);
+    watch_.see_reduced(*parameter.slot, gradient, parameter.order, false);
+    measure(parameter, gradient);
+  }
+  watch_.check();
 }
 
 void Gradients::take_given(Slot& slot, const at::Tensor& gradient) {
@@ -176,12 +218,17 @@ void Gradients::end_backward(int id) {
   // From the first layer's, which came last and may still be in the cache.
   for (Parameter& parameter : parameters_) {
     const at::Tensor& gradient = parameter.tensor->grad();
-    // Some wrappers set `.grad` themselves, and then no hook fires.
+    // Some wrappers set `.grad` themselves, and then no hook fires. FSDP also adds to it unseen.
     const bool changed =
-        std::exchange(parameter.seen, identity_of(gradient)) != identity_of(gradient);
+        std::exchange(parameter.seen, identity_of(gradient)) != identity_of(gradient) ||
+        gathered_.contains(parameter.slot);
     const bool fresh = std::exchange(parameter.fresh, false);
     if (!gradient.defined() || (fresh ? keeps_last_share_ : !changed)) continue;
     if (parameter.order == 0) parameter.order = journal_.next_order(Section::flow);
+    if (!fresh) {
+      watch_.see_reduced(*parameter.slot, gradient, journal_.next_order(Section::flow),
+                         optimizers_.loss_scale().defined());
+    }
     measure(group, parameter, gradient);
   }
   group.finish();
@@ -201,6 +248,7 @@ bool Gradients::end_step() {
   followed_ = 0;
   leaves_.clear();
   deferred_.clear();
+  gathered_.clear();
   backward_passes_.clear();
   step_.reset();
   return std::exchange(had_backward_, false);

@@ -8,6 +8,7 @@
 #include <set>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "tensortap/capture/autograd.h"
@@ -55,6 +56,11 @@ class Gradients {
   void follow_recomputed(const Layer& layer, TensorKind kind, std::string_view key,
                          const at::Tensor& tensor);
   void follow_parameter(Slot& slot, const at::Tensor& parameter);
+  /// `whole` gets this rank's own gradient, which is then reduced into that of the parameter
+  /// `slot`.
+  void follow_gathered(Slot& slot, const at::Tensor& whole);
+  /// Before an update: takes the gradients that were set outside any backward pass that we saw.
+  void take_unseen();
   /// Takes a gradient of the parameter `slot` that no hook has seen.
   void take_given(Slot& slot, const at::Tensor& gradient);
 
@@ -69,11 +75,13 @@ class Gradients {
     bool measured = false;
   };
   /// Reentrant checkpoints run their first forward with no graph, so these wait for the second.
+  /// So do those of a compiled graph within the other kind, which drops their stand-ins.
   struct Deferred {
     TensorKind kind;
     std::string key;
     std::uint64_t node_number;
     Tap tap;
+    bool is_compiled = false;
   };
 
   void attach(const at::Tensor& tensor, const Tap& tap);
@@ -99,6 +107,7 @@ class Gradients {
   std::size_t followed_ = 0;  // How many of them belong to the open step.
   std::unordered_map<const Layer*, std::vector<Deferred>> deferred_;
   std::set<int> backward_passes_;  // Those whose end is waited for.
+  std::unordered_set<const Slot*> gathered_;
   bool had_backward_ = false;
 };
 

@@ -16,9 +16,10 @@ constexpr double mark_interval_seconds = 0.5;
 
 }  // namespace
 
-Journal::Journal(std::optional<WriterOptions> options, Catalog& catalog,
+Journal::Journal(std::optional<WriterOptions> options, Ranks ranks, Catalog& catalog,
                  std::shared_ptr<Warnings> warnings)
-    : catalog_(catalog),
+    : ranks_(std::move(ranks)),
+      catalog_(catalog),
       warnings_(std::move(warnings)),
       reducer_([this](const std::string& message) { warnings_->once(message, message); }) {
   if (!options) return;
@@ -30,11 +31,13 @@ void Journal::start() {
   if (writer_ && !writer_->started()) writer_->start();
 }
 
-Measurement Journal::measure(const Slot& slot, const at::Tensor& tensor, const Demand& demand) {
+Measurement Journal::measure(Slot& slot, const at::Tensor& whole, const Demand& demand) {
+  const at::Tensor tensor = ranks_.place(slot, whole);
   if (!demand.request && !demand.raw) return reducer_.measure(tensor, nullptr, false);
-  std::string cause = "it is a meta, fake or functorch tensor, or a subclass such as DTensor";
+  std::string cause;
   try {
     if (has_elements(tensor)) return reducer_.measure(tensor, demand.request, demand.raw);
+    cause = "it is a meta, fake or functorch tensor, or a subclass with a dispatch of its own";
   } catch (const c10::Error& error) {
     cause = error.what_without_backtrace();
     cause = cause.substr(0, cause.find('\n'));
@@ -55,7 +58,8 @@ const Demand& Journal::summary_demand() {
   return demand;
 }
 
-std::optional<Measurement> Journal::summarize(const at::Tensor& tensor) {
+std::optional<Measurement> Journal::summarize(const at::Tensor& whole) {
+  const at::Tensor tensor = ranks_.local(whole);
   if (!has_elements(tensor)) return std::nullopt;
   return reducer_.measure(tensor, summary_demand().request, false);
 }

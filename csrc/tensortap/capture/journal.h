@@ -9,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "tensortap/capture/ranks.h"
 #include "tensortap/device/reducer.h"
 #include "tensortap/plan/catalog.h"
 #include "tensortap/store/writer.h"
@@ -22,15 +23,17 @@ enum class Section : std::uint8_t { state, flow, optimizer };
 class Journal {
  public:
   /// With no options, nothing is written.
-  Journal(std::optional<WriterOptions> options, Catalog& catalog,
+  Journal(std::optional<WriterOptions> options, Ranks ranks, Catalog& catalog,
           std::shared_ptr<Warnings> warnings);
 
   StepCounts first_steps() const { return writer_ ? writer_->first_steps() : StepCounts{}; }
   void start();
+  Ranks& ranks() { return ranks_; }
   bool is_writing() const { return writer_ && !writer_->stopped(); }
 
-  /// A tensor whose elements cannot be read gets its shape alone, and a warning.
-  Measurement measure(const Slot& slot, const at::Tensor& tensor, const Demand& demand);
+  /// Of this rank's part. A tensor whose elements cannot be read gets its shape alone, and a
+  /// warning.
+  Measurement measure(Slot& slot, const at::Tensor& whole, const Demand& demand);
   /// Of tensors whose elements can be read.
   std::vector<Measurement> measure(std::span<const at::Tensor> tensors,
                                    const std::shared_ptr<const Request>& request) {
@@ -39,7 +42,7 @@ class Journal {
   /// What `summarize` takes.
   static const Demand& summary_demand();
   /// Nothing if the tensor's elements cannot be read.
-  std::optional<Measurement> summarize(const at::Tensor& tensor);
+  std::optional<Measurement> summarize(const at::Tensor& whole);
   /// Starts the copies from the devices.
   void commit() { reducer_.commit(); }
 
@@ -60,6 +63,7 @@ class Journal {
   void hand_over(Batch batch);
   void hand_over_late();
 
+  Ranks ranks_;
   Catalog& catalog_;
   std::shared_ptr<Warnings> warnings_;
   Reducer reducer_;

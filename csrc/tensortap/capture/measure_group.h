@@ -19,13 +19,14 @@ class MeasureGroup {
 
   /// `done` gets the measurement at once, or at the latest in `finish`.
   template <typename Done>
-  void add(const Slot& slot, const at::Tensor& tensor, const Demand& demand, Done done) {
+  void add(Slot& slot, const at::Tensor& whole, const Demand& demand, Done done) {
     // A raw value goes alone, so that the writer's queue can hold back the next.
-    if (tensor.is_cpu() || demand.raw || !demand.request || !has_elements(tensor)) {
-      return done(journal_.measure(slot, tensor, demand));
+    if (whole.is_cpu() || demand.raw || !demand.request ||
+        !has_elements(journal_.ranks().local(whole))) {
+      return done(journal_.measure(slot, whole, demand));
     }
     Waiting& waiting = waiting_[demand.request];
-    waiting.tensors.push_back(tensor);
+    waiting.tensors.push_back(journal_.ranks().place(slot, whole));
     waiting.callbacks.emplace_back(std::move(done));
     if (waiting.tensors.size() == most_waiting) finish();
   }

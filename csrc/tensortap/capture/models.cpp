@@ -17,9 +17,9 @@ std::vector<Layer*> Models::add(const ModelSpec& spec) {
 
   const auto same_root = [&](const Model& model) { return model.layers.front() == layers.front(); };
   if (const auto earlier = std::ranges::find_if(models_, same_root); earlier != models_.end()) {
-    *earlier = {spec.source, layers};
+    *earlier = {spec.source, layers, spec.parallelism};
   } else {
-    models_.push_back({spec.source, layers});
+    models_.push_back({spec.source, layers, spec.parallelism});
   }
   if (first_root_ == nullptr && !layers.front()->is_loss) first_root_ = layers.front();
   // Claims their names now, ahead of any that the user saves.
@@ -31,10 +31,9 @@ Mode Models::mode() const {
   return first_root_ == nullptr || source_of(*first_root_).is_training() ? Mode::TRAIN : Mode::EVAL;
 }
 
-ModelSource& Models::source_of(const Layer& root) const {
-  return *std::ranges::find_if(models_, [&](const Model& model) {
-            return model.layers.front() == &root;
-          })->source;
+const Models::Model& Models::model_of(const Layer& root) const {
+  return *std::ranges::find_if(models_,
+                               [&](const Model& model) { return model.layers.front() == &root; });
 }
 
 void Models::visit_state(const std::function<void(Slot&, const at::Tensor&)>& visit) {

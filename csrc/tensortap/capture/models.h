@@ -24,7 +24,8 @@ class Models {
   const Layer* first_root() const { return first_root_; }
   /// By the first root's training flag.
   Mode mode() const;
-  ModelSource& source_of(const Layer& root) const;
+  ModelSource& source_of(const Layer& root) const { return *model_of(root).source; }
+  const Parallelism& parallelism_of(const Layer& root) const { return model_of(root).parallelism; }
 
   /// Visits each distinct parameter and buffer once.
   void visit_state(const std::function<void(Slot&, const at::Tensor&)>& visit);
@@ -35,7 +36,9 @@ class Models {
   struct Model {
     std::shared_ptr<ModelSource> source;
     std::vector<Layer*> layers;
+    Parallelism parallelism;
   };
+  const Model& model_of(const Layer& root) const;
 
   /// One parameter or buffer, as the last `visit_state` met it.
   struct Place {

@@ -74,6 +74,7 @@ std::string Omissions::missing_gradients() {
 }
 
 void Omissions::warn(const std::vector<std::string>& parts) {
+  if (!selection_.scheme().names_omissions) return;
   std::string message;
   for (const auto& part : parts) message += part.empty() ? "" : " " + part;
   if (!message.empty()) warnings_.once(message, "not all that was selected is recorded." + message);

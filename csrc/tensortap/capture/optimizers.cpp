@@ -26,6 +26,10 @@ void Optimizers::begin_step() {
   }
   scale_.reset();
   scale_is_current_ = false;
+  // A closure runs the forward, and so begins our step, within the optimizer's.
+  for (std::size_t i = 0; i < entries_.size(); ++i) {
+    if (entries_[i].is_stepping) before_update(i);
+  }
 }
 
 bool Optimizers::any_pending() {
@@ -100,7 +104,7 @@ std::optional<Measurement> Optimizers::measure_loss_scale() {
 
 at::Tensor Optimizers::unscaled(const at::Tensor& gradient) {
   const at::Tensor& scale = loss_scale();
-  if (!scale.defined() || !has_elements(gradient)) return gradient;
+  if (!scale.defined() || !has_elements(journal_.ranks().local(gradient))) return gradient;
   const Unobserved unobserved;
   return widened(gradient).div(
       scale.to(gradient.device(), scale.scalar_type(), !gradient.is_cpu()));

@@ -24,6 +24,10 @@ class Optimizers {
   void begin_step();
   /// Whether one has neither stepped nor been skipped by its scaler.
   bool any_pending();
+  /// Says whether its `step` is running, even with no step of ours open.
+  void mark(std::size_t optimizer, bool is_stepping) {
+    entries_.at(optimizer).is_stepping = is_stepping;
+  }
   void before_update(std::size_t optimizer);
   void after_update(std::size_t optimizer, const Step& step);
 
@@ -40,6 +44,7 @@ class Optimizers {
   struct Entry {
     std::shared_ptr<OptimizerSource> source;
     bool done = false;
+    bool is_stepping = false;
     std::vector<std::pair<Slot*, at::Tensor>> before;  // Copies of parameters whose update is due.
   };
   struct Item {

@@ -1,5 +1,7 @@
 #include "tensortap/capture/recorder.h"
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 #include "tensortap/capture/gate.h"
@@ -36,7 +38,10 @@ Recorder::~Recorder() {
 }
 
 std::vector<Layer*> Recorder::register_model(const ModelSpec& model) {
-  return gate_->request([&](Engine& engine) { return engine.models().add(model); });
+  return gate_->request([&](Engine& engine) {
+    if (model.parallelism.splits_layers) engine.journal().ranks().expect_shared_activations();
+    return engine.models().add(model);
+  });
 }
 
 std::size_t Recorder::register_optimizer(std::shared_ptr<OptimizerSource> source) {
@@ -57,6 +62,15 @@ bool Recorder::needs_every_before() {
   });
 }
 
+bool Recorder::needs_every_call() {
+  return gate_->request([](Engine& engine) {
+    using enum TensorKind;
+    const auto may_save = [&](TensorKind kind) { return engine.selection().may_save(kind); };
+    return engine.watch().was_asked_for() ||
+           std::ranges::any_of(std::array{input, output, activation_gradient}, may_save);
+  });
+}
+
 void Recorder::on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> inputs,
                        std::span<const KeyedTensor> outputs) {
   gate_->observe([&](Engine& engine) { engine.on_call(layer, phase, inputs, outputs); });
@@ -64,6 +78,14 @@ void Recorder::on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> i
 
 void Recorder::on_optimizer(std::size_t optimizer, Phase phase) {
   gate_->observe([&](Engine& engine) { engine.on_optimizer(optimizer, phase); });
+}
+
+void Recorder::on_gathered(const at::Tensor& parameter, const at::Tensor& whole) {
+  gate_->observe([&](Engine& engine) {
+    if (Slot* slot = engine.models().slot_of(parameter)) {
+      engine.gradients().follow_gathered(*slot, whole);
+    }
+  });
 }
 
 void Recorder::on_gradient(const at::Tensor& parameter, const at::Tensor& gradient) {

@@ -39,6 +39,7 @@ struct RecorderSetup {
   std::function<bool()> interrupted;
   /// Called with no lock held at the end of a backward pass, if `has_news`. It may throw.
   std::function<void()> on_news;
+  ShardFinder find_shard;
   std::shared_ptr<Disk> disk;  ///< By default the real one.
 };
 
@@ -75,12 +76,16 @@ class Recorder {
   bool is_idle() const;
   /// Whether the collections, as they now are, need `before` of every module.
   bool needs_every_before();
+  /// Whether, as they now are, they or the watch need the calls of more than roots and losses.
+  bool needs_every_call();
   /// Every module call enters here. `inputs` come with `before`; they come with `after` only for a
   /// module that is given no `before`. The recorder follows the tensors' gradients itself.
   void on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> inputs,
                std::span<const KeyedTensor> outputs);
   /// `before` and `after` an optimizer's step.
   void on_optimizer(std::size_t optimizer, Phase phase);
+  /// Says that the forward uses `whole` in place of the sharded `parameter`, as FSDP does.
+  void on_gathered(const at::Tensor& parameter, const at::Tensor& whole);
   /// For a framework other than torch, which hands over a parameter's gradient itself.
   void on_gradient(const at::Tensor& parameter, const at::Tensor& gradient);
 

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -31,12 +32,31 @@ class ModelSource {
   virtual bool is_reentered() { return true; }
 };
 
+/// How a model is split across ranks, beyond their batches.
+struct Parallelism {
+  bool splits_layers = false;    ///< Tensor parallelism.
+  bool receives_inputs = false;  ///< A pipeline stage other than the first.
+  bool sends_outputs = false;    ///< One other than the last.
+};
+
 struct ModelSpec {
   std::string name;  ///< Names the root and prefixes the paths. May be empty.
   /// Every path to every module, each parent before its children, so the root first.
   std::vector<LayerSpec> layers;
   std::shared_ptr<ModelSource> source;
+  Parallelism parallelism;
 };
+
+/// This rank's part of a distributed tensor.
+struct Shard {
+  at::Tensor local;
+  std::optional<Placement> placement;  ///< None if the wrapper does not say.
+  bool spans_all_ranks = false;
+  bool is_addend = false;  ///< The tensor is the sum of the ranks' parts.
+};
+
+/// Asked about tensor subclasses. Gives nothing for one that is not distributed.
+using ShardFinder = std::function<std::optional<Shard>(const at::Tensor&)>;
 
 class OptimizerSource {
  public:

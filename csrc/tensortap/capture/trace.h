@@ -25,6 +25,7 @@ struct Event {
   bool saved = false;    ///< The run has a value of it already.
   bool scaled = false;   ///< A gradient under a loss scaler.
   bool divided = false;  ///< Measured with the scale taken out.
+  bool reduced = false;  ///< A gradient that other ranks have added to.
   // Not a Measurement, which is several times as large: each step writes hundreds of these.
   DType dtype = DType::unknown;
   c10::SmallVector<std::int64_t, 4> shape;

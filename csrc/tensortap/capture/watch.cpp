@@ -6,7 +6,6 @@
 #include <unordered_set>
 #include <utility>
 
-#include "tensortap/capture/diagnosis.h"
 #include "tensortap/text.h"
 
 namespace tensortap::detail {
@@ -190,6 +189,11 @@ void Watch::see_gradient(Slot& slot, const at::Tensor& gradient, std::uint64_t o
   }
 }
 
+void Watch::see_reduced(Slot& slot, const at::Tensor& gradient, std::uint64_t order, bool scaled) {
+  if (!is_on()) return;
+  add({.slot = &slot, .order = order, .scaled = scaled, .reduced = true}, gradient, std::nullopt);
+}
+
 void Watch::see_summary(Slot& slot, std::uint64_t order, const Measurement& summary, bool saved) {
   if (!is_on() || !summary.request) return;
   traces_.back()
@@ -212,6 +216,16 @@ void Watch::check(bool wait) {
   }
 }
 
+bool Watch::came_from_another_rank(const Cause& cause) const {
+  const Event& evidence = *cause.evidence;
+  if (evidence.reduced) return true;
+  const Layer* layer = evidence.slot->layer;
+  if (layer == nullptr || !layer->is_root) return false;
+  const Parallelism& parallelism = models_.parallelism_of(*layer);
+  if (cause.phase == Cause::Phase::input) return parallelism.receives_inputs;
+  return cause.phase == Cause::Phase::loss && parallelism.sends_outputs;
+}
+
 void Watch::raise(std::size_t trace, std::size_t event) {
   // A device's parameters are in each trace, since an update may have changed them by now.
   if (trace + 1 == traces_.size()) {
@@ -221,10 +235,18 @@ void Watch::raise(std::size_t trace, std::size_t event) {
       if (added != nullptr) added->saved = slot.last_step == traces_.back().step.global;
     });
   }
-  Finding finding = diagnose(traces_, trace, event);
+  const Cause cause = find_cause(traces_, trace, event);
+  const bool has_peers = journal_.ranks().are_many();
+  const bool received = has_peers && came_from_another_rank(cause);
+  Finding finding = diagnose(traces_, trace, cause, has_peers ? worker_ : "");
   finding.worker = worker_;
+  if (received || (has_peers && cause.phase == Cause::Phase::parameter)) {
+    finding.message += " It may have come from another rank.";
+  }
   if (journal_.is_writing()) finding.message += " See: tensortap report " + shell_word(out_dir_);
-  finding_ = {std::move(finding), traces_[trace].step.global, wall_time()};
+  // Ranks that run one program meet a fault in its order, so the earliest made it.
+  const std::uint64_t precedence = (received ? std::uint64_t{1} << 40 : 0) + cause.evidence->order;
+  finding_ = {std::move(finding), traces_[trace].step.global, wall_time(), precedence};
   has_alarm_ = true;
 }
 
@@ -250,6 +272,7 @@ void Watch::write_kept_steps() {
       if (event->scaled && !event->divided && trace.loss_scale) {
         divide(event->numbers, trace.loss_scale->result.summary.max);
       }
+      if (!event->slot->base.placement) journal_.ranks().place(*event->slot);
       journal_.add(trace.step, *event->slot, event->order,
                    {event->dtype,
                     {event->shape.begin(), event->shape.end()},

@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 
+#include "tensortap/capture/diagnosis.h"
 #include "tensortap/capture/journal.h"
 #include "tensortap/capture/models.h"
 #include "tensortap/capture/trace.h"
@@ -21,13 +22,15 @@ class Watch {
  public:
   Watch(bool on, std::string out_dir, std::string worker, Models& models, Journal& journal,
         Warnings& warnings)
-      : on_(on),
+      : was_asked_for_(on),
+        on_(on),
         out_dir_(std::move(out_dir)),
         worker_(std::move(worker)),
         models_(models),
         journal_(journal),
         warnings_(warnings) {}
 
+  bool was_asked_for() const { return was_asked_for_; }
   /// Whether it wants the open step's tensors.
   bool is_on() const { return on_ && !overflowed_; }
 
@@ -48,6 +51,8 @@ class Watch {
                    const std::optional<Measurement>& saved);
   void see_gradient(Slot& slot, const at::Tensor& gradient, std::uint64_t order,
                     std::int32_t origin, const std::optional<Measurement>& saved, bool scaled);
+  /// Of a gradient that came by way of the other ranks.
+  void see_reduced(Slot& slot, const at::Tensor& gradient, std::uint64_t order, bool scaled);
   /// Of a parameter, or of a loss that was saved before its step began.
   void see_summary(Slot& slot, std::uint64_t order, const Measurement& summary, bool saved);
   void mark_saved(const Slot& gradient);
@@ -69,9 +74,11 @@ class Watch {
   void remember(const at::Tensor& tensor, std::int32_t event);
   Event* add(Event event, const at::Tensor& tensor, const std::optional<Measurement>& saved);
   void check(bool wait);
+  bool came_from_another_rank(const Cause& cause) const;
   void raise(std::size_t trace, std::size_t event);
   void write_kept_steps();
 
+  bool was_asked_for_;
   bool on_;
   std::string out_dir_;
   std::string worker_;

@@ -37,8 +37,6 @@ constexpr std::array<std::pair<at::ScalarType, DType>, 21> dtypes{{
     {at::kFloat8_e8m0fnu, DType::float8_e8m0fnu},
 }};
 
-bool has_python_dispatch(const at::Tensor& tensor) { return tensor.key_set().has(Key::Python); }
-
 /// Whether the storage holds every element. FSDP frees a storage and keeps the sizes.
 bool storage_is_whole(const c10::TensorImpl& impl) {
   if (impl.numel() == 0) return true;

@@ -22,6 +22,11 @@ DType dtype_of(const at::Tensor& tensor);
 /// The shape that is recorded. A nested tensor is flat, and a symbolic size is -1.
 std::vector<std::int64_t> shape_of(const at::Tensor& tensor);
 
+/// Whether it is a Python subclass with a dispatch of its own, such as DTensor.
+inline bool has_python_dispatch(const at::Tensor& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::Python);
+}
+
 /// Whether its elements can be read. Those of a meta or fake tensor, of a functorch wrapper, of a
 /// subclass with its own dispatch, of a freed storage or of an unknown dtype cannot.
 bool has_elements(const at::Tensor& tensor);

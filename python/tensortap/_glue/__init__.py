@@ -3,6 +3,7 @@
 import torch.distributed
 
 from tensortap._glue.flatten import flatten
+from tensortap._glue.root import is_distributed
 from tensortap._glue.taps import Taps, check_module, check_optimizer
 from tensortap._glue.values import as_tensor
 
@@ -11,6 +12,6 @@ __all__ = ["Taps", "as_tensor", "check_module", "check_optimizer", "flatten", "r
 
 def rank_and_world_size() -> tuple[int | None, int | None]:
     """None leaves it to the environment's variables."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if is_distributed():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     return None, None

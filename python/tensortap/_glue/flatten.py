@@ -8,6 +8,7 @@ from torch import Tensor
 from tensortap._errors import warn
 
 _DEEPEST = 32
+_DEEPEST_TRACED = 8
 _LONGEST_KEY = 1000
 _LONG_LIST = 256
 
@@ -22,10 +23,29 @@ def flatten(key: object, value: object) -> list[tuple[str, Tensor]]:
     return found
 
 
+def flatten_traced(value: object, path: str = "", depth: int = 0) -> list[tuple[str, Tensor]]:
+    """The same for Dynamo, which can trace neither identities nor warnings."""
+    if isinstance(value, Tensor):
+        return [(_name(path), value)]
+    found: list[tuple[str, Tensor]] = []
+    if depth < _DEEPEST_TRACED and (items := _items_of(value)) is not None:
+        for key, item in items:
+            found += flatten_traced(item, _below(path, key), depth + 1)
+    return found
+
+
+def _name(path: str) -> str:
+    name = (path or "0")[:_LONGEST_KEY]
+    return name if name.isascii() else name.encode(errors="replace").decode()
+
+
+def _below(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
 def _visit(path: str, value: object, found: list[tuple[str, Tensor]], parents: list[int]) -> None:
     if isinstance(value, Tensor):
-        name = (path or "0")[:_LONGEST_KEY]
-        found.append((name if name.isascii() else name.encode(errors="replace").decode(), value))
+        found.append((_name(path), value))
         return
     items = _items_of(value)
     if items is None or id(value) in parents:
@@ -36,7 +56,7 @@ def _visit(path: str, value: object, found: list[tuple[str, Tensor]], parents: l
     parents.append(id(value))
     for key, item in items:
         if item is not None:
-            _visit(f"{path}.{key}" if path else str(key), item, found, parents)
+            _visit(_below(path, key), item, found, parents)
     parents.pop()
 
 

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
+
+from tensortap._glue.compiled import Site, run_outside_graphs, trace_call
 
 Reporter = Callable[..., None]
 Entry = tuple[OrderedDict[int, Any], int, Callable[..., None]]
@@ -34,19 +36,29 @@ class _ReduceWithoutOurs:
 class ModuleHooks:
     """Reports the calls of one module. Without `before`, its inputs are reported after the call."""
 
-    def __init__(self, module: nn.Module, before: Reporter | None, after: Reporter) -> None:
+    def __init__(
+        self, module: nn.Module, before: Reporter | None, after: Reporter, site: Site
+    ) -> None:
         def before_call(_module: nn.Module, args: object, kwargs: object) -> None:
-            if before is not None and not is_compiling():
+            if is_dynamo_compiling():
+                trace_call(site, False, args, kwargs, None)
+            elif before is not None:
                 before(args, kwargs)
 
         def after_call(_module: nn.Module, _args: object, _kwargs: object, output: object) -> None:
-            if not is_compiling():
+            if is_dynamo_compiling():
+                trace_call(site, True, None, None, output)
+            else:
                 after(None, None, output)
 
         def whole_call(_module: nn.Module, args: object, kwargs: object, output: object) -> None:
-            if not is_compiling():
+            if is_dynamo_compiling():
+                trace_call(site, True, args, kwargs, output)
+            else:
                 after(args, kwargs, output)
 
+        for hook in (before_call, after_call, whole_call):
+            run_outside_graphs(hook)
         self.has_before = before is not None
         self._handles: list[RemovableHandle] = []
         self._hidden: list[tuple[_ReduceWithoutOurs, int]] = []

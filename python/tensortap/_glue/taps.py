@@ -16,8 +16,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensortap import _arguments as check
 from tensortap._errors import ArgumentError
+from tensortap._glue.compiled import Site, forget_graphs
 from tensortap._glue.module_hook import Entry, ModuleHooks, Reporter
-from tensortap._glue.walk import expects_calls, unwrap, walk
+from tensortap._glue.resting import Rest
+from tensortap._glue.root import Root
+from tensortap._glue.walk import class_name, expects_calls, unwrap, walk
 
 if TYPE_CHECKING:
     from torch.utils.hooks import RemovableHandle
@@ -47,6 +50,7 @@ class _Tapped:
     identity: int
     reporters: tuple[Reporter, Reporter] | None = None
     hooks: ModuleHooks | None = None
+    site: Site | None = None
     always_needed: bool = False
 
 
@@ -58,52 +62,67 @@ class Taps:
         self._deliver = deliver
         self._identities = itertools.count()
         self._modules: MutableMapping[nn.Module, _Tapped] = WeakIdKeyDictionary()
+        self._roots: MutableMapping[nn.Module, Root] = WeakIdKeyDictionary()
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._handles: list[RemovableHandle] = []
-        self._can_rest: list[Entry] | None = None
-        self._resting = False
+        self._rest = Rest(self._optional_entries)
 
     def add_model(self, model: nn.Module, name: str | None, *, is_loss: bool) -> None:
         check_module("module", model)
         paths, modules = zip(*walk(model), strict=True)
-        root = modules[0]
         layers = [
             (
                 path,
-                type(module).__name__,
+                class_name(module),
                 self._tapped(module).identity,
-                isinstance(module, _Loss) or (is_loss and module is root),
+                isinstance(module, _Loss) or (is_loss and module is modules[0]),
                 expects_calls(module),
             )
             for path, module in zip(paths, modules, strict=True)
         ]
-        reporters = self._recorder.register_model(name or "", layers, [*map(weakref.ref, modules)])
-        every_before = self._recorder.needs_every_before()
-        for module, (before, after) in zip(modules, reporters, strict=True):
+        root = Root(self._recorder, name or "", layers, modules, self.rest_if_idle)
+        self._roots[modules[0]] = root
+        self._rest.forget()
+        for module, reporters in zip(modules, root.reporters, strict=True):
             if isinstance(module, RecursiveScriptModule):
                 continue
             tapped = self._tapped(module)
-            tapped.always_needed |= module is root or isinstance(module, _Loss)
-            tapped.reporters = (self._and_rest(before) if module is root else before), after
-            self._install(module, every_before or module is root or bool(module._modules))
+            tapped.always_needed |= module is modules[0] or isinstance(module, _Loss)
+            if module is modules[0]:
+                tapped.site = tapped.site or Site.of(reporters[0])
+                tapped.reporters = root.before, root.after
+                self._uninstall(tapped)
+            elif tapped.reporters is None:
+                tapped.site, tapped.reporters = Site.of(reporters[0]), reporters
+        self.update()
+        forget_graphs()
 
     def rest_if_idle(self) -> None:
-        """Lift the hooks that the open step does not need, or put them back.
-
-        A module with any hook takes a slower path through torch, which costs more than the hook.
-        """
-        self._rest(self._recorder.is_idle())
+        """Lift the hooks that the open step does not need, or put them back."""
+        self._rest.set(self._recorder.is_idle())
 
     def update(self) -> None:
-        """Give modules without children a pre-hook too, if the collections now need that."""
-        if self._recorder.needs_every_before():
-            for module in list(self._modules):
-                self._install(module, with_before=True)
+        """Install the hooks that the collections now need."""
+        every_before = self._recorder.needs_every_before()
+        every_call = self._recorder.needs_every_call()
+        self._rest.forget()
+        for module, tapped in list(self._modules.items()):
+            if tapped.reporters is None or tapped.site is None:
+                continue
+            tapped.site.is_wanted = every_call or tapped.always_needed
+            tapped.site.saves_inputs = every_before
+            with_before = every_before or module in self._roots or bool(module._modules)
+            if tapped.hooks and tapped.hooks.has_before >= with_before:
+                continue
+            self._uninstall(tapped)
+            before, after = tapped.reporters
+            tapped.hooks = ModuleHooks(module, before if with_before else None, after, tapped.site)
 
     def add_optimizer(
         self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None
     ) -> None:
         check_optimizer(optimizer, scaler)
+        optimizer = _innermost(optimizer)
         if optimizer in self._optimizers:
             raise ArgumentError("this optimizer is registered already. Register it once.")
         number = self._recorder.register_optimizer(weakref.ref(optimizer), scaler)
@@ -120,50 +139,32 @@ class Taps:
         ]
 
     def remove(self) -> None:
-        self._rest(False)
-        self._can_rest = []
+        self._rest.end()
         for tapped in self._modules.values():
-            if tapped.hooks:
-                tapped.hooks.remove()
+            self._uninstall(tapped)
         for handle in self._handles:
             handle.remove()
+        self._rest.forget()
         self._modules.clear()
         self._handles.clear()
 
-    def _and_rest(self, report: Reporter) -> Reporter:
-        def report_root(args: object, kwargs: object) -> None:
-            report(args, kwargs)
-            self.rest_if_idle()
-
-        return report_root
-
-    def _rest(self, resting: bool) -> None:
-        if resting == self._resting:
-            return
-        self._resting = resting
-        if self._can_rest is None:
-            optional = [one.hooks for one in self._modules.values() if not one.always_needed]
-            self._can_rest = [entry for hooks in optional if hooks for entry in hooks.entries()]
-        for table, key, function in self._can_rest:
-            if resting:
-                table.pop(key, None)
-            else:
-                table[key] = function
-                if len(table) > 1:
-                    table.move_to_end(key, last=False)
+    def _optional_entries(self) -> list[Entry]:
+        optional = [one.hooks for one in self._modules.values() if not one.always_needed]
+        return [entry for hooks in optional if hooks for entry in hooks.entries()]
 
     def _tapped(self, module: nn.Module) -> _Tapped:
         if module not in self._modules:
             self._modules[module] = _Tapped(next(self._identities))
         return self._modules[module]
 
-    def _install(self, module: nn.Module, with_before: bool) -> None:
-        self._rest(False)
-        self._can_rest = None
-        tapped = self._tapped(module)
-        if tapped.reporters is None or (tapped.hooks and tapped.hooks.has_before >= with_before):
-            return
+    @staticmethod
+    def _uninstall(tapped: _Tapped) -> None:
         if tapped.hooks:
             tapped.hooks.remove()
-        before, after = tapped.reporters
-        tapped.hooks = ModuleHooks(module, before if with_before else None, after)
+        tapped.hooks = None
+
+
+def _innermost(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """Accelerate and Lightning wrap an optimizer in one that only passes `step` on."""
+    inner = getattr(optimizer, "optimizer", None)
+    return _innermost(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer

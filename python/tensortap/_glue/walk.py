@@ -8,6 +8,8 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 # The attribute under which each kind of wrapper holds the module that it stands for.
 _WRAPPERS = {
     "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "OptimizedModule": "_orig_mod",
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
@@ -18,6 +20,16 @@ def unwrap(module: nn.Module) -> nn.Module:
         if base.__name__ in _WRAPPERS and base.__module__.startswith("torch."):
             return unwrap(getattr(module, _WRAPPERS[base.__name__]))
     return module
+
+
+def class_name(module: nn.Module) -> str:
+    """`fully_shard` and its kin give a module a new class, such as FSDPNet for Net."""
+    own = type(module)
+    while len(own.__bases__) == 2 and own.__bases__[0].__module__.startswith("torch.distributed"):
+        if not own.__name__.endswith(own.__bases__[1].__name__):
+            break
+        own = own.__bases__[1]
+    return own.__name__
 
 
 def walk(

@@ -1,0 +1,155 @@
+"""Records module calls within torch.compile.
+
+Dynamo traces our hooks into one `tap` each. That expands to a `report`, and to a `report_gradient`
+in the backward graph. These two decide at run time what the step needs, so the graph never changes.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import eval_frame
+from torch._library.effects import EffectType
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tensortap import _capture
+from tensortap._glue.flatten import flatten_traced
+from tensortap._glue.shards import local_part
+
+
+@dataclass
+class Site:
+    """What a module's hooks give to a graph. Dynamo compiles anew if a flag changes."""
+
+    handle: Tensor
+    is_wanted: bool = True
+    saves_inputs: bool = False
+
+    @classmethod
+    def of(cls, reporter: Callable[..., None]) -> Site:
+        return cls(_capture.layer_handle(reporter))
+
+
+def trace_call(site: Site, after: bool, args: object, kwargs: object, output: object) -> None:
+    if torch.compiler._is_exporting_flag or not site.is_wanted:
+        return
+    inputs = flatten_traced(args) + flatten_traced(kwargs)
+    keyed = inputs + flatten_traced(output)
+    keys, tensors = [key for key, _ in keyed], [tensor for _, tensor in keyed]
+    torch.ops.tensortap.tap(site.handle, after, tensors, keys, len(inputs), site.saves_inputs)
+
+
+def run_outside_graphs(function: Callable[..., None]) -> None:
+    """Dynamo may still trace it as part of its caller, but compiles no graph for it alone."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def forget_graphs() -> None:
+    """Dynamo would go on running graphs from before the hooks, as it does not guard on them."""
+    if "torch._dynamo" in sys.modules and torch._dynamo.convert_frame.output_codes.seen:
+        torch._dynamo.reset_code_caches()
+
+
+def _tap(
+    handle: Tensor,
+    after: bool,
+    tensors: list[Tensor],
+    keys: list[str],
+    input_count: int,
+    saves_inputs: bool,
+) -> None:
+    # What this trace has reported so far, as tensor -> (ticket, place, version).
+    tracer = get_proxy_mode()
+    reported = vars(tracer).setdefault("_tensortap", WeakIdKeyDictionary()) if tracer else {}
+    readable = [i for i, tensor in enumerate(tensors) if _is_plain(local_part(tensor))]
+    distinct = list({id(tensors[i]): tensors[i] for i in readable}.values())
+    place_of = {id(tensor): place for place, tensor in enumerate(distinct)}
+    outputs = {id(tensor) for tensor in tensors[input_count:]}
+
+    facts: list[int] = []
+    tickets: list[Tensor] = []
+    for tensor in distinct:
+        earlier = reported.get(tensor)
+        wanted = earlier is None or saves_inputs or id(tensor) in outputs
+        # Untraced, as by the eager backend, a hook on a leaf would stay there for ever.
+        can_follow = tensor.requires_grad and (tracer is not None or not tensor.is_leaf)
+        facts.append(int(wanted and can_follow and torch.is_grad_enabled()))
+        if earlier is None:
+            facts += [-1, 0, 0]
+        else:
+            facts += [len(tickets), earlier[1], _version(tensor) - earlier[2]]
+            tickets.append(earlier[0])
+
+    ticket = torch.ops.tensortap.report(
+        handle,
+        after,
+        torch.is_grad_enabled(),
+        [local_part(tensor) for tensor in distinct],
+        facts,
+        tickets,
+        [keys[i] for i in readable],
+        [place_of[id(tensors[i])] for i in readable],
+        sum(i < input_count for i in readable),
+    )
+    for place, tensor in enumerate(distinct):
+        reported[tensor] = ticket, place, _version(tensor)
+        if facts[4 * place]:
+            _follow_gradient(tensor, ticket, place)
+
+
+def _follow_gradient(tensor: Tensor, ticket: Tensor, place: int) -> None:
+    def send(gradient: Tensor | None) -> None:
+        if gradient is not None and _is_plain(local := local_part(gradient)):
+            torch.ops.tensortap.report_gradient(ticket, place, local)
+
+    base = tensor._base
+    if base is None or base.is_leaf or not _is_reshaped(tensor, base):
+        tensor.register_hook(send)
+        return
+    # An in-place op on a view cuts its node out of the graph, and only the base's is left.
+    twin, version = tensor.detach(), tensor._version
+    tensor.register_hook(lambda gradient: send(gradient) if twin._version == version else None)
+    base.register_hook(
+        lambda gradient: send(gradient.reshape(twin.shape)) if twin._version != version else None
+    )
+
+
+def _is_reshaped(view: Tensor, base: Tensor) -> bool:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    same_size = statically_known_true(view.numel() == base.numel())
+    return same_size and view.dtype == base.dtype and view.is_contiguous() and base.is_contiguous()
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Other subclasses have no rule for our ops."""
+    is_wrapper = hasattr(tensor, "__tensor_flatten__")
+    return not is_wrapper and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def _fake_report(handle: Tensor, *_: Any) -> Tensor:
+    return handle.new_empty(1)
+
+
+_library = torch.library.Library("tensortap", "FRAGMENT")
+_library.define(
+    "tap(Tensor handle, bool after, Tensor[] tensors, str[] keys, int input_count, "
+    "bool saves_inputs) -> ()"
+)
+_library.impl("tap", _tap, "CompositeImplicitAutograd")
+torch.fx.node.has_side_effect(torch.ops.tensortap.tap)
+torch.library.register_fake("tensortap::report", _fake_report, lib=_library)
+torch.library.register_fake("tensortap::report_gradient", lambda *_: None, lib=_library)
+for _name in ("report", "report_gradient"):
+    _library._register_effectful_op(f"tensortap::{_name}", EffectType.ORDERED)

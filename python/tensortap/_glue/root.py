@@ -1,0 +1,74 @@
+"""A registered model, and what happens around a call of its root."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed
+from torch import nn
+
+from tensortap._glue import parallel
+
+if TYPE_CHECKING:
+    from tensortap._capture import Recorder
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+class Root:
+    def __init__(
+        self,
+        recorder: Recorder,
+        name: str,
+        layers: list[tuple[str, str, int, bool, bool]],
+        modules: Sequence[nn.Module],
+        on_begun: Callable[[], None],
+    ) -> None:
+        self._recorder = recorder
+        self._name = name
+        self._layers = layers
+        self._modules = [weakref.ref(module) for module in modules]
+        self._on_begun = on_begun
+        self._sharded: dict[int, parallel.ShardedModule] = {}
+        self._was_called = False
+        self.reporters = self._register(modules, None)
+
+    def before(self, args: object, kwargs: object) -> None:
+        if is_distributed():
+            self._look_at_ranks()
+        self.reporters[0][0](args, kwargs)
+        self._on_begun()
+
+    def after(self, args: object, kwargs: object, output: object) -> None:
+        self.reporters[0][1](args, kwargs, output)
+        if self._sharded and not self._recorder.is_idle():
+            for module in self._sharded.values():
+                for shard, whole in module.gathered():
+                    self._recorder.on_gathered(shard, whole)
+
+    def _look_at_ranks(self) -> None:
+        call = parallel.pipeline_call()
+        self._recorder.pause(call is not None and call.is_trial)
+        if self._was_called:
+            return
+        # The model may have been sharded since it was registered.
+        self._was_called = True
+        modules = [module for weak in self._modules if (module := weak()) is not None]
+        self._register(modules, call)
+
+    def _register(
+        self, modules: Sequence[nn.Module], call: parallel.PipelineCall | None
+    ) -> list[tuple[Callable[..., None], Callable[..., None]]]:
+        parallelism = parallel.Parallelism()
+        if is_distributed():
+            self._sharded = parallel.sharded_modules(modules)
+            parallelism = parallel.parallelism_of(modules, call)
+        sources: list[weakref.ref[Any]] = [
+            weakref.ref(view) if (view := self._sharded.get(id(weak()))) else weak
+            for weak in self._modules
+        ]
+        return self._recorder.register_model(self._name, self._layers, sources, parallelism)
