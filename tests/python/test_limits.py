@@ -21,7 +21,7 @@ def test_the_longest_name_is_stored_and_searched_and_a_longer_one_refused(run):
     assert trial.tensor_names(regex=r"(a*)*b") == []  # Backtracking would take 2^2048 steps.
 
 
-def test_the_most_dimensions_are_stored_and_more_are_refused(run):
+def test_the_most_dimensions_are_stored_and_more_are_named(run):
     with tt.Hook(run) as hook:
         hook.save_tensor("most", torch.full([1] * 63 + [2], 3.0))
         hook.save_tensor("more", torch.full([1] * 64 + [2], 3.0))
@@ -32,6 +32,19 @@ def test_the_most_dimensions_are_stored_and_more_are_refused(run):
     assert trial.tensor("most").shape(0) == (1,) * 63 + (2,)
     assert trial.tensor("most").reduction_value(0, "sum") == 6
     assert trial.tensor_names() == ["most"]
+
+
+def test_the_most_reductions_are_stored_and_more_are_named(run):
+    names = [f"quantile{number / 100:g}" for number in range(4097)]
+    model = nn.Identity()
+    with tt.attach(model, run, reduction_config=tt.ReductionConfig(names[:-1])) as hook:
+        hook.add_collection(tt.Collection("more", "input", tt.ReductionConfig(names)))
+        model(torch.tensor([0.0, 100.0]))
+        hook.step()
+        with pytest.warns(tt.TensortapWarning, match="input_0.* over 4096 reductions"):
+            assert hook.flush()
+    numbers = tt.create_trial(run).tensor("Identity_0/output_0").reduction_values(0)
+    assert list(numbers.values()) == pytest.approx([number / 100 for number in range(4096)])
 
 
 def test_an_output_is_searched_32_deep_and_a_deeper_one_is_named(run):

@@ -243,7 +243,7 @@ def test_an_event_file_that_is_cut_at_any_byte_or_gone_costs_only_its_values(run
 def test_a_pattern_cannot_stall_the_reader(run):
     name = "a" * 500
     write_step(run, 0, {name: np.ones(1)})
-    write_collections(run, slow=["(a*)*b"], huge=["(a{999}){999}", "(" * 4000], fine=["a$"])
+    write_collections(run, slow=["(a*)*b"], huge=["(a{999}){999}", "(" * 4000], fine=["^(?!.*b)a"])
     with pytest.warns(tt.TensortapWarning, match="cannot be used"):
         assert list(tt.create_trial(run).collections()) == ["fine"]
 

@@ -132,6 +132,7 @@ void decode(const proto::Definitions& definitions, SegmentIndex& into) {
   }
   for (const auto& in : definitions.reduction_lists()) {
     auto names = strings(in.names());
+    if (std::max<std::size_t>(names.size(), in.extras_size()) > max_reductions) continue;
     std::erase_if(names, std::not_fn(is_known_reduction));
     into.reduction_lists.try_emplace(
         in.id(), ReductionList{std::make_shared<const Request>(names), strings(in.extras())});

@@ -2,6 +2,7 @@
 
 // What a reader accepts of any file. docs/guarantees.md states these limits.
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -12,6 +13,9 @@ namespace tensortap::detail {
 /// Far above any real count or step, and low enough that a few of them add up without overflow.
 constexpr std::uint64_t max_count = std::uint64_t{1} << 58;
 constexpr std::size_t max_dimensions = 64;  // As NumPy, and most of torch.
+constexpr std::size_t max_reductions = 4096;
+/// Where no lock tells whether a writer lives, it is dead once it has been silent this long.
+constexpr std::chrono::minutes longest_silence{30};
 
 /// The number of elements, if an array could have this shape.
 inline std::optional<std::uint64_t> checked_size(std::span<const std::int64_t> shape) {

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <set>
 
+#include "tensortap/store/limits.h"
 #include "tensortap/text.h"
 
 // These are open-file-description locks: unlike flock, a reader can test one without taking it,
@@ -42,6 +43,21 @@ struct flock whole_file(short type) {
   return range;
 }
 
+// For a file system without locks. A live writer appends after every step.
+bool has_changed_lately(const std::filesystem::path& lock) {
+  const std::string prefix = lock.stem().string() + ".";
+  const auto lately = std::filesystem::file_time_type::clock::now() - longest_silence;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(lock.parent_path(), error), end;
+       !error && entry != end; entry.increment(error)) {
+    if (std::error_code ignored; entry->path().filename().string().starts_with(prefix) &&
+                                 entry->last_write_time(ignored) > lately) {
+      return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 WorkerLock::WorkerLock(const std::filesystem::path& path)
@@ -67,11 +83,11 @@ WorkerLock::~WorkerLock() {
 
 bool WorkerLock::may_be_held(const std::filesystem::path& path) {
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) return errno != ENOENT;
+  if (descriptor < 0) return errno != ENOENT && has_changed_lately(path);
   auto range = whole_file(F_RDLCK);
-  const bool free = ::fcntl(descriptor, F_OFD_GETLK, &range) == 0 && range.l_type == F_UNLCK;
+  const bool known = ::fcntl(descriptor, F_OFD_GETLK, &range) == 0;
   ::close(descriptor);
-  return !free;
+  return known ? range.l_type != F_UNLCK : has_changed_lately(path);
 }
 
 }  // namespace tensortap::detail

@@ -14,7 +14,7 @@ class WorkerLock {
   explicit WorkerLock(const std::filesystem::path& path);
   ~WorkerLock();
 
-  /// False only if it is sure that no writer holds it.
+  /// If that cannot be found out, whether the worker's files have changed of late.
   static bool may_be_held(const std::filesystem::path& path);
 
  private:

@@ -10,17 +10,26 @@ std::int64_t global_of(const StepTable::Entry& entry) { return entry.step.global
 }  // namespace
 
 void StepTable::add(const Entry& entry) {
-  if (entries_.empty() || entry.step.global > entries_.back().step.global) {
+  if (entry.step.global >= count(Mode::GLOBAL)) {
     extend_stretches(entry.step);
-    entries_.push_back(entry);
-  } else {
-    entries_.insert(std::ranges::upper_bound(entries_, entry.step.global, {}, global_of), entry);
+    if (sorted_ == entries_.size()) ++sorted_;
   }
+  entries_.push_back(entry);
   for (const Mode mode : {entry.step.mode, Mode::GLOBAL}) {
     auto& count = counts_[index_of(mode)];
     count = std::max(count, entry.step.number_in(mode) + 1);
   }
   has_saved_[index_of(entry.step.mode)] |= entry.has_values;
+}
+
+void StepTable::sort_late_entries() {
+  const auto late = entries_.begin() + static_cast<std::ptrdiff_t>(sorted_);
+  if (late == entries_.end()) return;
+  const auto earliest = global_of(*std::ranges::min_element(late, entries_.end(), {}, global_of));
+  std::ranges::stable_sort(
+      std::ranges::upper_bound(entries_.begin(), late, earliest, {}, global_of), entries_.end(), {},
+      global_of);
+  sorted_ = entries_.size();
 }
 
 void StepTable::extend_stretches(const Step& step) {

@@ -27,6 +27,8 @@ class StepTable {
   explicit StepTable(bool marks_stretches = true) : marks_stretches_(marks_stretches) {}
 
   void add(const Entry& entry);
+  /// Call it after adding, before any other method.
+  void sort_late_entries();
 
   /// The steps that hold values, rising.
   std::vector<std::int64_t> saved(Mode mode) const;
@@ -53,6 +55,7 @@ class StepTable {
   bool marks_stretches_;
   std::vector<Entry> entries_;                     // By global number.
   std::array<std::vector<Stretch>, 4> stretches_;  // Of each mode, and of all.
+  std::size_t sorted_ = 0;
   StepCounts counts_{};
   std::array<bool, 4> has_saved_{};
 };

@@ -51,6 +51,7 @@ void WorkerLog::refresh(const std::set<std::int64_t>& numbers) {
 
 void WorkerLog::catch_up(RunState state) {
   for (std::uint32_t segment = 0; segment < parts_.size(); ++segment) take_news(segment);
+  view_.steps.sort_late_entries();
   state_ = state;
 }
 

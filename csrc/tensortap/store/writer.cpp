@@ -30,6 +30,19 @@ std::size_t bytes_held(const Batch& batch) {
   return bytes;
 }
 
+// What no reader would accept is not written.
+bool is_storable(const Value& value, Warnings& warnings) {
+  const auto& request = value.measurement.request;
+  const bool has_room = !request || request->reductions().size() <= max_reductions;
+  if (has_room && checked_size(value.measurement.shape)) return true;
+  const auto cause = has_room
+                         ? concat(max_dimensions, " dimensions, or over 2^58 elements. Reshape it.")
+                         : concat(max_reductions, " reductions. Save its raw value instead.");
+  warnings.once(cause, concat(quote(value.tensor->name),
+                              ", and any like it, is not saved: it has over ", cause));
+  return false;
+}
+
 // Signals belong to the job. This also turns SIGXFSZ into an error of the write.
 void block_signals() {
   sigset_t signals;
@@ -130,14 +143,7 @@ void Writer::Shared::serve() {
 
 bool Writer::Shared::write(Batch batch) {
   for (auto& value : batch.values) settle(value.measurement);
-  std::erase_if(batch.values, [&](const Value& value) {
-    if (checked_size(value.measurement.shape)) return false;
-    warnings->once(
-        "shape limit",
-        concat(quote(value.tensor->name), ", and any like it, is not saved: it has over ",
-               max_dimensions, " dimensions, or over 2^58 elements. Reshape it."));
-    return true;
-  });
+  std::erase_if(batch.values, [&](const Value& value) { return !is_storable(value, *warnings); });
   if (batch.loss_scale) settle(*batch.loss_scale);
   ++progress;
   if (!log->write(batch, events->prepare(batch))) return false;

@@ -132,6 +132,18 @@ TEST_CASE("a reader beside a live writer sees only whole steps, and never a dead
   CHECK(seen == steps);
 }
 
+TEST_CASE("where no lock can be asked, a run is dead once it has long been silent") {
+  const ScratchFolder folder;
+  const WorkerFiles files{folder.path()};
+  LogWriter({.folder = folder.path()}, {}).start();
+  std::filesystem::remove(files.lock());
+  std::filesystem::create_symlink(files.lock(), files.lock());  // Opening it fails.
+  RunReader run(folder.path());
+  CHECK(run.state() == RunState::live);
+  last_write_time(files.segment(0), last_write_time(files.segment(0)) - std::chrono::minutes(31));
+  CHECK(run.state() == RunState::dead);
+}
+
 /// While it lives, the process may open only a few more files.
 class FewDescriptors {
  public:

@@ -15,8 +15,6 @@ namespace fs = std::filesystem;
 
 constexpr const char* end_marker = "training_job_end.ts";
 constexpr const char* collections_folder = "collections/000000000";
-// smdebug holds no lock, so only silence tells that it has died.
-constexpr auto longest_silence = std::chrono::minutes(30);
 // A folder that changed this recently may change again within the same tick of the file clock.
 constexpr auto clock_tick = std::chrono::seconds(2);
 

@@ -19,17 +19,24 @@ constexpr std::string_view digits = "0123456789";
 constexpr std::size_t most_patterns = 4096;
 constexpr std::size_t longest_pattern = 512;
 
+// A lookahead is a search of its own at each place of a name, so only a leading one may run on.
+bool is_tame_lookahead(std::string_view pattern, std::size_t at) {
+  const auto body = pattern.substr(at + 3, pattern.find(')', at) - (at + 3));
+  const bool leads = at == 1 && pattern.front() == '^';
+  return body.find_first_of(leads ? "([" : "([*+") == none && !body.ends_with('\\');
+}
+
 // Patterns from a file must not stall the reader. Counted repeats blow up the automaton, and
-// backreferences and nested lookaheads the search.
+// backreferences the search.
 bool is_tame(std::string_view pattern) {
-  const auto lookahead = std::min(pattern.find("(?!"), pattern.find("(?="));
-  const auto rest = lookahead == none ? "" : pattern.substr(lookahead + 1);
-  if (rest.find("(?!") != none || rest.find("(?=") != none) return false;
+  if (pattern.size() > longest_pattern) return false;
   for (std::size_t i = 0; i < pattern.size(); ++i) {
+    const auto start = pattern.substr(i, 3);
+    if ((start == "(?!" || start == "(?=") && !is_tame_lookahead(pattern, i)) return false;
     if (pattern[i] == '{') return false;
     if (pattern[i] == '\\' && ++i < pattern.size() && digits.find(pattern[i]) != none) return false;
   }
-  return pattern.size() <= longest_pattern;
+  return true;
 }
 
 bool is_number_valued(std::string_view reduction) {
