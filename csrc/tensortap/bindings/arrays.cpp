@@ -1,6 +1,7 @@
 #include "tensortap/bindings/arrays.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <memory>
 #include <variant>
@@ -10,12 +11,26 @@ namespace {
 
 constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 
+// Up to here, a copy costs less than an owner for the bytes.
+constexpr std::size_t most_copied_bytes = 1024;
+
+py::dtype numpy_type(DType dtype) {
+  // Never released, since the interpreter ends first.
+  static std::array<py::handle, static_cast<std::size_t>(last_dtype) + 1> known;
+  auto& type = known[static_cast<std::size_t>(dtype)];
+  if (!type) type = py::dtype(std::string(name_of(dtype))).release();
+  return py::reinterpret_borrow<py::dtype>(type);
+}
+
 struct Column {
   std::string name;
   std::vector<double> numbers;
 };
 
-std::vector<double>& column_named(std::vector<Column>& columns, const std::string& name) {
+// Rows mostly have the same columns, so the name is looked for at `likely` first.
+std::vector<double>& column_named(std::vector<Column>& columns, const std::string& name,
+                                  std::size_t likely) {
+  if (likely < columns.size() && columns[likely].name == name) return columns[likely].numbers;
   const auto found = std::ranges::find(columns, name, &Column::name);
   return (found != columns.end() ? *found : columns.emplace_back(Column{name})).numbers;
 }
@@ -37,8 +52,13 @@ py::array to_array(const Stored& measurement) {
                    wide.nbytes() / sizeof(float), static_cast<float*>(wide.mutable_data()));
     return wide;
   }
+  if (raw.size <= most_copied_bytes) {
+    py::array copy(numpy_type(dtype), measurement.shape);
+    std::copy_n(raw.data.get(), raw.size, static_cast<std::byte*>(copy.mutable_data()));
+    return copy;
+  }
   const py::capsule owner(new Bytes(raw), [](void* bytes) { delete static_cast<Bytes*>(bytes); });
-  return {py::dtype(std::string(name_of(dtype))), measurement.shape, raw.data.get(), owner};
+  return {numpy_type(dtype), measurement.shape, raw.data.get(), owner};
 }
 
 py::dict to_columns(const TensorReader& tensor, const Scope& scope) {
@@ -53,8 +73,9 @@ py::dict to_columns(const TensorReader& tensor, const Scope& scope) {
   py::str worker;
   const std::string* last_worker = nullptr;
   tensor.for_each_row(scope, [&](const TensorReader::Row& row) {
+    std::size_t position = 0;
     const auto put = [&](const std::string& name, double number) {
-      auto& column = column_named(reductions, name);
+      auto& column = column_named(reductions, name, position++);
       column.resize(steps.size(), not_a_number);
       column.push_back(number);
     };

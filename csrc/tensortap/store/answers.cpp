@@ -87,6 +87,7 @@ Result merged_answer(std::span<const Result> parts, const Request& request) {
 std::vector<std::pair<std::string, Number>> numbers_of(const Result& result,
                                                        const Request& request) {
   std::vector<std::pair<std::string, Number>> numbers;
+  numbers.reserve(request.reductions().size());
   for (const auto& reduction : request.reductions()) {
     if (reduction.is_extra()) {
       numbers.emplace_back(reduction.name, result.extras[position(request.extras(), reduction)]);

@@ -189,14 +189,7 @@ Stored TensorReader::value(std::int64_t step, const Scope& scope) const {
 
 void TensorReader::for_each(WorkerLog& worker, Mode mode, bool with_raw,
                             const std::function<void(const StepEnd&, Stored&&)>& visit) const {
-  std::vector<WorkerLog::Place> places;
-  run_->use(worker).for_each_place(*worker.tensor(info_.name), mode,
-                                   [&](const auto& place) { places.push_back(place); });
-  const auto global = [](const WorkerLog::Place& place) { return place.end.step.global; };
-  if (!std::ranges::is_sorted(places, {}, global)) std::ranges::stable_sort(places, {}, global);
-  places.erase(std::ranges::unique(places, {}, global).begin(), places.end());
-
-  for (const auto& place : places) {
+  run_->use(worker).for_each_step(*worker.tensor(info_.name), mode, [&](const auto& place) {
     auto measurement = worker.read(place, with_raw);
     // A value that is only raw has its reductions computed.
     if (measurement && measurement->lacks_bytes() &&
@@ -211,7 +204,7 @@ void TensorReader::for_each(WorkerLog& worker, Mode mode, bool with_raw,
       const auto message = describe_damage({&worker, place}) + " It is left out.";
       run_->warnings().once(message, message);
     }
-  }
+  });
 }
 
 void TensorReader::for_each_value(const Scope& scope,
@@ -301,8 +294,9 @@ Histogram TensorReader::histogram(std::int64_t step, const Scope& scope, bool ab
 void TensorReader::for_each_row(const Scope& scope,
                                 const std::function<void(const Row&)>& visit) const {
   run_->refresh();
+  const Mode mode = mode_of(scope);
   for (auto* worker : workers_of(scope)) {
-    for_each(*worker, mode_of(scope), false, [&](const StepEnd& end, Stored&& measurement) {
+    for_each(*worker, mode, false, [&](const StepEnd& end, Stored&& measurement) {
       Row row{worker->name(), end, measurement};
       if (measurement.request) {
         row.numbers = numbers_of(measurement.result, *measurement.request);

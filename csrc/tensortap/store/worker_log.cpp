@@ -174,6 +174,23 @@ void WorkerLog::for_each_place(const Tensor& tensor, Mode mode,
   }
 }
 
+void WorkerLog::for_each_step(const Tensor& tensor, Mode mode,
+                              const std::function<void(const Place&)>& visit) {
+  const auto global = [](const Place& place) { return place.end.step.global; };
+  bool rises = true;
+  std::int64_t last = -1;
+  for_each_place(tensor, mode, [&](const Place& place) {
+    rises &= std::exchange(last, global(place)) < global(place);
+  });
+  if (rises) return for_each_place(tensor, mode, visit);
+
+  std::vector<Place> places;
+  for_each_place(tensor, mode, [&](const Place& place) { places.push_back(place); });
+  std::ranges::stable_sort(places, {}, global);
+  places.erase(std::ranges::unique(places, {}, global).begin(), places.end());
+  std::ranges::for_each(places, visit);
+}
+
 std::optional<WorkerLog::Place> WorkerLog::find(const Tensor& tensor, const Step& step) {
   for (const auto& entry : view_.steps.blocks_of(step)) {
     Source& segment = open(entry.segment);

@@ -58,6 +58,9 @@ class WorkerLog {
   /// Visits the tensor's values in the order of the files. A step may come twice, or late.
   void for_each_place(const Tensor& tensor, Mode mode,
                       const std::function<void(const Place&)>& visit);
+  /// Visits each of the tensor's steps once, in the order they ran.
+  void for_each_step(const Tensor& tensor, Mode mode,
+                     const std::function<void(const Place&)>& visit);
   std::optional<Place> find(const Tensor& tensor, const Step& step);
   /// Nothing if the record is damaged.
   std::optional<Stored> read(const Place& place, bool with_raw);

@@ -1,8 +1,6 @@
 #include "tensortap/store/tensorboard/export.h"
 
-#include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "tensortap/text.h"
 
@@ -11,12 +9,9 @@ namespace {
 
 void export_tensor(WorkerLog& log, const WorkerLog::Tensor& tensor, EventFiles& files,
                    Warnings& warnings, StepCounts& next) {
-  std::vector<WorkerLog::Place> places;
-  log.for_each_place(tensor, Mode::GLOBAL, [&](const auto& place) { places.push_back(place); });
-  std::ranges::stable_sort(places, {}, [](const auto& place) { return place.end.step.global; });
-  for (const auto& place : places) {
+  log.for_each_step(tensor, Mode::GLOBAL, [&](const WorkerLog::Place& place) {
     const Step& step = place.end.step;
-    if (step.number < next[index_of(step.mode)]) continue;
+    if (step.number < next[index_of(step.mode)]) return;
     auto measurement = log.read(place, false);
     if (measurement && measurement->lacks_bytes() && events_need_raw(*measurement))
       measurement = log.read(place, true);
@@ -24,12 +19,12 @@ void export_tensor(WorkerLog& log, const WorkerLog::Tensor& tensor, EventFiles& 
       warnings.once("damaged events of " + tensor.info.name,
                     concat("records of ", quote(tensor.info.name), " in ", log.file_of(place),
                            " are damaged. They are left out of the TensorBoard events."));
-      continue;
+      return;
     }
     const StepEnd at{step, measurement->wall_time.value_or(place.end.wall_time)};
     files.append(events_of(tensor.info, *measurement, at, files.run().rank, measurement->loose));
     next[index_of(step.mode)] = step.number + 1;
-  }
+  });
 }
 
 }  // namespace
