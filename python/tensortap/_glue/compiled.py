@@ -6,6 +6,7 @@ in the backward graph. These two decide at run time what the step needs, so the 
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch._library.effects import EffectType
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensortap import _capture
@@ -87,21 +89,33 @@ def _tap(
             facts += [len(tickets), earlier[1], _version(tensor) - earlier[2]]
             tickets.append(earlier[0])
 
+    parts = [local_part(tensor) for tensor in distinct]
+    node_count = len(tracer.tracer.graph.nodes) if tracer else 0
     ticket = torch.ops.tensortap.report(
         handle,
         after,
         torch.is_grad_enabled(),
-        [local_part(tensor) for tensor in distinct],
+        parts,
         facts,
         tickets,
         [keys[i] for i in readable],
         [place_of[id(tensors[i])] for i in readable],
         sum(i < input_count for i in readable),
     )
+    if tracer:
+        _never_repeat(tracer.tracer.graph, node_count)
     for place, tensor in enumerate(distinct):
         reported[tensor] = ticket, place, _version(tensor)
         if facts[4 * place]:
             _follow_gradient(tensor, ticket, place)
+
+
+def _never_repeat(graph: torch.fx.Graph, first: int) -> None:
+    """A checkpoint would have the backward graph run these nodes again."""
+    for node in itertools.islice(reversed(graph.nodes), len(graph.nodes) - first):
+        node.meta.pop("recompute", None)
+        if isinstance(node.meta.get("val"), Tensor):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def _follow_gradient(tensor: Tensor, ticket: Tensor, place: int) -> None:
