@@ -154,7 +154,7 @@ def faulty(run):
     rng = np.random.default_rng(0)
     for step in range(0, 200, 20):
         values = {
-            "Net_fc.weight": rng.normal(0, 0.3, (4, 8)).astype(np.float32),
+            "Net_fc.weight": rng.normal(0, 30, (4, 8)).astype(np.float32),
             "relu_output_0": np.zeros((16, 4), np.float32),
             "MSELoss_output_0": np.float32(2),
             **reduced("gradient/Net_fc.weight", abs_mean=1e-12),
@@ -169,6 +169,7 @@ def faulty(run):
 def test_the_rules_judge_modeless_steps_and_loose_reductions(faulty):
     findings = {finding.rule: finding for finding in tt.create_trial(faulty).check()}
     assert {rule: (finding.tensor, finding.step) for rule, finding in findings.items()} == {
+        "poor_weight_initialization": ("Net_fc.weight", 0),
         "exploding_tensor": ("head_output_0", 100),
         "dead_relu": ("relu_output_0", 0),
         "all_zero": ("relu_output_0", 0),
@@ -246,6 +247,12 @@ def test_a_pattern_cannot_stall_the_reader(run):
     write_collections(run, slow=["(a*)*b"], huge=["(a{999}){999}", "(" * 4000], fine=["^(?!.*b)a"])
     with pytest.warns(tt.TensortapWarning, match="cannot be used"):
         assert list(tt.create_trial(run).collections()) == ["fine"]
+
+
+def test_a_copy_without_the_index_is_refused(run):
+    shutil.copytree(SAMPLE, run, ignore=shutil.ignore_patterns("index"))
+    with pytest.raises(LookupError, match="without its folder 'index'"):
+        tt.create_trial(run)
 
 
 def test_a_run_of_ours_in_the_same_folder_comes_first(run):

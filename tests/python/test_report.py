@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from playwright.sync_api import Error, expect, sync_playwright
+from smdebug_files import write_step
 from support import EVERY_STEP, PlainHooks, mlp, train
 from torch import nn
 
@@ -245,3 +246,13 @@ def test_a_report_that_fails_leaves_the_earlier_one(trial, tmp_path):
             write_report(trial, wrong)
     assert list(path.parent.iterdir()) == [path]
     assert path.read_bytes() == before
+
+
+def test_a_modeless_run_of_smdebug_shows_its_loss_and_loose_reductions(run, show):
+    for step in range(3):
+        values = {"MSELoss_output_0": 3.0 - step, "smdebug/reductions/std/fc_output_0": 10.0**step}
+        write_step(run, 2 * step, values)
+    page = show(run)
+    assert lines(page, "#losses") == {"MSELoss_output_0 (global)": {0: 3, 2: 2, 4: 1}}
+    assert traces(page, ".heat-map")[0]["z"] == [[0, 1, 2]]
+    assert lines(search(page, "fc_output"), ".curves") == {"std": {0: 1, 2: 10, 4: 100}}

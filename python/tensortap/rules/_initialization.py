@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 
 from tensortap._finding import Finding
@@ -16,6 +17,7 @@ from tensortap.rules._curve import numbers_at
 
 # Their weights have the shape (outputs, inputs, ...), which gives the fan-in.
 _DENSE = ("Linear", "NonDynamicallyQuantizableLinear", "Conv1d", "Conv2d", "Conv3d")
+_DENSE_NAME = re.compile(r"(^|\.)(fc|linear|dense|conv)_?\d*$")
 _ACTIVATIONS = ("ReLU", "LeakyReLU", "GELU", "SiLU", "ELU", "Tanh")
 _ADVICE = "Use the layer's default initialisation, or nn.init.kaiming_normal_."
 
@@ -45,7 +47,7 @@ class PoorWeightInitialization(BuiltInRule):
                 f"{self.name} needs the mean and std of the weights or the outputs at train step 0."
                 " The default recording has them."
             )
-        dense = {t: numbers for t, numbers in weights.items() if t.layer_class in _DENSE}
+        dense = {t: numbers for t, numbers in weights.items() if _is_dense(t, mode)}
         return self._judge_weights(dense, mode) or self._judge_depth(outputs, mode)
 
     def _judge_weights(self, weights: dict[Tensor, dict[str, float]], mode: modes) -> list[Finding]:
@@ -91,6 +93,14 @@ class PoorWeightInitialization(BuiltInRule):
                 )
                 return [self.finding(tensor, 0, message, mode=mode)]
         return []
+
+
+def _is_dense(weight: Tensor, mode: modes) -> bool:
+    if weight.layer_class is not None:
+        return weight.layer_class in _DENSE
+    # smdebug saved no class.
+    shape = weight._known_shape(0, mode, None) or ()
+    return len(shape) > 1 and _DENSE_NAME.search(weight.layer or "") is not None
 
 
 def _summaries(tensors: list[Tensor], mode: modes) -> dict[Tensor, dict[str, float]]:

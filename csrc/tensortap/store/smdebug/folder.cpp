@@ -66,7 +66,13 @@ bool holds_run(const fs::path& folder) {
 }
 
 Folder::Folder(fs::path path, std::shared_ptr<Warnings> warnings)
-    : path_(std::move(path)), warnings_(std::move(warnings)), last_change_(change_of(path_)) {}
+    : path_(std::move(path)), warnings_(std::move(warnings)), last_change_(change_of(path_)) {
+  if (is_there(path_ / end_marker) && is_there(path_ / "events") && !is_there(path_ / "index")) {
+    fail(Error::Kind::not_found, quote(path_.string()),
+         " holds a run of smdebug without its folder 'index', which lists the tensors. Copy that "
+         "too.");
+  }
+}
 
 RunState Folder::refresh(Logs& logs) {
   // Ask before reading: the marker is written last.

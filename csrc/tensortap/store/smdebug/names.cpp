@@ -34,7 +34,9 @@ bool is_tame(std::string_view pattern) {
     const auto start = pattern.substr(i, 3);
     if ((start == "(?!" || start == "(?=") && !is_tame_lookahead(pattern, i)) return false;
     if (pattern[i] == '{') return false;
-    if (pattern[i] == '\\' && ++i < pattern.size() && digits.find(pattern[i]) != none) return false;
+    if (pattern[i] != '\\') continue;
+    if (start.substr(1, 1).find_first_of(digits) != none) return false;
+    ++i;
   }
   return true;
 }
