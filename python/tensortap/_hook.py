@@ -34,6 +34,8 @@ class Hook:
         self._folder = folder.absolute()
         self._options = parse_options(options)
         require_torch()
+        import multiprocessing.util
+
         from tensortap import _capture, _glue
 
         weak_deliver = weakref.WeakMethod(self._deliver)
@@ -54,6 +56,8 @@ class Hook:
         self._taps = _glue.Taps(self._recorder, deliver)
         self._collections: dict[str, Collection] = {}
         _open_hooks.add(self)
+        if multiprocessing.parent_process():  # A forked child ends without running atexit.
+            multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
 
     def register_module(self, module: torch.nn.Module, name: str | None = None) -> None:
         """Record `module` and all modules within it. `name` names it, and prefixes their paths."""

@@ -157,7 +157,7 @@ def test_other_kernels_agree_until_the_tolerance_is_zero(tmp_path):
     assert tt.diff(tmp_path / "plain", tmp_path / "vector", rtol=0, atol=0).layer in ("1", "2")
 
 
-def test_a_compiled_model_agrees_with_the_eager_one_in_what_both_record(tmp_path):
+def test_a_compiled_model_agrees_with_the_eager_one_until_a_layer_differs(tmp_path):
     def compiled(fault=None):
         torch.manual_seed(0)
         model = mlp()
@@ -166,12 +166,12 @@ def test_a_compiled_model_agrees_with_the_eager_one_in_what_both_record(tmp_path
         model.forward = torch.compile(model.forward, backend="aot_eager")
         return model
 
-    options = {"include_collections": ["weights", "biases", "gradients"], "reduction_config": RAW}
+    options = {"reduction_config": RAW}
     torch.manual_seed(0)
     eager = record(tmp_path / "eager", mlp(), **options)
     assert tt.diff(eager, record(tmp_path / "same", compiled(), **options)) is None
     wrong = tt.diff(eager, record(tmp_path / "wrong", compiled(torch.tanh), **options))
-    assert (wrong.step, wrong.layer) == (0, "2")
+    assert (wrong.step, wrong.layer) == (0, "1")
 
 
 def test_a_libtorch_port_agrees_until_a_layer_differs(tmp_path):

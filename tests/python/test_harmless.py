@@ -144,7 +144,7 @@ def test_function_transforms_work_on_an_attached_model(run):
         assert torch.equal(per_sample(x), expected)
 
 
-def test_compile_export_and_trace_work_on_an_attached_model(run):
+def test_compile_and_export_work_on_an_attached_model(run):
     model, x = mlp(), torch.randn(5, 4)
     expected = model(x)
     with tt.attach(model, run):

@@ -201,10 +201,14 @@ std::optional<Finding> Engine::take_alarm() {
 
 void Engine::save(TensorKind kind, const std::string& name, const at::Tensor& value,
                   std::span<const std::string> collections) {
-  Slot& slot = catalog_.saved(kind, name, collections, clock_.open().has_value());
+  const bool may_lead = scheme().steps->may_lead_step(kind);
+  // Where setting a mode ends no step, it still shows that the step's iteration is over.
+  const bool is_between = !clock_.open() || (may_lead && scheme().steps->has_modeless_steps() &&
+                                             coming_mode() != clock_.open()->mode);
+  Slot& slot = catalog_.saved(kind, name, collections, !is_between);
   const bool comes_next =
-      !clock_.open() || (slot.leads_step && scheme().steps->may_lead_step(kind) &&
-                         models_.first_root() != nullptr && forward_would_end_step(true));
+      is_between || (slot.leads_step && may_lead && models_.first_root() != nullptr &&
+                     forward_would_end_step(true));
   const Demand demand{.due = true, .raw = journal_.is_writing()};
   Measurement measurement = journal_.measure(slot, value, demand);
   const bool watched = slot.traits.is_loss && setup_.options.watch;

@@ -58,9 +58,14 @@ class Tolerance:
 def compare(pair: Pair, mode: modes, step: int, tolerance: Tolerance) -> str | None:
     """How the two differ at this step, or None."""
     sides = ((pair.a, pair.worker_a), (pair.b, pair.worker_b))
-    shape_a, shape_b = (tensor.shape(step, mode, worker) for tensor, worker in sides)
-    # One number may be saved with any shape.
-    if shape_a != shape_b and not math.prod(shape_a) == math.prod(shape_b) == 1:
+    shape_a, shape_b = (tensor._known_shape(step, mode, worker) for tensor, worker in sides)
+    # One number may be saved with any shape, and smdebug saves reductions with none.
+    if (
+        shape_a is not None
+        and shape_b is not None
+        and shape_a != shape_b
+        and not math.prod(shape_a) == math.prod(shape_b) == 1
+    ):
         return f"its shape is {shape_a} against {shape_b}"
     with np.errstate(all="ignore"):
         if all(tensor._is_raw(step, mode, worker) for tensor, worker in sides):
@@ -71,13 +76,15 @@ def compare(pair: Pair, mode: modes, step: int, tolerance: Tolerance) -> str | N
             for name in other.keys() - own.keys() if tensor._is_raw(step, mode, worker) else ():
                 with contextlib.suppress(NotFoundError):
                     own[name] = tensor.reduction_value(step, name, mode, worker)
-        parted = tolerance.parted(a, b | {"numel": math.prod(shape_b)})
+        parted = tolerance.parted(a, b | {"numel": math.prod(shape_b or shape_a or ())})
     names = sorted((n for n, differs in parted.items() if differs), key=lambda n: n[:2] != "is")
     shown = [f"{name} is {a[name]:.7g} against {b[name]:.7g}" for name in names[:3]]
     return f"its {'; '.join(shown)}" if shown else None
 
 
 def _compare_raw(a: NDArray[Any], b: NDArray[Any], tolerance: Tolerance) -> str | None:
+    if "U" in (a.dtype.kind, b.dtype.kind):
+        return None if np.array_equal(a, b) else "its text differs"
     shape, a, b = a.shape, a.reshape(-1), b.reshape(-1)
     is_exact = a.dtype.kind in "biu" and b.dtype.kind in "biu"
     wide = np.result_type(a.dtype, b.dtype, np.float64)

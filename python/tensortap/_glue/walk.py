@@ -13,6 +13,8 @@ _WRAPPERS = {
     "OptimizedModule": "_orig_mod",
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
+# Lightning and torchmetrics enter these by other methods.
+_FORWARD_IS_OPTIONAL = ("LightningModule", "Metric", "MetricCollection")
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -49,4 +51,5 @@ def expects_calls(module: nn.Module) -> bool:
     # MultiheadAttention uses the weights of its out_proj directly.
     never_called = nn.ModuleList | nn.ModuleDict | NonDynamicallyQuantizableLinear
     has_forward = "forward" in vars(module) or type(module).forward is not nn.Module.forward
-    return has_forward and not isinstance(module, never_called)
+    is_optional = any(base.__name__ in _FORWARD_IS_OPTIONAL for base in type(module).__mro__)
+    return has_forward and not is_optional and not isinstance(module, never_called)

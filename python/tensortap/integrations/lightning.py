@@ -1,0 +1,82 @@
+"""A callback for Lightning's Trainer, of the package `lightning` or `pytorch_lightning`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from tensortap._modes import modes
+from tensortap.integrations._training import TrainingRecorder
+
+# The two packages are twins, and each refuses the other's callbacks.
+if "lightning" in sys.modules or (
+    "pytorch_lightning" not in sys.modules and find_spec("lightning")
+):
+    from lightning.pytorch import Callback
+else:
+    from pytorch_lightning import Callback
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from tensortap._arguments import PathLike
+    from tensortap._hook import Hook
+    from tensortap._options import HookOptions
+
+__all__ = ["TensortapCallback"]
+
+
+class TensortapCallback(Callback):  # type: ignore[misc]
+    """Records `trainer.fit()` into `out_dir`. The options are those of tensortap.Hook."""
+
+    def __init__(self, out_dir: PathLike, **options: Unpack[HookOptions]) -> None:
+        self._recorder = TrainingRecorder(out_dir, options)
+        self._is_accumulating = False
+
+    @property
+    def hook(self) -> Hook:
+        """For saving values of your own, while the trainer trains."""
+        return self._recorder.hook
+
+    # Any earlier, a checkpoint's step has not been restored.
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._recorder.begin(pl_module, trainer.optimizers, scaler, trainer.global_step)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        self.hook.set_mode(modes.TRAIN)
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        self._save_loss(outputs)
+        self._is_accumulating = not self._recorder.reach(trainer.global_step)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if not self._recorder.is_recording:
+            return
+        if self._is_accumulating:  # Steps cannot nest, so the one that is cut short ends here.
+            self._recorder.reach(trainer.global_step + 1)
+        self.hook.set_mode(modes.EVAL)
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        if self._recorder.is_recording:
+            self._save_loss(outputs)
+            self.hook.step()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._recorder.end()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._recorder.end()
+
+    def _save_loss(self, outputs: object) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            self.hook.save_scalar("loss", loss)

@@ -1,0 +1,121 @@
+"""Two gloo ranks under torchrun, against plain hooks in one process. ranks.py is the job."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import ranks
+from support import PlainHooks, reference
+
+import tensortap as tt
+
+LAST = ranks.STEPS - 1
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    job = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *launch, ranks.__file__, folder],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=400,
+        check=False,
+    )
+    assert job.returncode == 0, job.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def expected():
+    """The last step of the same training in one process."""
+    model = ranks.build()
+    optimizer = ranks.optimizer_of(model)
+    hooks = PlainHooks(model)
+
+    def before_step(_step):
+        hooks.calls.clear()
+        for name, parameter in model.named_parameters():
+            hooks.keep(name, parameter)
+
+    ranks.train(model, optimizer, split=False, before_step=before_step)
+    for name, parameter in model.named_parameters():
+        hooks.keep(f"gradient/{name}", parameter.grad)
+        hooks.keep(
+            f"optimizer/{name}/momentum_buffer", optimizer.state[parameter]["momentum_buffer"]
+        )
+        hooks.seen[f"update/{name}"] = parameter.detach().numpy() - hooks.seen[name]
+    return hooks.seen
+
+
+def assert_merged(trial, name, value):
+    merged = trial.tensor(name).reduction_values(LAST, worker="all")
+    for statistic, wanted in reference(value).items():
+        assert merged[statistic] == pytest.approx(wanted, rel=1e-3, abs=1e-6), (name, statistic)
+    assert sum(trial.tensor(name).histogram(LAST, worker="all")[1]) == value.size, name
+
+
+@pytest.mark.parametrize("way", [*ranks.WAYS, "fsdp-later"])
+def test_the_ranks_merge_to_the_statistics_of_one_process(runs, expected, way):
+    trial = tt.create_trial(runs / way)
+    assert trial.workers() == ["worker_0", "worker_1"]
+    assert trial.steps() == list(range(ranks.STEPS))
+    assert {name for name in trial.tensor_names() if "input" not in name} == set(expected)
+    for name, value in expected.items():
+        # Each rank's loss is the mean over half the batch.
+        of_half = name.startswith("gradient/") and "output" in name and not way.startswith("tp")
+        assert_merged(trial, name, 2 * value if of_half else value)
+    assert trial.first_nonfinite() is None
+
+
+def test_a_rank_saves_its_own_shard_and_the_whole_shape_is_known(runs):
+    weight = tt.create_trial(runs / "fsdp").tensor("stem.weight")
+    shapes = [weight.shape(0, worker=worker) for worker in ("worker_0", "worker_1", "all")]
+    assert shapes == [(4, 6), (3, 6), (7, 6)]
+
+
+def test_fsdps_gradients_are_recorded_though_nothing_else_is(runs, expected):
+    trial = tt.create_trial(runs / "fsdp-gradients")
+    for name, _ in ranks.build().named_parameters():
+        assert_merged(trial, f"gradient/{name}", expected[f"gradient/{name}"])
+
+
+def test_each_pipeline_stage_has_its_own_layers(runs, expected):
+    trial = tt.create_trial(runs / "pipeline")
+    assert trial.steps() == list(range(ranks.STEPS))
+    for name, value in expected.items():
+        if "Net" not in name:
+            assert_merged(trial, name, value)
+    assert trial.tensor("stem.weight").workers(0) == ["worker_0"]
+    assert trial.tensor("down_1/output_0").workers(0) == ["worker_1"]
+    assert not trial.has_tensor("stem_2/output_0")  # The stage's trial run is no micro-batch.
+
+
+def test_saved_dtensors(runs):
+    trial = tt.create_trial(runs / "saved")
+    assert trial.tensor("zeros").reduction_value(0, "zeros", worker="all") == 10
+    np.testing.assert_array_equal(trial.tensor("addend").value(0, worker="worker_1"), [1, 1])
+    (warning,) = (runs / "warnings-1").read_text().splitlines()
+    assert "'addend'" in warning
+    assert "full_tensor()" in warning
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("fault", ["forward", "backward"])
+@pytest.mark.parametrize("way", ["ddp", "fsdp", "tp", "pipeline"])
+def test_the_first_nan_names_the_rank_that_made_it(runs, way, fault, rank):
+    trial = tt.create_trial(runs / f"{way}-{fault}-{rank}")
+    finding = trial.first_nonfinite()
+    layer = "norm" if (way, rank) == ("pipeline", 0) else "act"
+    assert (finding.worker, finding.step) == (f"worker_{rank}", 1)
+    assert (finding.phase, finding.layer) == (fault, layer)
+    assert f"on worker_{rank}" in finding.message
+    assert trial.check()[0].message == finding.message

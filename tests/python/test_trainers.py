@@ -1,0 +1,219 @@
+"""The callbacks, under the real Hugging Face Trainer and the real Lightning."""
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+import transformers
+from support import EVAL, EVERY_STEP, RAW, TRAIN, assert_equal, mlp, run_python
+from torch.utils.data import DataLoader
+
+import tensortap as tt
+from tensortap.integrations import huggingface, lightning
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:(lightning|torch|transformers)", "error:tensortap"
+)
+OPTIONS = {"save_config": EVERY_STEP, "reduction_config": RAW, "save_all": True}
+
+
+def assert_recorded(run, name, seen):
+    """`seen` has the parameter before and after each update, and its gradient, by step."""
+    trial = tt.create_trial(run)
+    for step, (before, gradient, after) in seen.items():
+        assert_equal(trial.tensor(name).value(step), before)
+        np.testing.assert_allclose(trial.tensor(f"gradient/{name}").value(step), gradient, 1e-6)
+        assert_equal(trial.tensor(f"update/{name}").value(step), after - before)
+
+
+class HuggingFaceWitness(transformers.TrainerCallback):
+    name = "transformer.ln_f.weight"
+
+    def __init__(self):
+        self.seen = {}
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        parameter = model.get_parameter(self.name)
+        self.seen[state.global_step] = [parameter.detach().clone(), parameter.grad.clone()]
+
+    def on_optimizer_step(self, args, state, control, model, **_):
+        self.seen[state.global_step].append(model.get_parameter(self.name).detach().clone())
+
+
+def huggingface_trainer(folder, *callbacks, **arguments):
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=2)
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (16, 8))]
+    defaults = {
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "learning_rate": 1e-2,
+        "max_grad_norm": 0,
+        "max_steps": 4,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "save_steps": 2,
+        "logging_steps": 1,
+        "report_to": [],
+        "use_cpu": True,
+        "disable_tqdm": True,
+    }
+    return transformers.Trainer(
+        transformers.GPT2LMHeadModel(config),
+        transformers.TrainingArguments(str(folder), **defaults | arguments),
+        train_dataset=rows,
+        eval_dataset=rows[:6],
+        callbacks=list(callbacks),
+    )
+
+
+def test_huggingface_steps_are_the_trainers_and_validation_is_eval(tmp_path, run):
+    witness = HuggingFaceWitness()
+    trainer = huggingface_trainer(tmp_path, huggingface.TensortapCallback(run, **OPTIONS), witness)
+    trainer.train()
+    trainer.evaluate()
+    plain = huggingface_trainer(tmp_path / "plain")
+    plain.train()
+    assert all(map(torch.equal, trainer.model.parameters(), plain.model.parameters()))
+
+    trial = tt.create_trial(run)
+    assert trial.steps(TRAIN) == list(witness.seen) == [0, 1, 2, 3]
+    assert [trial.mode(step) for step in range(10)] == 2 * [TRAIN, TRAIN, EVAL, EVAL, EVAL]
+    assert len(trial.steps(EVAL)) == 6
+    assert_recorded(run, witness.name, witness.seen)
+    first, second = (trial.tensor(f"GPT2LMHeadModel_{call}/output_loss") for call in (0, 1))
+    logged = next(row for row in trainer.state.log_history if "eval_loss" in row)["eval_loss"]
+    assert np.mean([first.value(step, EVAL) for step in range(3)]) == pytest.approx(logged, 1e-5)
+    assert second.steps(TRAIN) == [0, 1, 2, 3]
+
+
+def test_huggingface_resumes_over_the_abandoned_steps(tmp_path, run):
+    huggingface_trainer(tmp_path, huggingface.TensortapCallback(run, **OPTIONS)).train()
+    witness = HuggingFaceWitness()
+    callback = huggingface.TensortapCallback(run, overwrite=True, **OPTIONS)
+    trainer = huggingface_trainer(tmp_path, callback, witness, max_steps=3, weight_decay=0.5)
+    trainer.train(str(tmp_path / "checkpoint-2"))
+    trial = tt.create_trial(run)
+    assert list(witness.seen) == [2]
+    assert trial.steps(TRAIN) == [0, 1, 2]
+    assert trial.steps(EVAL)[:3] == [0, 1, 2]
+    assert_recorded(run, witness.name, witness.seen)
+
+
+def test_huggingface_starts_again_after_a_failure(tmp_path, run):
+    class Failing(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        huggingface_trainer(tmp_path, huggingface.TensortapCallback(run), Failing()).train()
+    huggingface_trainer(tmp_path, huggingface.TensortapCallback(run, overwrite=True)).train()
+    assert tt.create_trial(run).tensor("GPT2LMHeadModel_0/output_loss").steps() == [0, 1, 2, 3]
+
+
+class Lit(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = mlp()
+        self.seen, self.validation_losses = {}, []
+
+    def forward(self, x):
+        """For inference alone, as Lightning advises."""
+        return self.net(x).argmax(-1)
+
+    def training_step(self, x):
+        return self.net(x).square().mean()
+
+    def validation_step(self, x):
+        self.validation_losses.append(self.net(x).square().mean())
+        return self.validation_losses[-1]
+
+    def on_before_optimizer_step(self, _optimizer):
+        self.step, weight = self.global_step, self.net[0].weight
+        self.seen[self.step] = [weight.detach().clone(), weight.grad.clone()]
+
+    def on_train_batch_end(self, *_):
+        if self.seen and len(self.seen[self.step]) == 2:
+            self.seen[self.step].append(self.net[0].weight.detach().clone())
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01)
+
+
+def fit(model, folder, *callbacks, checkpoint=None, **arguments):
+    defaults = {"accumulate_grad_batches": 2, "max_epochs": 2, "accelerator": "cpu"}
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    saving = pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1)
+    trainer = pl.Trainer(callbacks=[*callbacks, saving], **defaults | quiet | arguments)
+    rows = torch.randn(8, 4)
+    trainer.fit(model, DataLoader(rows, 2), DataLoader(rows[:6], 2), ckpt_path=checkpoint)
+    return trainer
+
+
+def test_lightning_steps_are_the_trainers_and_validation_is_eval(tmp_path, run):
+    model = Lit()
+    trainer = fit(
+        model, tmp_path, lightning.TensortapCallback(run, **OPTIONS), gradient_clip_val=1e-3
+    )
+    trial = tt.create_trial(run)
+    assert trial.steps(TRAIN) == list(model.seen) == [0, 1, 2, 3]
+    assert [trial.mode(step) for step in range(10)] == 2 * [TRAIN, TRAIN, EVAL, EVAL, EVAL]
+    assert_recorded(run, "net.0.weight", model.seen)
+    # The first two are the sanity check's.
+    assert list(trial.tensor("loss").values(EVAL).values()) == model.validation_losses[2:]
+    trainer.validate(model, DataLoader(torch.randn(2, 4), 2), verbose=False)
+    assert not model.net[0]._forward_hooks
+
+
+def test_lightning_resumes_over_the_abandoned_steps(tmp_path, run):
+    fit(Lit(), tmp_path, lightning.TensortapCallback(run, **OPTIONS), max_epochs=3)
+    model = Lit()
+    callback = lightning.TensortapCallback(run, **OPTIONS)
+    fit(model, tmp_path, callback, checkpoint=tmp_path / "step=2.ckpt", accumulate_grad_batches=4)
+    trial = tt.create_trial(run)
+    assert list(model.seen) == [2]
+    assert (trial.steps(TRAIN), trial.steps(EVAL)) == ([0, 1, 2], list(range(6)))
+    assert_recorded(run, "net.0.weight", model.seen)
+
+
+def test_lightning_keeps_count_through_a_validation_amid_micro_batches(tmp_path, run):
+    model = Lit()
+    fit(model, tmp_path, lightning.TensortapCallback(run, **OPTIONS), val_check_interval=3)
+    weight = tt.create_trial(run).tensor("net.0.weight")
+    assert_equal(weight.value(3), model.seen[3][0])
+
+
+def test_the_callback_also_serves_pytorch_lightning(run):
+    code = """
+        import sys, pytorch_lightning as pl, torch
+        from tensortap.integrations.lightning import TensortapCallback
+
+        class Lit(pl.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.fc = torch.nn.Linear(2, 1)
+            def training_step(self, x):
+                return self.fc(x).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        pl.Trainer(
+            max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False,
+            callbacks=[TensortapCallback(sys.argv[1])],
+        ).fit(Lit(), torch.utils.data.DataLoader(torch.ones(3, 2)))
+    """
+    result = run_python(code, run)
+    assert result.returncode == 0, result.stderr
+    assert tt.create_trial(run).tensor("loss").steps() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("module", [huggingface, lightning])
+def test_wrong_options_are_refused_at_once(run, module):
+    with pytest.raises(tt.TensortapError, match="takes its steps from the trainer"):
+        module.TensortapCallback(run, resume_from_step=3)
+    with pytest.raises(tt.TensortapError, match="save_config"):
+        module.TensortapCallback(run, save_interval=3)
+    with pytest.raises(tt.TensortapError, match="only while"):
+        module.TensortapCallback(run).hook.step()
