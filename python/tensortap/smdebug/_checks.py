@@ -1,0 +1,77 @@
+"""Checks of arguments, which raise smdebug's exceptions."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tensortap import _arguments as check
+from tensortap._errors import TensortapError
+from tensortap._modes import modes
+from tensortap.smdebug.core.modes import ModeKeys
+from tensortap.smdebug.exceptions import (
+    SMDebugError,
+    SMDebugNotImplementedError,
+    SMDebugRuntimeError,
+    SMDebugTypeError,
+    SMDebugValueError,
+)
+
+NO_PROFILER = "tensortap does not have smdebug's profiler. Use torch.profiler."
+
+
+@contextlib.contextmanager
+def translated(context: str = "") -> Iterator[None]:
+    """Raises tensortap's errors as smdebug's, with `context` before the message."""
+    try:
+        yield
+    except TensortapError as error:
+        if isinstance(error, SMDebugError) and not context:
+            raise
+        if isinstance(error, TypeError):
+            raise SMDebugTypeError(f"{context}{error}") from None
+        if isinstance(error, ValueError):
+            raise SMDebugValueError(f"{context}{error}") from None
+        raise SMDebugRuntimeError(f"{context}{error}") from None
+
+
+def core_mode(mode: object) -> modes:
+    if not isinstance(mode, ModeKeys):
+        raise SMDebugValueError(
+            f"{mode!r} is no mode. Use tensortap.smdebug.modes.TRAIN, EVAL, PREDICT or GLOBAL."
+        )
+    return modes[mode.name]
+
+
+def local_path(name: str, value: Any) -> str:
+    given = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(given, str) and given.strip().lower().startswith("s3://"):
+        raise SMDebugNotImplementedError(
+            f"{name} is {given!r}, but tensortap does not use S3. Name a local or mounted folder, "
+            "and copy the run with a tool such as `aws s3 sync`."
+        )
+    with translated():
+        check.path(name, value)
+    return os.path.expanduser(os.fsdecode(value))
+
+
+def whole_number(name: str, value: object) -> int:
+    """A number, or one written as text."""
+    if isinstance(value, str):
+        for parse in (int, float):
+            with contextlib.suppress(ValueError):
+                value = parse(value)
+                break
+    try:
+        return check.integer(name, value)
+    except TensortapError as error:
+        raise SMDebugValueError(str(error)) from None
+
+
+def flat_texts(name: str, value: object) -> list[str]:
+    """One string, or lists of them to any depth."""
+    if isinstance(value, str):
+        return [value]
+    if not isinstance(value, Iterable) or isinstance(value, dict):
+        raise SMDebugTypeError(f"{name} must be a string or a list of strings, not {value!r}.")
+    return [text for item in value for text in flat_texts(name, item)]

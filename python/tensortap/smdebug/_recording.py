@@ -1,0 +1,79 @@
+"""tensortap's hook under smdebug's scheme, and its claim to a folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import tensortap as tt
+from tensortap._errors import RunExistsError, warn
+from tensortap._hook import _open_hooks
+from tensortap.smdebug.exceptions import SMDebugRuntimeError
+
+if TYPE_CHECKING:
+    import torch
+
+END_MARKER = "training_job_end.ts"
+
+
+def _tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+    from torch import Tensor
+
+    if isinstance(value, Tensor):
+        if type(value).__name__ == "Tensor":
+            yield value
+    elif isinstance(value, tuple | list) and depth < 32:
+        for item in value:
+            if isinstance(item, Tensor | tuple | list):
+                yield from _tensors_in(item, depth + 1)
+
+
+class Recording(tt.Hook):
+    _scheme = "smdebug"
+
+    @staticmethod
+    def _flattener() -> Callable[[object, object], list[tuple[str, torch.Tensor]]]:
+        # The scheme numbers the tensors itself, and needs only that their keys differ.
+        return lambda key, value: [(f"{key}.{i}", one) for i, one in enumerate(_tensors_in(value))]
+
+    def is_open(self) -> bool:
+        return self in _open_hooks
+
+    def offer(self, name: str, value: object) -> None:
+        """Save the tensors in `value` as outputs of `name`, if a collection asks for them."""
+        for tensor in _tensors_in(value):
+            self._recorder.offer(f"{name}_output_0", tensor)
+        self._deliver()
+
+
+def recordings_in(folder: str) -> list[Recording]:
+    """Those of this process that are open."""
+    ours = [hook for hook in list(_open_hooks) if isinstance(hook, Recording)]
+    return [hook for hook in ours if os.path.realpath(hook._folder) == os.path.realpath(folder)]
+
+
+def open_recording(folder: str, **options: Any) -> Recording:
+    """As in smdebug, only a finished run is a refusal. One that was cut short is replaced."""
+    finished = SMDebugRuntimeError(
+        f"{folder!r} holds a finished run. Choose another out_dir, or remove that folder."
+    )
+    if os.path.exists(os.path.join(folder, END_MARKER)):
+        raise finished
+    abandoned = recordings_in(folder)
+    for earlier in abandoned:
+        # Scripts and notebooks often remove the folder, and make the next hook without a close.
+        with warnings.catch_warnings(), contextlib.suppress(tt.TensortapError):
+            warnings.simplefilter("ignore", tt.TensortapWarning)
+            earlier.close()
+    options |= {"watch": False, "include_collections": ()}
+    try:
+        return Recording(folder, **options)
+    except RunExistsError:
+        if not abandoned and tt.create_trial(folder)._run.state() == "finished":
+            raise finished from None
+    recording = Recording(folder, overwrite=True, **options)
+    warn(f"the unfinished run in {folder!r} is replaced. To keep such a run, use a new out_dir.")
+    return recording

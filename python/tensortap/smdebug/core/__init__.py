@@ -1,0 +1,1 @@
+"""The classes that smdebug shares among its frameworks."""

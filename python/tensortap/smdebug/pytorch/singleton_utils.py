@@ -1,0 +1,32 @@
+"""The process-wide hook, which is the one that was made or set last."""
+
+import contextlib
+import os
+
+from tensortap._arguments import PathLike
+from tensortap.smdebug.exceptions import SMDebugTypeError
+from tensortap.smdebug.pytorch.hook import Hook
+
+__all__ = ["del_hook", "get_hook", "set_hook"]
+
+
+def get_hook(
+    json_config_path: PathLike | None = None, create_if_not_exists: bool = False
+) -> Hook | None:
+    """With `create_if_not_exists`, one is made from the config file, if there is such a file."""
+    if os.environ.get("USE_SMDEBUG", "").strip().lower() in ("0", "false", "f", "no", "n", "off"):
+        return None
+    if Hook._current is None and create_if_not_exists:
+        with contextlib.suppress(FileNotFoundError):
+            Hook.create_from_json_file(json_config_path)
+    return Hook._current
+
+
+def set_hook(custom_hook: Hook) -> None:
+    if not isinstance(custom_hook, Hook):
+        raise SMDebugTypeError(f"custom_hook must be a Hook, not {custom_hook!r:.80}.")
+    Hook._current = custom_hook
+
+
+def del_hook() -> None:
+    Hook._current = None

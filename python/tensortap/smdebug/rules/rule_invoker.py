@@ -1,0 +1,34 @@
+"""Runs a rule over the steps of its trial."""
+
+import itertools
+
+from tensortap.smdebug.exceptions import (
+    RuleEvaluationConditionMet,
+    StepUnavailable,
+    TensorUnavailable,
+    TensorUnavailableForStep,
+)
+from tensortap.smdebug.rules.rule import Rule
+
+__all__ = ["invoke_rule"]
+
+
+def invoke_rule(
+    rule_obj: Rule,
+    start_step: int | None = 0,
+    end_step: int | None = None,
+    raise_eval_cond: bool = False,
+) -> None:
+    """Try each global step below `end_step`. Past the end of a run, it raises NoMoreData."""
+    first = start_step or 0
+    for step in itertools.count(first) if end_step is None else range(first, end_step):
+        try:
+            rule_obj.invoke(step)
+        except (StepUnavailable, TensorUnavailable, TensorUnavailableForStep) as missing:
+            rule_obj.logger.debug("%s", missing)
+        except RuleEvaluationConditionMet as hit:
+            if raise_eval_cond:
+                raise
+            rule_obj.logger.debug("%s", hit)
+            if hit.end_of_rule:
+                return
