@@ -1,5 +1,8 @@
 """The Keras callback, on the backend that KERAS_BACKEND names. Expected values are NumPy's."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -272,3 +275,16 @@ def test_wrong_options_are_refused(run):
     with pytest.raises(ValueError, match="'updates' needs a torch optimizer"):
         TensortapCallback(run, include_collections=["updates"])
     assert not run.exists()
+
+
+@pytest.mark.skipif(ON_TORCH, reason="one backend is enough")
+@pytest.mark.parametrize("imports", ["tensorflow, tensortap", "tensortap, tensorflow"])
+def test_tensorflows_own_protobuf_does_no_harm(run, imports):
+    code = f"""if True:
+        import {imports}
+        with tensortap.Hook({str(run)!r}) as hook:
+            hook.save_scalar("x", tensorflow.constant(3))
+        print(tensortap.create_trial({str(run)!r}).tensor("x").value(0))
+    """
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, check=False)
+    assert (result.returncode, result.stdout) == (0, b"3\n")
