@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader
 import tensortap as tt
 from tensortap.integrations import huggingface, lightning
 
+# GPT-2 gives its attention's dropout rate to a fused kernel, and never calls that module.
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::UserWarning:(lightning|torch|transformers)", "error:tensortap"
+    r"ignore:tensortap.* of 'transformer.h.0.attn.attn_dropout'\. If", "ignore:.*LeafSpec"
 )
 OPTIONS = {"save_config": EVERY_STEP, "reduction_config": RAW, "save_all": True}
 

@@ -216,10 +216,9 @@ void Watch::check(bool wait) {
   }
 }
 
-bool Watch::came_from_another_rank(const Cause& cause) const {
-  const Event& evidence = *cause.evidence;
-  if (evidence.reduced) return true;
-  const Layer* layer = evidence.slot->layer;
+bool Watch::came_from_another_rank(const Trace& trace, const Cause& cause) const {
+  if (cause.evidence->reduced) return true;
+  const Layer* layer = trace.calls.empty() ? nullptr : trace.calls.front().layer;
   if (layer == nullptr || !layer->is_root) return false;
   const Parallelism& parallelism = models_.parallelism_of(*layer);
   if (cause.phase == Cause::Phase::input) return parallelism.receives_inputs;
@@ -237,7 +236,7 @@ void Watch::raise(std::size_t trace, std::size_t event) {
   }
   const Cause cause = find_cause(traces_, trace, event);
   const bool has_peers = journal_.ranks().are_many();
-  const bool received = has_peers && came_from_another_rank(cause);
+  const bool received = has_peers && came_from_another_rank(traces_[trace], cause);
   Finding finding = diagnose(traces_, trace, cause, has_peers ? worker_ : "");
   finding.worker = worker_;
   if (received || (has_peers && cause.phase == Cause::Phase::parameter)) {

@@ -74,7 +74,7 @@ class Watch {
   void remember(const at::Tensor& tensor, std::int32_t event);
   Event* add(Event event, const at::Tensor& tensor, const std::optional<Measurement>& saved);
   void check(bool wait);
-  bool came_from_another_rank(const Cause& cause) const;
+  bool came_from_another_rank(const Trace& trace, const Cause& cause) const;
   void raise(std::size_t trace, std::size_t event);
   void write_kept_steps();
 

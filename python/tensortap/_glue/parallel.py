@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -54,10 +54,10 @@ class ShardedModule:
                 yield manager.sharded_param, whole
 
 
-def sharded_modules(modules: Sequence[nn.Module]) -> dict[int, ShardedModule]:
+def sharded_modules(model: nn.Module) -> dict[int, ShardedModule]:
     """Those with parameters that `fully_shard` manages, by the module's id."""
     found: dict[int, ShardedModule] = {}
-    for manager in _managers(modules):
+    for manager in _managers(model):
         info = manager._module_info
         owners = [info.module, *info.shared_modules]
         for owner, key in zip(owners, [info.param_name, *info.shared_param_names], strict=True):
@@ -65,12 +65,11 @@ def sharded_modules(modules: Sequence[nn.Module]) -> dict[int, ShardedModule]:
     return found
 
 
-def parallelism_of(modules: Sequence[nn.Module], call: PipelineCall | None) -> Parallelism:
-    managers = list(_managers(modules))
+def parallelism_of(model: nn.Module, call: PipelineCall | None) -> Parallelism:
+    managers = list(_managers(model))
     shards = {id(manager.sharded_param) for manager in managers}
     splits_layers = any(manager.is_dtensor for manager in managers) or any(
-        is_dtensor(parameter) and id(parameter) not in shards
-        for parameter in modules[0].parameters()
+        is_dtensor(parameter) and id(parameter) not in shards for parameter in model.parameters()
     )
     if call is None:
         return Parallelism(splits_layers)
@@ -88,8 +87,8 @@ def pipeline_call() -> PipelineCall | None:
     return None
 
 
-def _managers(modules: Sequence[Any]) -> Iterator[Any]:
-    for module in modules:
+def _managers(model: Any) -> Iterator[Any]:
+    for module in model.modules():
         if is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
             state = module._get_fsdp_state()
             for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:

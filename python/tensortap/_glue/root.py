@@ -23,19 +23,21 @@ class Root:
     def __init__(
         self,
         recorder: Recorder,
+        model: nn.Module,
         name: str,
         layers: list[tuple[str, str, int, bool, bool]],
         modules: Sequence[nn.Module],
         on_begun: Callable[[], None],
     ) -> None:
         self._recorder = recorder
+        self._model = weakref.ref(model)  # With its wrappers, which may be what is sharded.
         self._name = name
         self._layers = layers
         self._modules = [weakref.ref(module) for module in modules]
         self._on_begun = on_begun
         self._sharded: dict[int, parallel.ShardedModule] = {}
         self._was_called = False
-        self.reporters = self._register(modules, None)
+        self.reporters = self._register(None)
 
     def before(self, args: object, kwargs: object) -> None:
         if is_distributed():
@@ -57,16 +59,16 @@ class Root:
             return
         # The model may have been sharded since it was registered.
         self._was_called = True
-        modules = [module for weak in self._modules if (module := weak()) is not None]
-        self._register(modules, call)
+        self._register(call)
 
     def _register(
-        self, modules: Sequence[nn.Module], call: parallel.PipelineCall | None
+        self, call: parallel.PipelineCall | None
     ) -> list[tuple[Callable[..., None], Callable[..., None]]]:
         parallelism = parallel.Parallelism()
-        if is_distributed():
-            self._sharded = parallel.sharded_modules(modules)
-            parallelism = parallel.parallelism_of(modules, call)
+        model = self._model() if self._model() is not None else self._modules[0]()
+        if is_distributed() and model is not None:
+            self._sharded = parallel.sharded_modules(model)
+            parallelism = parallel.parallelism_of(model, call)
         sources: list[weakref.ref[Any]] = [
             weakref.ref(view) if (view := self._sharded.get(id(weak()))) else weak
             for weak in self._modules

@@ -80,7 +80,7 @@ class Taps:
             )
             for path, module in zip(paths, modules, strict=True)
         ]
-        root = Root(self._recorder, name or "", layers, modules, self.rest_if_idle)
+        root = Root(self._recorder, model, name or "", layers, modules, self.rest_if_idle)
         self._roots[modules[0]] = root
         self._rest.forget()
         for module, reporters in zip(modules, root.reporters, strict=True):
