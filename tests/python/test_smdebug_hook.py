@@ -312,6 +312,7 @@ def test_reductions_are_numpys_and_show_nan_and_inf(make_hook, run):
         (lambda hook: hook.save_tensor("x", {1: 2}), "Type", "is no tensor"),
         (lambda hook: hook.record_tensor_value("x", 1.0), "Type", "torch.Tensor"),
         (lambda hook: hook.add_collection("weights"), "Type", "must be a Collection"),
+        (lambda hook: hook.get_collection("x", create=False), "Value", "no collection 'x'"),
         (lambda hook: smd.set_hook(None), "Type", "must be a Hook"),
         (lambda hook: smd.SaveConfig(save_interval=0), "Value", "1 or more"),
         (lambda hook: smd.SaveConfig(save_steps=3), "Value", "list of steps"),

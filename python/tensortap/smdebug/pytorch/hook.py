@@ -174,7 +174,7 @@ class Hook:
     def get_collection(self, name: str, create: bool = True) -> Collection:
         if name not in self._selection.collections:
             if not create:
-                raise KeyError(name)
+                raise SMDebugValueError(f"there is no collection {name!r}. Pass create=True.")
             self.add_collection(Collection(name))
         return self._selection.collections[name]
 
