@@ -35,6 +35,8 @@ def to_dataframe(
     frame = pd.DataFrame({name: joined(name) for name in names})
     counts = [name for name in frame.columns if name.removeprefix("abs_") in _COUNTS]
     frame = frame.astype(dict.fromkeys(["call", *counts], "Int64"))
+    if frame["loss_scale"].isna().all():
+        del frame["loss_scale"]
     if (frame["numel"] < 0).any():
         frame["numel"] = frame["numel"].astype("Int64").mask(frame["numel"] < 0)
     frame["mode"] = frame["mode"].map({member.value: member.name for member in modes})
@@ -65,6 +67,7 @@ def _rows_of(
         "worker": workers,
         "numel": columns["numel"],
         "wall_time": columns["wall_time"],
+        "loss_scale": np.where(columns["loss_scale"] > 0, columns["loss_scale"], np.nan),
         **columns["reductions"],
     }
     return {name: column[kept] for name, column in rows.items()}

@@ -116,7 +116,7 @@ def record_and_end(run, fails):
         raise RuntimeError("the job broke")
 
 
-@pytest.mark.parametrize(("method", "fails"), [("spawn", False)])
+@pytest.mark.parametrize(("method", "fails"), [("fork", False), ("fork", True), ("spawn", False)])
 def test_a_childs_own_hook_keeps_its_last_step_without_close(run, tmp_path, method, fails):
     with (
         record(tmp_path / "parent", range(2)),

@@ -52,7 +52,9 @@ def test_tensors(trial):
 
 
 def test_values(trial):
-    assert len(trial.to_dataframe(mode="global", worker="all")) == len(EXPECTED["records"])
+    table = trial.to_dataframe(mode="global", worker="all")
+    rows = table.set_index(["tensor", "worker", "global_step"])
+    assert len(rows) == len(EXPECTED["records"])
     for record in EXPECTED["records"]:
         tensor = trial.tensor(record["name"])
         place = record["step"], record["mode"], record["worker"]
@@ -60,10 +62,9 @@ def test_values(trial):
         assert tensor.dtype(*place) == record["dtype"]
         for name, number in record["reductions"].items():
             assert tensor.reduction_values(*place)[name] == pytest.approx(number, rel=1e-6)
-        columns = tensor._columns("global", record["worker"])
-        (row,) = np.flatnonzero(columns["global_step"] == record["global_step"])
-        assert columns["wall_time"][row] == record["wall_time"]
-        assert columns["loss_scale"][row] == record["loss_scale"]
+        row = rows.loc[record["name"], record["worker"], record["global_step"]]
+        assert row["wall_time"] == record["wall_time"]
+        assert np.nan_to_num(row["loss_scale"]) == record["loss_scale"]
         if record["raw"]:
             value = tensor.value(*place)
             assert [repr(element) for element in value.ravel().tolist()] == record["elements"]

@@ -71,3 +71,12 @@ def test_a_saved_list_that_holds_itself_is_refused(run):
             hook.save_tensor("endless", endless)
         hook.save_tensor("x", np.ones(1))
     assert tt.create_trial(run).tensor_names() == ["x"]
+
+
+def test_twenty_thousand_losses_take_three_files(run):
+    with tt.Hook(run) as hook:
+        for step in range(20_000):
+            hook.save_scalar("loss", step / 4)
+            hook.step()
+    assert len(list(run.rglob("*"))) == 3
+    assert tt.create_trial(run).tensor("loss").values() == {n: n / 4 for n in range(20_000)}

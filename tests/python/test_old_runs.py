@@ -197,6 +197,15 @@ def test_the_command_reads_it_and_writes_nothing_into_it(faulty, tmp_path, monke
     ]
 
 
+def test_diff_compares_two_old_runs(tmp_path):
+    assert tt.diff(SAMPLE, SAMPLE) is None
+    for name, last in [("a", 1), ("b", 2)]:
+        for step, number in enumerate([1, last]):
+            write_step(tmp_path / name, step, reduced("x", mean=number))
+    difference = tt.diff(tmp_path / "a", tmp_path / "b")
+    assert (difference.tensor, difference.step) == ("x", 1)
+
+
 META = {"mode": "TRAIN", "mode_step": 1}
 
 
