@@ -11,6 +11,7 @@ import time
 import venv
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 import torch
 from recorders import RECORDERS
@@ -24,10 +25,14 @@ PEERS = {"by-hand-stats", "add_histogram", *ENVIRONMENTS}
 PEER_ROUNDS = 3
 
 
-def timed_rounds(workload_name: str, recorder: str, folder: Path) -> Callable[[], float]:
+def timed_rounds(
+    workload_name: str, recorder: str, folder: Path, compiled: bool
+) -> Callable[[], float]:
     torch.manual_seed(0)
     workload = WORKLOADS[workload_name]()
     end_round = RECORDERS[recorder](workload.model, folder)
+    if compiled:
+        workload.model = cast(torch.nn.Module, torch.compile(workload.model, fullgraph=True))
 
     def one_round(steps: int = workload.steps_per_round) -> float:
         start = time.process_time()
@@ -40,11 +45,13 @@ def timed_rounds(workload_name: str, recorder: str, folder: Path) -> Callable[[]
     return one_round
 
 
-def measure(workload: str, recorders: list[str], rounds: int, folder: Path) -> dict[str, float]:
+def measure(
+    workload: str, recorders: list[str], rounds: int, folder: Path, compiled: bool
+) -> dict[str, float]:
     """Rounds take turns with those of a plain model, so that the machine's drift cancels."""
     torch.set_num_threads(1)
-    plain = timed_rounds(workload, "nothing", folder)
-    recorded = {name: timed_rounds(workload, name, folder / name) for name in recorders}
+    plain = timed_rounds(workload, "nothing", folder, compiled)
+    recorded = {name: timed_rounds(workload, name, folder / name, compiled) for name in recorders}
     ratios: dict[str, list[float]] = {name: [] for name in recorders}
     for _ in range(rounds):
         baseline = plain()
@@ -69,10 +76,13 @@ def python_for(recorder: str) -> Path:
     return python
 
 
-def measure_in_child(workload: str, recorders: list[str], rounds: int) -> dict[str, float]:
+def measure_in_child(
+    workload: str, recorders: list[str], rounds: int, compiled: bool
+) -> dict[str, float]:
     print(f"{workload}: {', '.join(recorders)}", file=sys.stderr)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         options = ["--models", workload, "--rounds", str(rounds), "--only", *recorders]
+        options += ["--compiled"] if compiled else []
         command = [str(python_for(recorders[0])), __file__, "--child", folder, *options]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         figures: dict[str, float] = json.loads((Path(folder) / "figures.json").read_text())
@@ -84,19 +94,22 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--only", nargs="+", choices=RECORDERS, default=list(RECORDERS))
     parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--compiled", action="store_true", help="train under torch.compile")
     parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.child:
-        figures = measure(given.models[0], given.only, given.rounds, given.child)
+        figures = measure(given.models[0], given.only, given.rounds, given.child, given.compiled)
         (given.child / "figures.json").write_text(json.dumps(figures))
         return
 
     table: dict[str, dict[str, float]] = {model: {} for model in given.models}
     for model, column in table.items():
         if ours := [name for name in given.only if name not in PEERS]:
-            column |= measure_in_child(model, ours, given.rounds)
+            column |= measure_in_child(model, ours, given.rounds, given.compiled)
         for peer in (name for name in given.only if name in PEERS):
-            column |= measure_in_child(model, [peer], min(given.rounds, PEER_ROUNDS))
+            column |= measure_in_child(
+                model, [peer], min(given.rounds, PEER_ROUNDS), given.compiled
+            )
     print(f"| {'':20} |", *(f"{model:>7} |" for model in table))
     print("|---" * (len(table) + 1) + "|")
     for name in given.only:

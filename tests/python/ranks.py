@@ -149,6 +149,8 @@ def run_pipeline(folder, fault=None, rank=None):
 
 
 def run_healthy(folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
     for name, split in WAYS.items():
         model = split(build())
         optimizer = optimizer_of(model)
@@ -169,6 +171,11 @@ def run_healthy(folder):
         train(model, optimizer)
     run_pipeline(folder / "pipeline")
 
+    model = ddp(build())
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1, momentum=0.9)
+    with attach(model, folder / "zero", optimizer):
+        train(model, optimizer)
+
 
 def run_broken(folder):
     for fault in ("forward", "backward"):
@@ -183,14 +190,19 @@ def run_broken(folder):
                     train(model, optimizer, name != "tp", before_step)
 
 
-def run_dtensors(folder):
+def run_with_warnings(folder):
+    from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
     with tt.Hook(folder / "saved") as hook, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         hook.save_tensor("zeros", distribute_tensor(torch.zeros(5, 2), mesh(), [Shard(0)]))
         hook.save_tensor("addend", DTensor.from_local(torch.ones(2), mesh(), [Partial()]))
-    (folder / f"warnings-{dist.get_rank()}").write_text("\n".join(str(w.message) for w in caught))
+        model = FullyShardedDataParallel(build(), device_id=torch.device("cpu"))
+        hook.register_module(model)
+        train(model, optimizer_of(model))
+    ours = [str(one.message) for one in caught if one.category is tt.TensortapWarning]
+    (folder / f"warnings-{dist.get_rank()}").write_text("\n".join(ours))
 
 
 if __name__ == "__main__":
@@ -198,7 +210,7 @@ if __name__ == "__main__":
     warnings.simplefilter("error", tt.TensortapWarning)
     warnings.filterwarnings("ignore", "tensortap: 'gradient/up_0/input_0'.* addend")
     run_healthy(Path(sys.argv[1]))
-    run_dtensors(Path(sys.argv[1]))
+    run_with_warnings(Path(sys.argv[1]))
     warnings.filterwarnings("ignore", "tensortap: first non-finite")
     run_broken(Path(sys.argv[1]))
     dist.destroy_process_group()

@@ -161,13 +161,14 @@ def test_attaching_after_the_first_compiled_call_records(run):
     assert_recorded(run, expected, at=0)
 
 
-def test_a_graph_that_was_made_for_an_unhooked_twin_is_reported(run):
+def test_the_graph_of_an_unhooked_twin_is_not_reused(run):
     model, x = Net(), torch.randn(2, 4)
-    hook = tt.attach(model, run)
-    for one in (Net(), model):
-        step(torch.compile(one, backend="eager"), x)
-    with pytest.warns(tt.TensortapWarning, match=r"'first'.*torch\.compiler\.reset"):
-        hook.close()
+    expected = seen_in_eager(model, x)
+    with attach_raw(model, run):
+        for one in (Net(), model):
+            step(torch.compile(one, backend="eager"), x)
+    assert_recorded(run, expected, at=0)
+    assert torch._dynamo.config.skip_nnmodule_hook_guards
 
 
 def test_a_graph_that_is_traced_on_an_idle_step_records_later(run):
@@ -259,3 +260,22 @@ def test_an_attached_model_exports_without_our_ops(run, strict):
     assert "tensortap" not in program.graph_module.code
     assert torch.equal(program.module()(x)["logits"], model(x)["logits"])
     assert tt.create_trial(run).steps() == [0]
+
+
+@pytest.mark.parametrize("construct", ["cond", "vmap"])
+def test_a_layer_within_a_construct_that_takes_no_report_is_named(run, construct):
+    def call(block, x):
+        if construct == "vmap":
+            return torch.vmap(lambda row: block(row))(x)
+        return torch.cond(x.sum() > -1e9, block, torch.neg, (x,))
+
+    model, x = Net(1, call), torch.randn(2, 4)
+    expected = seen_in_eager(model, x)
+    hook = attach_raw(model, run)
+    step(torch.compile(model, fullgraph=True, backend="aot_eager"), x)
+    with pytest.warns(tt.TensortapWarning, match=r"'blocks\.0'.*torch\.cond"):
+        hook.close()
+    outside = {
+        name: value for name, value in expected.items() if "blocks" not in name or "put" not in name
+    }
+    assert_recorded(run, outside, at=0)

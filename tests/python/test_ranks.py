@@ -63,7 +63,7 @@ def assert_merged(trial, name, value):
     assert sum(trial.tensor(name).histogram(LAST, worker="all")[1]) == value.size, name
 
 
-@pytest.mark.parametrize("way", [*ranks.WAYS, "fsdp-later"])
+@pytest.mark.parametrize("way", [*ranks.WAYS, "fsdp-later", "zero"])
 def test_the_ranks_merge_to_the_statistics_of_one_process(runs, expected, way):
     trial = tt.create_trial(runs / way)
     assert trial.workers() == ["worker_0", "worker_1"]
@@ -103,9 +103,14 @@ def test_saved_dtensors(runs):
     trial = tt.create_trial(runs / "saved")
     assert trial.tensor("zeros").reduction_value(0, "zeros", worker="all") == 10
     np.testing.assert_array_equal(trial.tensor("addend").value(0, worker="worker_1"), [1, 1])
-    (warning,) = (runs / "warnings-1").read_text().splitlines()
-    assert "'addend'" in warning
-    assert "full_tensor()" in warning
+
+
+def test_what_cannot_be_recorded_is_named_with_a_remedy(runs):
+    addend, flat = (runs / "warnings-1").read_text().splitlines()
+    assert "'addend'" in addend
+    assert "full_tensor()" in addend
+    assert "fully_shard" in flat
+    assert tt.create_trial(runs / "saved").has_tensor("up_0/output_0")
 
 
 @pytest.mark.parametrize("rank", [0, 1])

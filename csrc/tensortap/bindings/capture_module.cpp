@@ -29,17 +29,16 @@ std::shared_ptr<Session> open_session(const std::filesystem::path& out_dir, py::
   auto session = std::make_shared<Session>();
   session->flatten = std::move(flatten);
   session->deliver = std::move(deliver);
-  RecorderSetup setup{
-      .out_dir = out_dir,
-      .options = to_options(options),
-      .rank = rank,
-      .world_size = world_size,
-      .scheme = scheme_named(scheme, options.attr("auto_step").cast<bool>()),
-      .remedy_for_unseen =
-          "call them as module(x), not as module.forward(x), and outside TorchScript; if "
-          "torch.compile has met their class without hooks, call torch.compiler.reset()",
-      .interrupted = interrupted,
-      .find_shard = find_python_shard};
+  RecorderSetup setup{.out_dir = out_dir,
+                      .options = to_options(options),
+                      .rank = rank,
+                      .world_size = world_size,
+                      .scheme = scheme_named(scheme, options.attr("auto_step").cast<bool>()),
+                      .remedy_for_unseen =
+                          "call them as module(x), not as module.forward(x), and outside "
+                          "TorchScript and any compiled torch.cond, vmap or the like",
+                      .interrupted = interrupted,
+                      .find_shard = find_python_shard};
   // Through torch's own queue, which knows how to carry a Python exception out of backward.
   setup.on_news = [weak = std::weak_ptr(session)] {
     const py::gil_scoped_acquire gil;

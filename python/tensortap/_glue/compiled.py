@@ -7,7 +7,6 @@ in the backward graph. These two decide at run time what the step needs, so the 
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +38,7 @@ class Site:
 
 
 def trace_call(site: Site, after: bool, args: object, kwargs: object, output: object) -> None:
-    if torch.compiler._is_exporting_flag or not site.is_wanted:
+    if not site.is_wanted or not _graph_can_report():
         return
     inputs = flatten_traced(args) + flatten_traced(kwargs)
     keyed = inputs + flatten_traced(output)
@@ -47,16 +46,27 @@ def trace_call(site: Site, after: bool, args: object, kwargs: object, output: ob
     torch.ops.tensortap.tap(site.handle, after, tensors, keys, len(inputs), site.saves_inputs)
 
 
+def _graph_can_report() -> bool:
+    """Ops with effects break torch.cond, vmap and all other such constructs but the checkpoint."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._higher_order_ops.wrap import tag_activation_checkpoint
+
+    if torch.compiler.is_exporting() or torch._C._functorch.peek_interpreter_stack() is not None:
+        return False
+    tracer = InstructionTranslator.current_tx().output.current_tracer
+    while tracer.parent is not None and tracer.source_target is tag_activation_checkpoint:
+        tracer = tracer.parent
+    return tracer.parent is None
+
+
+# As by torch.compiler.assume_constant_result, which would import Dynamo for all users.
+_graph_can_report._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def run_outside_graphs(function: Callable[..., None]) -> None:
     """Dynamo may still trace it as part of its caller, but compiles no graph for it alone."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
-
-
-def forget_graphs() -> None:
-    """Dynamo would go on running graphs from before the hooks, as it does not guard on them."""
-    if "torch._dynamo" in sys.modules and torch._dynamo.convert_frame.output_codes.seen:
-        torch._dynamo.reset_code_caches()
 
 
 def _tap(
@@ -144,8 +154,7 @@ def _is_reshaped(view: Tensor, base: Tensor) -> bool:
 
 def _is_plain(tensor: Tensor) -> bool:
     """Other subclasses have no rule for our ops."""
-    is_wrapper = hasattr(tensor, "__tensor_flatten__")
-    return not is_wrapper and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return not hasattr(tensor, "__tensor_flatten__")
 
 
 def _version(tensor: Tensor) -> int:

@@ -76,6 +76,11 @@ def parallelism_of(model: nn.Module, call: PipelineCall | None) -> Parallelism:
     return Parallelism(splits_layers, not call.stage.is_first, not call.stage.is_last)
 
 
+def has_flat_parameters(model: nn.Module) -> bool:
+    wrapper = "torch.distributed.fsdp", "FullyShardedDataParallel"
+    return any(is_instance(module, *wrapper) for module in model.modules())
+
+
 def pipeline_call() -> PipelineCall | None:
     """The stage that is calling its module. Only the stack links the two."""
     frame: FrameType | None = sys._getframe() if _PIPELINING in sys.modules else None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed
 from torch import nn
 
+from tensortap._errors import warn
 from tensortap._glue import parallel
 
 if TYPE_CHECKING:
@@ -38,6 +39,11 @@ class Root:
         self._sharded: dict[int, parallel.ShardedModule] = {}
         self._was_called = False
         self.reporters = self._register(None)
+        if is_distributed() and parallel.has_flat_parameters(model):
+            warn(
+                "FullyShardedDataParallel hides the parameters' gradients, so they are not "
+                "recorded. Shard the model with fully_shard instead."
+            )
 
     def before(self, args: object, kwargs: object) -> None:
         if is_distributed():

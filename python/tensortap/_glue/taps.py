@@ -16,7 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tensortap import _arguments as check
 from tensortap._errors import ArgumentError
-from tensortap._glue.compiled import Site, forget_graphs
+from tensortap._glue.compiled import Site
+from tensortap._glue.guards import guard_on_hooks, stop_guarding
 from tensortap._glue.module_hook import Entry, ModuleHooks, Reporter
 from tensortap._glue.resting import Rest
 from tensortap._glue.root import Root
@@ -95,7 +96,7 @@ class Taps:
             elif tapped.reporters is None:
                 tapped.site, tapped.reporters = Site.of(reporters[0]), reporters
         self.update()
-        forget_graphs()
+        guard_on_hooks(self)
 
     def rest_if_idle(self) -> None:
         """Lift the hooks that the open step does not need, or put them back."""
@@ -139,6 +140,7 @@ class Taps:
         ]
 
     def remove(self) -> None:
+        stop_guarding(self)
         self._rest.end()
         for tapped in self._modules.values():
             self._uninstall(tapped)
@@ -165,6 +167,6 @@ class Taps:
 
 
 def _innermost(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """Accelerate and Lightning wrap an optimizer in one that only passes `step` on."""
-    inner = getattr(optimizer, "optimizer", None)
+    """Accelerate, Lightning and ZeRO wrap the optimizer that has the hooks and the state."""
+    inner = getattr(optimizer, "optimizer", None) or getattr(optimizer, "optim", None)
     return _innermost(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer
