@@ -16,3 +16,7 @@ foreach(library "@TENSORTAP_PROTOBUF_LIBRARY@" ${libraries})
   file(REAL_PATH "${library}" real)
   file(COPY_FILE "${real}" "${folder}/${CMAKE_MATCH_1}")
 endforeach()
+
+execute_process(
+  COMMAND "@Python_EXECUTABLE@" "@CMAKE_CURRENT_SOURCE_DIR@/isolate_protobuf.py" "${folder}/.."
+  COMMAND_ERROR_IS_FATAL ANY)

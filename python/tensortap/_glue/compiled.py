@@ -128,7 +128,7 @@ def _never_repeat(graph: torch.fx.Graph, first: int) -> None:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def _follow_gradient(tensor: Tensor, ticket: Tensor, place: int) -> None:
+def _follow_gradient(tensor: Any, ticket: Tensor, place: int) -> None:
     def send(gradient: Tensor | None) -> None:
         if gradient is not None and _is_plain(local := local_part(gradient)):
             torch.ops.tensortap.report_gradient(ticket, place, local)
@@ -165,7 +165,7 @@ def _fake_report(handle: Tensor, *_: Any) -> Tensor:
     return handle.new_empty(1)
 
 
-_library = torch.library.Library("tensortap", "FRAGMENT")
+_library: Any = torch.library.Library("tensortap", "FRAGMENT")  # type: ignore[no-untyped-call]
 _library.define(
     "tap(Tensor handle, bool after, Tensor[] tensors, str[] keys, int input_count, "
     "bool saves_inputs) -> ()"

@@ -52,7 +52,7 @@ def _end_all(_event: object) -> None:
 
 
 def _listen_for_compiles() -> None:
-    from torch._dynamo import callback_handler
+    from torch._dynamo.callback import callback_handler
 
     if _end_all not in callback_handler.start_callbacks:  # torch.compiler.reset() drops it.
         callback_handler.register_start_callback(_end_all)
