@@ -43,7 +43,7 @@ double row(const char* name, const std::function<at::Tensor()>& make, std::int64
   const std::vector<double> seconds = time_in_turns(
       {on_each([](const at::Tensor& x) { x.sum(); }), measuring(statistics_and({})),
        measuring(statistics_and({"histogram"})), measuring(statistics_and({"histogram", "median"})),
-       on_each([](const at::Tensor& x) { all_finite(x); }), measuring(nullptr)},
+       measuring(nullptr)},
       static_cast<int>(std::max<std::int64_t>(1, (1U << 22U) / (each * (count + 2000)))));
   std::printf("%-24s%10lld", name, static_cast<long long>(count));
   for (const double time : seconds) std::printf("%12.2f", 1e6 * time / static_cast<double>(each));
@@ -87,7 +87,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   std::printf("Microseconds a tensor, with the %s kernels\n%-24s%10s", cpu::kernels().name, "",
               "elements");
   for (const char* title :
-       {"at::sum", "statistics", "+histogram", "+median", "all_finite", "raw copy", "stats/sum"}) {
+       {"at::sum", "statistics", "+histogram", "+median", "raw copy", "stats/sum"}) {
     std::printf("%12s", title);
   }
   std::printf("\n");

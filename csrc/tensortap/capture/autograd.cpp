@@ -3,8 +3,10 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/SmallVector.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -54,12 +56,14 @@ class LeafHook final : public ag::FunctionPostHook {
   }
   void remove(const void* owner) {
     const std::scoped_lock lock(mutex_);
-    std::erase_if(callbacks_, [&](const auto& entry) { return entry.first == owner; });
+    const auto is_owners = [&](const auto& entry) { return entry.first == owner; };
+    callbacks_.erase(std::remove_if(callbacks_.begin(), callbacks_.end(), is_owners),
+                     callbacks_.end());
   }
 
  private:
   std::mutex mutex_;
-  std::vector<std::pair<const void*, std::shared_ptr<GradientCallback>>> callbacks_;
+  c10::SmallVector<std::pair<const void*, std::shared_ptr<GradientCallback>>, 1> callbacks_;
 };
 
 void hook_node_of(const at::TensorBase& tensor, GradientCallback callback) {

@@ -32,7 +32,7 @@ class Engine {
   bool started() const { return started_; }
   // These three need no lock.
   const Scheme& scheme() const { return setup_.scheme; }
-  bool is_idle() const { return needs_.load(std::memory_order_relaxed) == 0; }
+  bool is_idle() const { return !needs().calls; }
   Interest interest(const Layer& layer, Phase phase) const;
 
   void on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> inputs,
@@ -56,13 +56,14 @@ class Engine {
     Measurement measurement;
     std::optional<Measurement> summary;  // Of a loss, for the watch.
   };
-  /// What the open step needs of module calls.
-  struct Needs {
+  /// What the open step needs of module calls. With none open, a call opens one that may need all.
+  struct alignas(4) Needs {
     bool calls = true;
     bool inputs = true;
     bool outputs = true;
   };
 
+  Needs needs() const { return needs_.load(std::memory_order_relaxed); }
   Mode coming_mode() const { return set_mode_ ? *set_mode_ : models_.mode(); }
   bool forward_would_end_step(bool of_first_root);
   void begin_step(Mode mode);
@@ -94,13 +95,13 @@ class Engine {
   CallStack stack_;
 
   bool started_ = false;
+  Layer* last_called_ = nullptr;
   std::optional<Mode> set_mode_;
   std::vector<Waiting> waiting_;
   Mode waiting_mode_ = Mode::TRAIN;
-  std::atomic<std::uint8_t> needs_;  // Needs, packed for `interest`.
+  std::atomic<Needs> needs_ = Needs{};
 
   // Of the open step.
-  Needs needs_now_;
   bool saving_calls_ = false;
   bool saving_inputs_ = false;
   bool saw_call_ = false;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "tensortap/capture/engine.h"
+#include "tensortap/capture/prefetch.h"
 #include "tensortap/text.h"
 
 namespace tensortap::detail {
@@ -33,7 +34,7 @@ void Engine::on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> inp
     const Call call = begin_call(layer, inputs);
     if (layer.is_root) gradients_.release_parameters();
     // The `after` of another layer may be skipped on a step that needs no calls.
-    if (needs_now_.calls || layer.is_root || layer.is_loss) stack_.push(call);
+    if (needs().calls || layer.is_root || layer.is_loss) stack_.push(call);
     return;
   }
   auto call = stack_.pop(layer);
@@ -74,7 +75,16 @@ Call Engine::begin_call(Layer& layer, std::span<const KeyedTensor> inputs,
   saw_call_ = true;
   if (std::exchange(layer.last_step, step) != step) layer.call_count = 0;
   Call call{&layer, step, layer.call_count++};
-  if (!needs_now_.calls) return call;
+  if (!needs().calls) return call;
+
+  // See Note [Cold caches]. The next layer itself was asked for one call ago.
+  if (last_called_ != nullptr) last_called_->next = &layer;
+  last_called_ = &layer;
+  if (layer.first_output != nullptr) prefetch(layer.first_output->gradient, 64);
+  if (const Layer* next = layer.next) {
+    prefetch(next->first_output, 192);
+    prefetch(next->next, 64);
+  }
 
   if (state_is_stale_ || (!follows_parameters_ && c10::GradMode::is_enabled())) take_state(false);
   if (watch_.is_on()) {
@@ -96,7 +106,7 @@ void Engine::take(const Call& call, TensorKind kind, const KeyedTensor& keyed, b
   Layer& layer = *call.layer;
   const bool is_input = kind == TensorKind::input;
   const bool is_loss = !is_input && (layer.is_loss || (layer.is_root && key == "loss"));
-  const bool may_save = saving_calls_ && (is_input ? saving_inputs_ : needs_now_.outputs);
+  const bool may_save = saving_calls_ && (is_input ? saving_inputs_ : needs().outputs);
   if (!watched && !is_loss && !may_save) return;
 
   Slot& slot = catalog_.of_call(layer, call.index, kind, key);
@@ -138,7 +148,7 @@ void Engine::take_state(bool after_call) {
 }
 
 void Engine::take_state_without_calls() {
-  if (!needs_now_.calls || !std::exchange(state_is_stale_, false)) return;
+  if (!needs().calls || !std::exchange(state_is_stale_, false)) return;
   MeasureGroup group(journal_);
   models_.visit_state([&](Slot& slot, const at::Tensor& tensor) {
     record_state(group, slot, tensor);

@@ -14,12 +14,6 @@
 namespace tensortap::detail {
 namespace {
 
-constexpr std::uint8_t needs_calls = 1;
-constexpr std::uint8_t needs_inputs = 2;
-constexpr std::uint8_t needs_outputs = 4;
-// With no step open, a call opens one, whose needs are not known yet.
-constexpr std::uint8_t needs_all = needs_calls | needs_inputs | needs_outputs;
-
 constexpr std::size_t suspicious_repeats = 1000;
 
 std::int64_t from_environment(const char* name, std::int64_t otherwise) {
@@ -86,8 +80,7 @@ Engine::Engine(RecorderSetup setup, const std::weak_ptr<Gate>& gate,
              journal_, *warnings),
       omissions_(selection_, catalog_, *warnings, setup_.remedy_for_unseen),
       gradients_(gate, scheme(), catalog_, journal_, optimizers_, watch_, omissions_),
-      clock_(journal_.first_steps()),
-      needs_(needs_all) {
+      clock_(journal_.first_steps()) {
   if (scheme().steps->has_modeless_steps()) set_mode_ = Mode::GLOBAL;
   if (selection_.knows_all_names()) start();
 }
@@ -100,12 +93,12 @@ void Engine::start() {
 }
 
 Interest Engine::interest(const Layer& layer, Phase phase) const {
-  const std::uint8_t needs = needs_.load(std::memory_order_relaxed);
+  const Needs now = needs();
   const bool is_root = layer.is_root.load(std::memory_order_relaxed);
   if (is_root && phase == Phase::before) return {true, true, false};
   const bool may_give_loss = is_root || layer.is_loss.load(std::memory_order_relaxed);
-  return {may_give_loss || (needs & needs_calls) != 0, (needs & needs_inputs) != 0,
-          phase == Phase::after && (may_give_loss || (needs & needs_outputs) != 0)};
+  return {may_give_loss || now.calls, now.inputs,
+          phase == Phase::after && (may_give_loss || now.outputs)};
 }
 
 bool Engine::forward_would_end_step(bool of_first_root) {
@@ -132,10 +125,8 @@ void Engine::begin_step(Mode mode) {
   const bool outputs = due(output) || due(activation_gradient);
   saving_inputs_ = due(input) || (due(activation_gradient) && selection_.may_save(input));
   saving_calls_ = saving_inputs_ || outputs || due(parameter) || due(buffer) || due(gradient);
-  needs_now_ = {saving_calls_ || watch_.is_on(), saving_inputs_ || watch_.is_on(),
-                outputs || watch_.is_on()};
-  needs_ = (needs_now_.calls ? needs_calls : 0) | (needs_now_.inputs ? needs_inputs : 0) |
-           (needs_now_.outputs ? needs_outputs : 0);
+  const bool watching = watch_.is_on();
+  needs_ = Needs{saving_calls_ || watching, saving_inputs_ || watching, outputs || watching};
   take_waiting();
 }
 
@@ -149,7 +140,7 @@ void Engine::end_step(bool goes_on) {
   journal_.end_step(std::move(loss_scale));
   stack_.keep_only_roots();
   clock_.end();
-  needs_ = needs_all;
+  needs_ = Needs{};
 }
 
 void Engine::step() {
@@ -257,7 +248,7 @@ void Engine::warn_of_repeats(const Slot& slot) {
 
 void Engine::on_gradient(const at::Tensor& parameter, const at::Tensor& gradient) {
   Slot* slot = models_.slot_of(parameter);
-  if (slot == nullptr || !clock_.open() || !needs_now_.calls) return;
+  if (slot == nullptr || !clock_.open() || !needs().calls) return;
   gradients_.take_given(*slot, gradient);
   watch_.check();
 }

@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "tensortap/capture/gate.h"
+#include "tensortap/capture/prefetch.h"
 #include "tensortap/capture/stand_in.h"
 
 namespace tensortap::detail {
@@ -67,7 +68,7 @@ void Gradients::follow_recomputed(const Layer& layer, TensorKind kind, std::stri
 
 void Gradients::attach(const at::Tensor& tensor, const Tap& tap) {
   if ((!tap.demand.due && tap.event < 0) ||
-      !(has_elements(journal_.ranks().local(tensor)) || tensor.is_meta()))
+      !(has_elements(tensor) || tensor.is_meta() || has_elements(journal_.ranks().local(tensor))))
     return;
   GradientCallback callback = [gate = gate_, tap](const at::Tensor& gradient) {
     enter(gate, [&](Gradients& self) { self.take_activation(tap, gradient); });
@@ -103,6 +104,7 @@ void Gradients::follow_parameter(Slot& slot, const at::Tensor& parameter) {
     if (kept.slot == &gradient && kept.tensor == parameter.unsafeGetTensorImpl() &&
         parameter_leaves_.is_current(followed_, parameter)) {
       kept.seen = identity_of(parameter.grad());
+      kept.is_due = due;
       ++followed_;
       return;
     }
@@ -118,7 +120,7 @@ void Gradients::follow_parameter(Slot& slot, const at::Tensor& parameter) {
     });
   });
   parameters_.push_back(
-      {&gradient, parameter.unsafeGetTensorImpl(), identity_of(parameter.grad())});
+      {&gradient, parameter.unsafeGetTensorImpl(), identity_of(parameter.grad()), due});
 }
 
 void Gradients::release_parameters() {
@@ -172,6 +174,8 @@ void Gradients::take_given(Slot& slot, const at::Tensor& gradient) {
 void Gradients::take_share(std::size_t index, const at::Tensor& share) {
   await_backward_end();
   Parameter& parameter = parameters_[index];
+  if (index > 1)
+    prefetch(&parameters_[index - 2], 2 * sizeof parameter);  // Backward goes that way.
   parameter.fresh = true;
   parameter.order = journal_.next_order(Section::flow);
   watch_.see_gradient(*parameter.slot, share, parameter.order, -1, std::nullopt,
@@ -187,7 +191,7 @@ void Gradients::measure(Parameter& parameter, const at::Tensor& gradient) {
 }
 
 void Gradients::measure(MeasureGroup& group, Parameter& parameter, const at::Tensor& gradient) {
-  if (!journal_.is_writing()) return;
+  if (!parameter.is_due || !journal_.is_writing()) return;
   const Demand& demand = catalog_.demand(*parameter.slot);
   if (!demand.due) return;
   // The earlier pass's copy goes before the next is made.

@@ -69,6 +69,7 @@ class Gradients {
     Slot* slot;                                 // Of the gradient.
     c10::TensorImpl* tensor;                    // Which `parameter_leaves_` keeps alive.
     std::pair<const void*, std::int64_t> seen;  // `.grad` and its version, when last looked at.
+    bool is_due = false;
     bool fresh = false;
     std::uint64_t order = 0;
     std::unique_ptr<Measurement> latest;

@@ -43,6 +43,9 @@ class Journal {
   static const Demand& summary_demand();
   /// Nothing if the tensor's elements cannot be read.
   std::optional<Measurement> summarize(const at::Tensor& whole);
+  std::optional<Summary> summarize_on_host(const at::Tensor& tensor) const {
+    return reducer_.summarize_on_host(tensor);
+  }
   /// Starts the copies from the devices.
   void commit() { reducer_.commit(); }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include "tensortap/capture/prefetch.h"
 #include "tensortap/plan/checks.h"
 
 namespace tensortap::detail {
@@ -65,6 +66,14 @@ void Models::visit_state(const std::function<void(Slot&, const at::Tensor&)>& vi
         });
   }
   forget_the_rest();
+  for (const auto& [slot, tensor] : found) {  // See Note [Cold caches].
+    prefetch(slot, 192);
+    prefetch(tensor.unsafeGetTensorImpl());
+  }
+  for (const auto& [slot, tensor] : found) {
+    prefetch(slot->gradient, 64);
+    prefetch(tensor.unsafeGetTensorImpl()->autograd_meta(), 128);
+  }
   for (const auto& [slot, tensor] : found) visit(*slot, tensor);
 }
 

@@ -6,6 +6,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "tensortap/capture/prefetch.h"
 #include "tensortap/text.h"
 
 namespace tensortap::detail {
@@ -142,11 +143,20 @@ bool Watch::knows_input(std::int32_t call, const at::Tensor& tensor, bool return
   return true;
 }
 
-Event* Watch::add(Event event, const at::Tensor& tensor, const std::optional<Measurement>& saved) {
+Event* Watch::add(Event&& event, const at::Tensor& tensor,
+                  const std::optional<Measurement>& saved) {
   event.saved = saved.has_value();
   if (saved && saved->request && !saved->raw) {
     event.take(*saved);
     event.divided = true;
+  } else if (const auto numbers = journal_.summarize_on_host(tensor)) {
+    Event& added = traces_.back().events.emplace_back(std::move(event));
+    added.dtype = dtype_of(tensor.scalar_type());
+    added.shape.assign(tensor.sizes().begin(), tensor.sizes().end());
+    added.numbers = *numbers;
+    // The next event lies where one was written 8 steps ago, and has left the cache since.
+    prefetch(&added + 1);
+    return &added;
   } else if (const auto summary = journal_.summarize(tensor)) {
     event.take(*summary);
   } else {

@@ -72,7 +72,7 @@ class Watch {
 
   std::int32_t recall(const at::Tensor& tensor, std::int64_t changes = 0) const;
   void remember(const at::Tensor& tensor, std::int32_t event);
-  Event* add(Event event, const at::Tensor& tensor, const std::optional<Measurement>& saved);
+  Event* add(Event&& event, const at::Tensor& tensor, const std::optional<Measurement>& saved);
   void check(bool wait);
   bool came_from_another_rank(const Trace& trace, const Cause& cause) const;
   void raise(std::size_t trace, std::size_t event);

@@ -69,15 +69,6 @@ struct Reducer::State {
   BufferPool pool{256U << 20U};
 };
 
-bool all_finite(const at::Tensor& tensor) {
-  if (is_plain_cpu(tensor)) return all_finite(view_of(tensor), on_torch_threads);
-  require_elements(tensor);
-  const Unobserved unobserved;
-  if (!is_sparse(tensor)) return all_finite(view_of(plain_form(tensor).cpu()), on_torch_threads);
-  const Summary summary = reduce_sparse(tensor.cpu(), {}).summary;
-  return summary.nans + summary.infs == 0;
-}
-
 Reducer::Reducer() : Reducer([](const std::string& message) { TORCH_WARN(message); }) {}
 
 Reducer::Reducer(Warn warn) : Reducer(std::move(warn), torch_device_api()) {}
@@ -107,6 +98,11 @@ std::vector<Measurement> Reducer::measure(std::span<const at::Tensor> tensors,
   }
   state_->queue(tasks, request, raw);
   return out;
+}
+
+std::optional<Summary> Reducer::summarize_on_host(const at::Tensor& tensor) const {
+  if (state_->stages_cpu || !is_plain_cpu(tensor)) return std::nullopt;
+  return summarize(view_of(tensor), on_torch_threads);
 }
 
 void Reducer::commit() { state_->on_device.commit(); }

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,10 +17,6 @@
 namespace tensortap::detail {
 
 class DeviceApi;
-
-/// Whether no element is NaN or Inf. `has_elements` must hold. It is meant for CPU tensors: for
-/// any other it waits for a copy.
-bool all_finite(const at::Tensor& tensor);
 
 /// Reduces and copies tensors on the device where they live. Not thread-safe.
 class Reducer {
@@ -45,6 +42,9 @@ class Reducer {
   /// The same of each tensor. On a GPU they share their launches.
   std::vector<Measurement> measure(std::span<const at::Tensor> tensors,
                                    const std::shared_ptr<const Request>& request, bool raw);
+
+  /// A short cut for an ordinary CPU tensor. Gives nothing for any other.
+  std::optional<Summary> summarize_on_host(const at::Tensor& tensor) const;
 
   /// Starts the copy to the host of all that is pending. Does not wait for it.
   void commit();

@@ -66,6 +66,7 @@ struct alignas(64) Layer {
   std::int64_t last_step = -1;   ///< The last global step that it was seen in.
   std::int64_t call_count = 0;   ///< In that step.
   Slot* first_output = nullptr;  ///< `output_0` of call 0, which is all that most layers have.
+  Layer* next = nullptr;         ///< The one whose call began after its own, the last time.
 
   bool expects_calls = true;
   bool is_activation = false;

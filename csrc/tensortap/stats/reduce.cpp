@@ -1,7 +1,5 @@
 #include "tensortap/stats/reduce.h"
 
-#include <algorithm>
-#include <atomic>
 #include <limits>
 #include <optional>
 
@@ -69,64 +67,25 @@ Result reduce_as(const View& view, const Request& request, ParallelFor parallel)
   return result;
 }
 
-/// In each element of a 64-bit word: the bits that are all set in NaN and Inf, and the lowest of
-/// them. Adding that one then carries into the sign. Zero for a dtype with no such bits.
-struct Exponents {
-  std::uint64_t mask = 0;
-  std::uint64_t lowest = 0;
-};
-
-Exponents exponents_of(DType dtype) {
-  switch (dtype) {
-    case DType::float64:
-      return {0x7ff0000000000000, 0x0010000000000000};
-    case DType::float32:
-    case DType::complex64:
-      return {0x7f8000007f800000, 0x0080000000800000};
-    case DType::bfloat16:
-      return {0x7f807f807f807f80, 0x0080008000800080};
-    case DType::float16:
-    case DType::complex32:
-      return {0x7c007c007c007c00, 0x0400040004000400};
-    case DType::float8_e5m2:
-      return {0x7c7c7c7c7c7c7c7c, 0x0404040404040404};
-    case DType::float8_e4m3fn:
-      return {0x7f7f7f7f7f7f7f7f, 0x0101010101010101};
-    default:
-      return {};
+void require_known(DType dtype) {
+  if (size_of(dtype) == 0) {
+    fail(Error::Kind::argument, "A tensor of this dtype cannot be reduced. Record only its shape.");
   }
 }
 
 }  // namespace
 
 Result reduce(const View& view, const Request& request, ParallelFor parallel) {
-  if (size_of(view.dtype) == 0) {
-    fail(Error::Kind::argument, "A tensor of this dtype cannot be reduced. Record only its shape.");
-  }
+  require_known(view.dtype);
   return cpu::fits_float(view.dtype) ? reduce_as<float>(view, request, parallel)
                                      : reduce_as<double>(view, request, parallel);
 }
 
-bool all_finite(const View& view, ParallelFor parallel) {
-  if (is_integral(view.dtype)) return true;
+Summary summarize(const View& view, ParallelFor parallel) {
+  require_known(view.dtype);
   const cpu::Layout layout(view);
-  const auto [mask, lowest] = exponents_of(view.dtype);
-  if (mask == 0 || !layout.dense()) {
-    const Summary summary = reduce(view, {}, parallel).summary;
-    return summary.nans + summary.infs == 0;
-  }
-
-  const cpu::Elements<float> elements{view, layout, parallel, false};
-  const auto bytes = static_cast<std::int64_t>(size_of(view.dtype));
-  std::atomic<bool> finite = true;
-  elements.for_each_chunk([&, mask = mask, lowest = lowest](std::int64_t chunk) {
-    const std::int64_t begin = chunk * cpu::chunk_size;
-    const std::int64_t size = std::min(cpu::chunk_size, layout.count() - begin);
-    const std::uint64_t carries = cpu::kernels().carries(
-        static_cast<const char*>(view.data) + begin * bytes, size * bytes, mask, lowest);
-    if ((carries & (mask + lowest)) != 0) finite.store(false, std::memory_order_relaxed);
-  });
-  return finite.load();
+  return cpu::fits_float(view.dtype) ? cpu::summarize<float>({view, layout, parallel, false})
+                                     : cpu::summarize<double>({view, layout, parallel, false});
 }
 
 }  // namespace tensortap::detail

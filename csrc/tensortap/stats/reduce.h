@@ -26,8 +26,8 @@ using ParallelFor = void (*)(std::int64_t count, const std::function<void(std::i
 /// Reduces on the CPU. The result does not depend on the number of threads.
 Result reduce(const View& view, const Request& request, ParallelFor parallel = nullptr);
 
-/// Whether no element is NaN or Inf. Cheaper than a Summary.
-bool all_finite(const View& view, ParallelFor parallel = nullptr);
+/// The same for the summary alone, which saves time on a small tensor.
+Summary summarize(const View& view, ParallelFor parallel = nullptr);
 
 /// The dimension whose entries `dead_units` counts, in a tensor of at least one dimension.
 constexpr std::size_t channel_dimension(std::size_t dimensions) {

@@ -27,7 +27,9 @@ TEST_CASE("every dtype and layout is measured on the CPU") {
       const Measurement measurement = reducer.measure(tensor, all_reductions(), true);
       CHECK(measurement.pending == nullptr);
       CHECK_THAT(differences(measurement, tensor), none());
-      CHECK(all_finite(tensor) == (measurement.result.summary.finite == tensor.numel()));
+      if (const auto summary = Reducer().summarize_on_host(tensor)) {
+        CHECK(summary->finite == measurement.result.summary.finite);
+      }
     });
   }
 }
@@ -45,7 +47,6 @@ TEST_CASE("every value of the small floats widens as in torch") {
       const at::Tensor widened = expected.clone().zero_();
       widen_to_float(all.const_data_ptr(), dtype_of(type), all.numel(), widened.data_ptr<float>());
       CHECK(widened.allclose(expected, 0, 0, /*equal_nan=*/true));
-      CHECK(all_finite(all.index_select(0, expected.isfinite().nonzero().view(-1))));
       CHECK_THAT(differences(Reducer().measure(all,
                                                shared_request({"l1", "std", "isnan", "isinf",
                                                                "zeros", "quantile30"}),

@@ -29,14 +29,13 @@ void check_measured_as(const at::Tensor& tensor, const at::Tensor& dense) {
   CHECK_THAT(differences(Reducer().measure(tensor, all_reductions(), true), dense), none());
   Reducer staged({}, std::make_shared<ScriptedDevice>());
   CHECK_THAT(differences(finished(staged.measure(tensor, all_reductions(), true)), dense), none());
-  CHECK(all_finite(tensor) == dense.isfinite().all().item<bool>());
 }
 
 void check_only_shape(const at::Tensor& tensor, const std::vector<std::int64_t>& shape) {
   CHECK_FALSE(has_elements(tensor));
   CHECK(Reducer().measure(tensor, nullptr, false).shape == shape);
   CHECK_THROWS_WITH(Reducer().measure(tensor, nullptr, true), mentions("only its shape"));
-  CHECK_THROWS_WITH(all_finite(tensor), mentions("only its shape"));
+  CHECK_FALSE(Reducer().summarize_on_host(tensor));
 }
 
 }  // namespace

@@ -54,7 +54,7 @@ TEST_CASE("any strides give the result of the row-major copy") {
       const Result result = reduce(given, everything());
       CHECK_THAT(differences(result, everything(), values), none());
       CHECK(result.histogram.edges == reduce_values(values, single, everything()).histogram.edges);
-      CHECK(all_finite(given) == (result.summary.finite == std::ssize(values)));
+      CHECK(summarize(given).finite == result.summary.finite);
     }
   }
 }
@@ -94,16 +94,16 @@ TEST_CASE("dead units are the channels that are all zero") {
   CHECK(std::isnan(dead({}, {0, 4})));
 }
 
-TEST_CASE("all_finite finds one bad value anywhere") {
+TEST_CASE("a summary finds one bad value anywhere") {
   for_each_isa([] {
     for (const std::int64_t count : {1, 31, 32, 33, 300, 300'001}) {
       std::vector<float> data(count, std::numeric_limits<float>::max());
       const Sizes sizes{count};
       const View view{data.data(), DType::float32, sizes};
-      CHECK(all_finite(view));
+      CHECK(summarize(view).finite == count);
       for (std::int64_t at = count - 1; at >= 0; at -= 1 + count / 40) {
         data[at] = at % 2 == 0 ? -HUGE_VALF : std::nanf("");
-        CHECK_FALSE(all_finite(view));
+        CHECK(summarize(view).finite == count - 1);
         data[at] = -1;
       }
     }

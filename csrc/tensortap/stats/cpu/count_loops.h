@@ -101,8 +101,7 @@ constexpr Kernels make_kernels(const char* name) noexcept {
           make_loops<Isa, ReadHalf<Isa, DType::bfloat16>>(),
           widen_float16<Isa>,
           widen_bfloat16<Isa>,
-          tally<Isa>,
-          carries<Isa>};
+          tally<Isa>};
 }
 
 }  // namespace tensortap::detail::cpu

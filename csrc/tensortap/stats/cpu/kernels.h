@@ -51,9 +51,6 @@ struct Kernels {
   /// Adds to `counts` how often each value occurs. All digits are below `values`.
   void (*tally)(const std::uint8_t* digits, std::size_t count, std::size_t values,
                 std::int64_t* counts);
-  /// The bitwise or of (word & mask) + addend, over the 64-bit words of zero-padded `data`.
-  std::uint64_t (*carries)(const void* data, std::size_t bytes, std::uint64_t mask,
-                           std::uint64_t addend);
 };
 
 extern const Kernels portable_kernels;

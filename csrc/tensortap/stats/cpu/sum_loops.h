@@ -138,23 +138,4 @@ void widen_float16(const void* data, std::size_t count, float* out) {
   std::memcpy(out + i, &last, sizeof(float) * (count - i));
 }
 
-template <typename Isa>
-std::uint64_t carries(const void* data, std::size_t bytes, std::uint64_t mask,
-                      std::uint64_t addend) {
-  using V = Vector<std::uint64_t, Isa::bytes>;
-  const std::size_t pairs = bytes / (2 * sizeof(V));
-  V even{};
-  V odd{};
-  for (std::size_t i = 0; i < pairs; ++i) {
-    even |= (load<V>(data, 2 * i) & mask) + addend;
-    odd |= (load<V>(data, 2 * i + 1) & mask) + addend;
-  }
-  if (const std::size_t left = bytes % (2 * sizeof(V)); left != 0) {
-    V rest[2] = {};
-    std::memcpy(rest, static_cast<const char*>(data) + bytes - left, left);
-    even |= ((rest[0] & mask) + addend) | ((rest[1] & mask) + addend);
-  }
-  return fold<std::uint64_t>(even | odd, [](auto a, auto b) { return a | b; });
-}
-
 }  // namespace tensortap::detail::cpu
