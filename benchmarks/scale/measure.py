@@ -1,4 +1,4 @@
-"""Reading at scale. Each figure is from a fresh process, and the median of three."""
+"""Reading at scale. Each figure is from a fresh process, and the median of nine."""
 
 import argparse
 import importlib
@@ -18,6 +18,7 @@ import numpy as np
 import tensortap as tt
 
 WRITER = Path(__file__).parents[2] / "build/dev/benchmarks/scale/benchmark_write_run"
+ROUNDS = 9
 OUTPUT = "blocks.7_0/output_0"
 
 Work = Callable[[Path, int], None]
@@ -37,17 +38,23 @@ def timed(work: Work, run: Path, size: int) -> tuple[float, float]:
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
 
 
-def measure(label: str, work: Work, run: Path, size: int, *, cold: bool = False) -> float:
-    results = []
-    for _ in range(3):
+def measure(label: str, work: Work, runs: dict[int, Path], *, cold: bool = False) -> list[float]:
+    """Of each run, by its size. They take turns, so that a slow spell of the machine hits all."""
+    results: dict[int, list[tuple[float, float]]] = {size: [] for size in runs}
+    for size, run in [*runs.items()] * ROUNDS:
         for path in run.iterdir() if cold else ():
             with path.open("rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            results.append(pool.apply(timed, (work, run, size)))
-    seconds, megabytes = map(statistics.median, zip(*results, strict=True))
-    print(f"{label}: {seconds:.3f} s, {megabytes:.0f} MB", flush=True)
-    return float(seconds)
+            results[size].append(pool.apply(timed, (work, run, size)))
+    times = []
+    for size, rounds in results.items():
+        seconds, megabytes = map(statistics.median, zip(*rounds, strict=True))
+        print(f"{label.format(size)}: {seconds:.3f} s, {megabytes:.0f} MB", flush=True)
+        times.append(seconds)
+    if len(times) == 2:
+        print(f"  ten times the steps take {times[1] / times[0]:.1f} times as long")
+    return times
 
 
 def read_loss(run: Path, steps: int) -> None:
@@ -63,25 +70,13 @@ def read_events(folder: Path, steps: int) -> None:
 
 
 def long(folder: Path) -> None:
-    short, full = (
-        measure(
-            f"{steps:,} steps of a scalar",
-            read_loss,
-            made_up(folder / str(steps), steps=steps),
-            steps,
-        )
-        for steps in (100_000, 1_000_000)
-    )
-    print(f"  ten times the steps take {full / short:.1f} times as long")
-    subprocess.run(
-        [sys.executable, "-m", "tensortap", "export", folder / "100000", "--tensorboard"],
-        check=True,
-        capture_output=True,
-    )
-    peer = measure(
-        "100,000 steps, by TensorBoard", read_events, folder / "100000/tensorboard/train", 100_000
-    )
-    print(f"  {peer / short:.0f} times as long as tensortap")
+    runs = {steps: made_up(folder / str(steps), steps=steps) for steps in (100_000, 1_000_000)}
+    ours, _ = measure("{:,} steps of a scalar", read_loss, runs)
+    export = [sys.executable, "-m", "tensortap", "export", str(runs[100_000]), "--tensorboard"]
+    subprocess.run(export, check=True, capture_output=True)
+    events = {100_000: runs[100_000] / "tensorboard/train"}
+    (theirs,) = measure("{:,} steps, by TensorBoard", read_events, events)
+    print(f"  {theirs / ours:.0f} times as long as tensortap")
 
 
 def read_curve(run: Path, steps: int) -> None:
@@ -90,13 +85,10 @@ def read_curve(run: Path, steps: int) -> None:
 
 
 def wide(folder: Path) -> None:
-    times = []
-    for steps in (1000, 10_000):
-        run = made_up(folder / str(steps), tensors=2000, steps=steps)
-        label = f"one curve of 2,000 tensors by {steps:,} steps"
-        measure(f"{label}, from the disk", read_curve, run, steps, cold=True)
-        times.append(measure(f"{label}, cached", read_curve, run, steps))
-    print(f"  ten times the steps take {times[1] / times[0]:.1f} times as long")
+    runs = {n: made_up(folder / str(n), tensors=2000, steps=n) for n in (1000, 10_000)}
+    label = "one curve of 2,000 tensors by {:,} steps"
+    measure(f"{label}, from the disk", read_curve, runs, cold=True)
+    measure(f"{label}, cached", read_curve, runs)
 
 
 def merge_ranks(run: Path, workers: int) -> None:
@@ -108,7 +100,7 @@ def merge_ranks(run: Path, workers: int) -> None:
 
 def ranks(folder: Path) -> None:
     run = made_up(folder, workers=512, tensors=200, steps=10, dead=True)
-    measure("512 workers of 200 tensors, one dead: open, merge one", merge_ranks, run, 512)
+    measure("{} workers of 200 tensors, one dead: open, merge one", merge_ranks, {512: run})
 
 
 def live(folder: Path) -> None:
