@@ -6,6 +6,7 @@
 
 #include "tensortap/api/warn.h"
 #include "tensortap/device/reducer.h"
+#include "tensortap/error.h"
 #include "tensortap/store/tensor_reader.h"
 
 namespace tensortap {

@@ -84,7 +84,8 @@ TEST_CASE(
     Fixture fixture;
     Writer& writer = fixture.start(
         [&](std::size_t bytes) {
-          if (++calls == failing || (calls > failing && !recovers)) {
+          ++calls;
+          if (calls == failing || (calls > failing && !recovers)) {
             throw Error(Error::Kind::storage, "No space left on device.");
           }
           return calls == failing - 1 && calls > 2 ? bytes / 2 + 1 : bytes;
