@@ -3,6 +3,8 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/SmallVector.h>
 
+#include <cstddef>
+#include <memory>
 #include <string>
 #include <utility>
 
@@ -72,8 +74,17 @@ void report(const Reporter& reporter, PyObject* const* arguments) {
   if (session.recorder->has_news()) session.deliver();
 }
 
-PyObject* call_reporter(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
-  const auto& reporter = *static_cast<const Reporter*>(PyCapsule_GetPointer(capsule, nullptr));
+/// One Python object and no more, since each costs a cache miss at every call.
+struct ReporterObject {
+  PyObject base;
+  vectorcallfunc call;
+  Reporter reporter;
+};
+
+PyObject* call_reporter(PyObject* self, PyObject* const* arguments, std::size_t flags,
+                        PyObject* /*keywords*/) {
+  const Reporter& reporter = reporter_of(self);
+  const Py_ssize_t count = PyVectorcall_NARGS(flags);
   try {
     if (count != (reporter.phase == Phase::after ? 3 : 2)) throw py::type_error("wrong arguments");
     report(reporter, arguments);
@@ -86,6 +97,23 @@ PyObject* call_reporter(PyObject* capsule, PyObject* const* arguments, Py_ssize_
   }
 }
 
+PyTypeObject* reporter_type() {
+  static PyTypeObject type{
+      .ob_base = {PyObject_HEAD_INIT(nullptr) 0},
+      .tp_name = "tensortap._capture.Reporter",
+      .tp_basicsize = sizeof(ReporterObject),
+      .tp_dealloc =
+          [](PyObject* self) {
+            std::destroy_at(&reinterpret_cast<ReporterObject*>(self)->reporter);
+            PyObject_Free(self);
+          },
+      .tp_vectorcall_offset = offsetof(ReporterObject, call),
+      .tp_call = PyVectorcall_Call,
+      .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL};
+  if (PyType_Ready(&type) != 0) throw py::error_already_set();
+  return &type;
+}
+
 }  // namespace
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only pybind11's set-up throws, and that has run.
@@ -96,20 +124,15 @@ Session::~Session() {
 }
 
 const Reporter& reporter_of(py::handle function) {
-  return *py::capsule(function.attr("__self__")).get_pointer<Reporter>();
+  return reinterpret_cast<ReporterObject*>(function.ptr())->reporter;
 }
 
 py::object make_call_reporter(std::shared_ptr<Session> session, Layer& layer, Phase phase) {
-  static PyMethodDef definition{
-      "report_call",
-      // NOLINTNEXTLINE(bugprone-casting-through-void): CPython's way to store such a function.
-      reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_reporter)), METH_FASTCALL,
-      nullptr};
-  const py::capsule capsule(new Reporter{std::move(session), &layer, phase},
-                            [](void* reporter) { delete static_cast<Reporter*>(reporter); });
-  PyObject* function = PyCFunction_New(&definition, capsule.ptr());
-  if (function == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(function);
+  auto* object = PyObject_New(ReporterObject, reporter_type());
+  if (object == nullptr) throw py::error_already_set();
+  object->call = call_reporter;
+  std::construct_at(&object->reporter, Reporter{std::move(session), &layer, phase});
+  return py::reinterpret_steal<py::object>(&object->base);
 }
 
 }  // namespace tensortap::detail

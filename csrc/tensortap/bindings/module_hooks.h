@@ -47,9 +47,9 @@ struct Reporter {
 };
 
 /// A function of (args, kwargs), or for `after` of (args, kwargs, output), that reports a call of
-/// the layer. It is a plain C function, since pybind11's dispatch would cost more than its work.
+/// the layer. It is written in plain C, since pybind11's dispatch would cost more than its work.
 py::object make_call_reporter(std::shared_ptr<Session> session, Layer& layer, Phase phase);
-/// Of such a function.
+/// Of such a function, and of nothing else.
 const Reporter& reporter_of(py::handle function);
 
 }  // namespace tensortap::detail

@@ -2,10 +2,13 @@
 
 #include <pybind11/stl.h>
 
+#include <span>
 #include <string_view>
 #include <utility>
 
 #include <torch/csrc/autograd/python_variable.h>
+
+#include "tensortap/capture/prefetch.h"
 
 namespace tensortap::detail {
 namespace {
@@ -47,24 +50,8 @@ class PythonModel final : public ModelSource {
     return was_training_;
   }
 
-  void visit_state(const StateVisitor& visit) override {
-    const py::gil_scoped_acquire gil;
-    static const std::array<std::pair<py::handle, TensorKind>, 2> tables{
-        {{interned("_parameters"), TensorKind::parameter},
-         {interned("_buffers"), TensorKind::buffer}}};
-    for (std::size_t spec = 0; spec < modules_.size(); ++spec) {
-      const py::object module = target_of(PyList_GET_ITEM(modules_.ptr(), spec));
-      if (module.is_none()) continue;
-      for (const auto& [attribute, kind] : tables) {
-        py::object table = module.attr(attribute);
-        // A scripted module has a stand-in for the dictionary.
-        if (!PyDict_Check(table.ptr())) table = py::dict(table.attr("items")());
-        for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(table)) {
-          if (const auto* tensor = as_tensor(value)) visit(spec, kind, view_of(key), *tensor);
-        }
-      }
-    }
-  }
+  void visit_state(const StateVisitor& visit) override { visit_tables(visit, 2); }
+  void visit_parameters(const StateVisitor& visit) override { visit_tables(visit, 1); }
 
   // Torch tells hooks of no KeyboardInterrupt, so the Python stack is the only sure witness.
   bool is_reentered() override {
@@ -80,6 +67,29 @@ class PythonModel final : public ModelSource {
   }
 
  private:
+  void visit_tables(const StateVisitor& visit, std::size_t count) {
+    const py::gil_scoped_acquire gil;
+    static const std::array<std::pair<py::handle, TensorKind>, 2> tables{
+        {{interned("_parameters"), TensorKind::parameter},
+         {interned("_buffers"), TensorKind::buffer}}};
+    // Each loop's cache misses overlap, which those of one loop over all the work would not.
+    std::vector<py::object> modules;
+    modules.reserve(modules_.size());
+    for (const py::handle weak : modules_) prefetch(weak.ptr());
+    for (const py::handle weak : modules_) modules.push_back(target_of(weak));
+    for (std::size_t spec = 0; spec < modules.size(); ++spec) {
+      if (modules[spec].is_none()) continue;
+      for (const auto& [attribute, kind] : std::span(tables).first(count)) {
+        py::object table = modules[spec].attr(attribute);
+        // A scripted module has a stand-in for the dictionary.
+        if (!PyDict_Check(table.ptr())) table = py::dict(table.attr("items")());
+        for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(table)) {
+          if (const auto* tensor = as_tensor(value)) visit(spec, kind, view_of(key), *tensor);
+        }
+      }
+    }
+  }
+
   py::list modules_;
   bool was_training_ = true;
 };

@@ -131,19 +131,21 @@ void Engine::take_state(bool after_call) {
   state_is_stale_ = has_lazy_parameters_ = false;
   follows_parameters_ = follows;
   MeasureGroup group(journal_);
-  models_.visit_state([&](Slot& slot, const at::Tensor& tensor) {
-    // A lazy module's tensors are empty until its first call. A gradient node that was made for
-    // that shape would reject the real gradient.
-    if (!tensor.is_nested() && tensor.sym_numel() == 0) {
-      has_lazy_parameters_ = !after_call;
-      if (after_call) record_state(group, slot, tensor);
-      return;
-    }
-    record_state(group, slot, tensor);
-    if (follows && slot.base.kind == TensorKind::parameter) {
-      gradients_.follow_parameter(slot, tensor);
-    }
-  });
+  models_.visit_state(
+      [&](Slot& slot, const at::Tensor& tensor) {
+        // A lazy module's tensors are empty until its first call. A gradient node that was made for
+        // that shape would reject the real gradient.
+        if (!tensor.is_nested() && tensor.sym_numel() == 0) {
+          has_lazy_parameters_ = !after_call;
+          if (after_call) record_state(group, slot, tensor);
+          return;
+        }
+        record_state(group, slot, tensor);
+        if (follows && slot.base.kind == TensorKind::parameter) {
+          gradients_.follow_parameter(slot, tensor);
+        }
+      },
+      /*needs_buffers=*/selection_.may_save(TensorKind::buffer));
   group.finish();
 }
 

@@ -37,7 +37,8 @@ const Models::Model& Models::model_of(const Layer& root) const {
                                [&](const Model& model) { return model.layers.front() == &root; });
 }
 
-void Models::visit_state(const std::function<void(Slot&, const at::Tensor&)>& visit) {
+void Models::visit_state(const std::function<void(Slot&, const at::Tensor&)>& visit,
+                         bool needs_buffers) {
   // A source may hold a lock of its own, such as the GIL, so tensors are visited after it returns.
   std::vector<std::pair<Slot*, at::Tensor>> found;
   found.reserve(places_.size());
@@ -48,7 +49,8 @@ void Models::visit_state(const std::function<void(Slot&, const at::Tensor&)>& vi
     }
   };
   for (const Model& model : models_) {
-    model.source->visit_state(
+    const auto method = needs_buffers ? &ModelSource::visit_state : &ModelSource::visit_parameters;
+    (*model.source.*method)(
         [&](std::size_t spec, TensorKind kind, std::string_view key, const at::Tensor& tensor) {
           Layer& layer = *model.layers[spec];
           const auto* identity = tensor.unsafeGetTensorImpl();

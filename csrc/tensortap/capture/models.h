@@ -28,7 +28,8 @@ class Models {
   const Parallelism& parallelism_of(const Layer& root) const { return model_of(root).parallelism; }
 
   /// Visits each distinct parameter and buffer once.
-  void visit_state(const std::function<void(Slot&, const at::Tensor&)>& visit);
+  void visit_state(const std::function<void(Slot&, const at::Tensor&)>& visit,
+                   bool needs_buffers = true);
   /// Null unless the last `visit_state` met this tensor.
   Slot* slot_of(const at::Tensor& tensor) const;
 

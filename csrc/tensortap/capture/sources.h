@@ -27,6 +27,8 @@ class ModelSource {
   virtual bool is_training() = 0;
   /// Visits each module's own parameters and buffers as they are now; none once the model is gone.
   virtual void visit_state(const StateVisitor& visit) = 0;
+  /// The same, but it may leave the buffers out to save time.
+  virtual void visit_parameters(const StateVisitor& visit) { visit_state(visit); }
   /// Asked as a call of the root begins while an earlier one seems to go on: is that one really
   /// still running? A face that reports every aborted call need not override it.
   virtual bool is_reentered() { return true; }
