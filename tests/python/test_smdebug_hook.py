@@ -240,6 +240,8 @@ def test_only_a_finished_run_refuses_a_new_hook(make_hook, run):
     for _ in range(2):  # After the killed job, and then after a hook that is still open.
         with pytest.warns(tt.TensortapWarning, match="unfinished run"):
             make_hook()
+    assert smd.create_trial(run / "unfinished-1").tensor_names() == ["scalar/old"]
+    assert tt.create_trial(run / "unfinished-2").workers() == ["worker_0"]
     shutil.rmtree(run)
     hook = make_hook()
     hook.save_scalar("new", 1)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tensortap as tt
@@ -56,7 +59,7 @@ def recordings_in(folder: str) -> list[Recording]:
 
 
 def open_recording(folder: str, **options: Any) -> Recording:
-    """As in smdebug, only a finished run is a refusal. One that was cut short is replaced."""
+    """As in smdebug, only a finished run is a refusal. One that was cut short is set aside."""
     finished = SMDebugRuntimeError(
         f"{folder!r} holds a finished run. Choose another out_dir, or remove that folder."
     )
@@ -71,9 +74,23 @@ def open_recording(folder: str, **options: Any) -> Recording:
     options |= {"watch": False, "include_collections": ()}
     try:
         return Recording(folder, **options)
-    except RunExistsError:
+    except RunExistsError as refusal:
+        holder = re.search(r"already holds a run of (worker_\d+)\. Choose", str(refusal))
+        if holder is None:  # Another process is writing it.
+            raise
         if not abandoned and tt.create_trial(folder)._run.state() == "finished":
             raise finished from None
-    recording = Recording(folder, overwrite=True, **options)
-    warn(f"the unfinished run in {folder!r} is replaced. To keep such a run, use a new out_dir.")
+    kept = _set_aside(Path(folder), holder[1])
+    recording = Recording(folder, **options)
+    warn(f"the unfinished run in {folder!r} has moved to {str(kept)!r}. Remove it if not needed.")
     return recording
+
+
+def _set_aside(folder: Path, worker: str) -> Path:
+    """Each rank moves only its own files, so they all choose the same place without a race."""
+    places = (folder / f"unfinished-{number}" for number in itertools.count(1))
+    kept = next(place for place in places if not any(place.glob(f"{worker}.*")))
+    kept.mkdir(exist_ok=True)
+    for path in folder.glob(f"{worker}.*.tensortap*"):
+        path.rename(kept / path.name)
+    return kept
