@@ -231,8 +231,11 @@ def test_a_hooked_model_can_be_copied_and_pickled(make_hook, run):
 
 def test_only_a_finished_run_refuses_a_new_hook(make_hook, run):
     killed = """
-        import os, sys, tensortap.smdebug.pytorch as smd
-        smd.Hook(sys.argv[1]).save_scalar("old", 1)
+        import os, sys, torch, tensortap.smdebug.pytorch as smd
+        hook, model = smd.Hook(sys.argv[1]), torch.nn.ReLU()
+        hook.register_module(model)
+        hook.save_scalar("old", 1)
+        model(model(torch.ones(1)))
         smd.create_trial(sys.argv[1])
         os._exit(0)
     """
