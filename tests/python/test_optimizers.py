@@ -103,6 +103,23 @@ def test_a_gan_is_one_step_for_both_updates(run):
     assert_steps(run, expected)
 
 
+def test_a_scale_that_changes_between_two_updates_of_a_step(run):
+    first, second = mlp(), mlp()
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (first, second)]
+    scaler, seen = torch.amp.GradScaler("cpu", growth_interval=1), {}
+    with attach_raw(first, run, optimizer=optimizers[0], scaler=scaler) as hook:
+        hook.register_module(second, "second")
+        hook.register_optimizer(optimizers[1], scaler)
+        for model, optimizer, prefix in zip(
+            (first, second), optimizers, ("", "second."), strict=True
+        ):
+            scaler.scale(model(torch.randn(3, 4)).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            seen |= gradients(model, prefix)
+    assert_steps(run, [seen])
+
+
 def test_gradients_that_the_loop_sets_itself_are_taken_at_the_update(run):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

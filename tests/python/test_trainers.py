@@ -218,3 +218,32 @@ def test_wrong_options_are_refused_at_once(run, module):
         module.TensortapCallback(run, save_interval=3)
     with pytest.raises(tt.TensortapError, match="only while"):
         module.TensortapCallback(run).hook.step()
+
+
+def test_lightning_keeps_what_is_saved_at_a_batchs_end_in_its_step(tmp_path, run):
+    callback = lightning.TensortapCallback(run)
+
+    class Saving(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            callback.hook.save_scalar("updates so far", trainer.global_step)
+
+    fit(Lit(), tmp_path, callback, Saving(), accumulate_grad_batches=1)
+    saved = tt.create_trial(run).tensor("updates so far").values()
+    assert saved == {step: step + 1 for step in range(8)}
+
+
+def test_huggingface_keeps_count_though_another_callback_saves_and_samples(tmp_path, run):
+    callback = huggingface.TensortapCallback(run)
+
+    class Sampling(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 1:
+                model.eval()(torch.zeros(1, 4, dtype=torch.long))
+            if state.global_step == 2:
+                callback.hook.save_scalar("count", state.global_step)
+
+    huggingface_trainer(tmp_path, callback, Sampling(), eval_strategy="no").train()
+    trial = tt.create_trial(run)
+    assert trial.tensor("GPT2LMHeadModel_0/output_loss").steps(TRAIN) == [0, 1, 2, 3]
+    assert trial.tensor("count").values(TRAIN) == {2: 2}
+    assert trial.steps(EVAL) == [0]

@@ -143,6 +143,7 @@ PYBIND11_MODULE(_capture, module) {
       .def("needs_every_before", method(&Recorder::needs_every_before))
       .def("needs_every_call", method(&Recorder::needs_every_call))
       .def("step", method(&Recorder::step))
+      .def("end_evaluation", method(&Recorder::end_evaluation))
       .def("flush", method(&Recorder::flush))
       .def("close", method(&Recorder::close))
       .def("is_idle", [](const Session& session) { return session.recorder->is_idle(); })

@@ -29,6 +29,7 @@ class Engine {
   /// Called by the first step at the latest. Throws for an unknown name in `include_collections`;
   /// until it has returned, nothing is overwritten.
   void start();
+  const std::optional<Step>& open_step() const { return clock_.open(); }
   bool started() const { return started_; }
   // These three need no lock.
   const Scheme& scheme() const { return setup_.scheme; }

@@ -146,11 +146,11 @@ void Gradients::follow_gathered(Slot& slot, const at::Tensor& whole) {
 
 void Gradients::take_unseen() {
   // A scaler may have unscaled them by now.
-  if (optimizers_.loss_scale().defined()) return;
+  if (optimizers_.have_scaler()) return;
   for (Parameter& parameter : parameters_ | std::views::take(followed_)) {
+    if (parameter.order != 0) continue;
     const at::Tensor& gradient = parameter.tensor->grad();
-    if (parameter.order != 0 || !gradient.defined() || parameter.seen == identity_of(gradient))
-      continue;
+    if (!gradient.defined() || parameter.seen == identity_of(gradient)) continue;
     had_backward_ = true;
     parameter.order = journal_.next_order(Section::flow);
     watch_.see_reduced(*parameter.slot, gradient, parameter.order, false);

@@ -88,6 +88,11 @@ void Optimizers::record(const Step& step, Slot& slot, const at::Tensor& tensor) 
                journal_.measure(slot, tensor, demand));
 }
 
+bool Optimizers::have_scaler() const {
+  return std::ranges::any_of(
+      entries_, [](const Entry& entry) { return entry.source->loss_scale().defined(); });
+}
+
 const at::Tensor& Optimizers::loss_scale() {
   if (std::exchange(scale_is_current_, true)) return scale_;
   for (const Entry& entry : entries_) {

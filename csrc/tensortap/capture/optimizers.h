@@ -31,6 +31,7 @@ class Optimizers {
   void before_update(std::size_t optimizer);
   void after_update(std::size_t optimizer, const Step& step);
 
+  bool have_scaler() const;
   /// The factor on this step's gradients, on any device; undefined without a scaler.
   const at::Tensor& loss_scale();
   /// Of the scale, if `loss_scale` found one in this step.

@@ -103,6 +103,12 @@ void Recorder::step() {
   gate_->command([](Engine& engine) { engine.step(); });
 }
 
+void Recorder::end_evaluation() {
+  gate_->command([](Engine& engine) {
+    if (const auto& open = engine.open_step(); open && !trains(open->mode)) engine.step();
+  });
+}
+
 void Recorder::save_tensor(const std::string& name, const at::Tensor& value,
                            std::span<const std::string> collections) {
   if (collections.empty()) {

@@ -91,6 +91,8 @@ class Recorder {
 
   void set_mode(Mode mode);
   void step();
+  /// Ends the open step only if it is one of EVAL or PREDICT.
+  void end_evaluation();
   void save_tensor(const std::string& name, const at::Tensor& value,
                    std::span<const std::string> collections);
   void save_scalar(const std::string& name, const at::Tensor& value);

@@ -62,13 +62,17 @@ class TrainingRecorder:
                     "not recorded. Use save_tensor for them."
                 )
 
-    def reach(self, step: int) -> bool:
-        """End TRAIN steps until `step` is the next. Says whether any ended."""
-        is_behind = self._step < step
+    def reach(self, step: int) -> None:
+        """End TRAIN steps until `step` is the next."""
         while self._step < step:
             self._step += 1
             self.hook.step()
-        return is_behind
+
+    def end_evaluation(self) -> None:
+        """End the open step, unless it is one of training."""
+        if self._hook is not None:
+            self._hook._recorder.end_evaluation()
+            self._hook._deliver()
 
     def end(self) -> None:
         hook, self._hook = self._hook, None

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import TrainerCallback
 
-from tensortap._modes import modes
 from tensortap.integrations._training import TrainingRecorder
 
 if TYPE_CHECKING:
@@ -35,19 +34,16 @@ class TensortapCallback(TrainerCallback):  # type: ignore[misc]
         optimizers = [] if optimizer is None else [optimizer]
         scaler = getattr(optimizer, "scaler", None)
         self._recorder.begin(kwargs["model"], optimizers, scaler, state.global_step)
-        # No event announces an evaluation, so that is the mode between the updates.
-        self.hook.set_mode(modes.EVAL)
 
+    # No event announces an evaluation, so the mode is left to follow the model's flag.
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.hook.set_mode(modes.TRAIN)
+        self._recorder.end_evaluation()  # Another callback may have tried the model out.
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._recorder.reach(state.global_step)
-        self.hook.set_mode(modes.EVAL)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._recorder.is_recording:
-            self.hook.step()
+        self._recorder.end_evaluation()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._recorder.end()

@@ -35,7 +35,7 @@ class TensortapCallback(Callback):  # type: ignore[misc]
 
     def __init__(self, out_dir: PathLike, **options: Unpack[HookOptions]) -> None:
         self._recorder = TrainingRecorder(out_dir, options)
-        self._is_accumulating = False
+        self._last_batch_step = -1
 
     @property
     def hook(self) -> Hook:
@@ -44,31 +44,35 @@ class TensortapCallback(Callback):  # type: ignore[misc]
 
     # Any earlier, a checkpoint's step has not been restored.
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._last_batch_step = -1
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._recorder.begin(pl_module, trainer.optimizers, scaler, trainer.global_step)
 
+    # A step ends only as the next begins, so that what others save at a batch's end stays in it.
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         self.hook.set_mode(modes.TRAIN)
+        self._recorder.reach(trainer.global_step)
+        self._last_batch_step = trainer.global_step
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
     ) -> None:
         self._save_loss(outputs)
-        self._is_accumulating = not self._recorder.reach(trainer.global_step)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if not self._recorder.is_recording:
-            return
-        if self._is_accumulating:  # Steps cannot nest, so the one that is cut short ends here.
-            self._recorder.reach(trainer.global_step + 1)
-        self.hook.set_mode(modes.EVAL)
+        if self._recorder.is_recording:
+            # Steps cannot nest, so one that still awaits micro-batches ends here too.
+            self._recorder.reach(max(trainer.global_step, self._last_batch_step + 1))
+            self.hook.set_mode(modes.EVAL)
+
+    def on_validation_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        self._recorder.end_evaluation()
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
     ) -> None:
         if self._recorder.is_recording:
             self._save_loss(outputs)
-            self.hook.step()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._recorder.end()
