@@ -1,6 +1,7 @@
 """Recording within torch.compile. Inductor is slow to start, so most tests stop short of it."""
 
 import copy
+import dataclasses
 import weakref
 
 import numpy as np
@@ -279,3 +280,29 @@ def test_a_layer_within_a_construct_that_takes_no_report_is_named(run, construct
         name: value for name, value in expected.items() if "blocks" not in name or "put" not in name
     }
     assert_recorded(run, outside, at=0)
+
+
+@dataclasses.dataclass
+class Parts:
+    main: torch.Tensor
+    rest: list
+
+
+class Splitter(nn.Module):
+    def forward(self, x, activation, *, gate, dtype):
+        return Parts(activation(x), [None, {"gated": (x * gate).to(dtype)}])
+
+
+def test_containers_and_other_arguments_break_no_graph(tmp_path):
+    def call(_block, x):
+        parts = model.blocks[0](x, torch.tanh, gate=x + 1, dtype=torch.float64)
+        return parts.main + parts.rest[1]["gated"]
+
+    model, x = Net(0, call), torch.randn(2, 4)
+    model.blocks.append(Splitter())
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for name, forward in (("eager", model), ("compiled", compiled)):
+        with attach_raw(model, tmp_path / name):
+            step(forward, x)
+    assert tt.diff(tmp_path / "eager", tmp_path / "compiled") is None
+    assert tt.create_trial(tmp_path / "compiled").has_tensor("blocks.0_0/output_rest.1.gated")

@@ -15,7 +15,7 @@ LIBRARY = "libprotobuf-lite.so", "libprotobuf-ours.so"
 
 package = Path(sys.argv[1])
 for path in [*package.glob("_*.so"), *package.glob(f"_libs/{LIBRARY[0]}*")]:
-    data = path.read_bytes().replace(*NAMESPACE).replace(*(name.encode() for name in LIBRARY))
+    data = path.read_bytes().replace(*NAMESPACE).replace(LIBRARY[0].encode(), LIBRARY[1].encode())
     mode = path.stat().st_mode
     path.unlink()  # A running process may have it mapped.
     renamed = path.with_name(path.name.replace(*LIBRARY))

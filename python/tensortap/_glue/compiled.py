@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 from torch._library.effects import EffectType
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensortap import _capture
+from tensortap._glue.dynamo import constant_when_traced
 from tensortap._glue.flatten import flatten_traced
 from tensortap._glue.shards import local_part
 
@@ -46,6 +46,7 @@ def trace_call(site: Site, after: bool, args: object, kwargs: object, output: ob
     torch.ops.tensortap.tap(site.handle, after, tensors, keys, len(inputs), site.saves_inputs)
 
 
+@constant_when_traced
 def _graph_can_report() -> bool:
     """Ops with effects break torch.cond, vmap and all other such constructs but the checkpoint."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -57,16 +58,6 @@ def _graph_can_report() -> bool:
     while tracer.parent is not None and tracer.source_target is tag_activation_checkpoint:
         tracer = tracer.parent
     return tracer.parent is None
-
-
-# As by torch.compiler.assume_constant_result, which would import Dynamo for all users.
-_graph_can_report._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def run_outside_graphs(function: Callable[..., None]) -> None:
-    """Dynamo may still trace it as part of its caller, but compiles no graph for it alone."""
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
 def _tap(

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor
 
 from tensortap._errors import warn
+from tensortap._glue.dynamo import constant_when_traced
 
 _DEEPEST = 32
 _DEEPEST_TRACED = 8
@@ -28,7 +29,7 @@ def flatten_traced(value: object, path: str = "", depth: int = 0) -> list[tuple[
     if isinstance(value, Tensor):
         return [(_name(path), value)]
     found: list[tuple[str, Tensor]] = []
-    if depth < _DEEPEST_TRACED and (items := _items_of(value)) is not None:
+    if value is not None and depth < _DEEPEST_TRACED and (items := _items_of(value)) is not None:
         for key, item in items:
             found += flatten_traced(item, _below(path, key), depth + 1)
     return found
@@ -67,8 +68,11 @@ def _items_of(value: object) -> Iterable[tuple[object, object]] | None:
         return None if plain else enumerate(value)
     if isinstance(value, Mapping):
         return value.items()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [
-            (field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)
-        ]
-    return None
+    names = _field_names(type(value))
+    return [(name, getattr(value, name, None)) for name in names] if names else None
+
+
+@constant_when_traced
+def _field_names(kind: type) -> tuple[str, ...]:
+    is_dataclass = dataclasses.is_dataclass(kind)
+    return tuple(field.name for field in dataclasses.fields(kind)) if is_dataclass else ()

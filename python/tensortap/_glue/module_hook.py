@@ -11,7 +11,8 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
-from tensortap._glue.compiled import Site, run_outside_graphs, trace_call
+from tensortap._glue.compiled import Site, trace_call
+from tensortap._glue.dynamo import run_outside_graphs
 
 Reporter = Callable[..., None]
 Entry = tuple[OrderedDict[int, Any], int, Callable[..., None]]

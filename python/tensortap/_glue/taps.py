@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tensortap import _arguments as check
 from tensortap._errors import ArgumentError
 from tensortap._glue.compiled import Site
-from tensortap._glue.guards import guard_on_hooks, stop_guarding
+from tensortap._glue.dynamo import guard_on_hooks, stop_guarding
 from tensortap._glue.module_hook import Entry, ModuleHooks, Reporter
 from tensortap._glue.resting import Rest
 from tensortap._glue.root import Root

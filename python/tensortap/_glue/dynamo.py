@@ -1,11 +1,28 @@
-"""Keeps Dynamo from running, for a hooked module, a graph that was traced without the hooks."""
+"""What we ask of Dynamo. None of it imports Dynamo, which takes seconds."""
 
 import sys
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # Those who record, and Dynamo's setting from before the first of them.
 _holders: dict[int, bool] = {}
+
+
+def constant_when_traced(function: Function) -> Function:
+    """As torch.compiler.assume_constant_result: Dynamo calls it, and does not trace it."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def run_outside_graphs(function: Callable[..., None]) -> None:
+    """Dynamo may still trace it as part of its caller, but compiles no graph for it alone."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
 def guard_on_hooks(holder: object) -> None:
