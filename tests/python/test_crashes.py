@@ -41,7 +41,8 @@ def wait_until(condition):
 
 def record(run, steps, flushed=None, **options):
     """Leaves the hook open. Every element of a step is its number."""
-    torch.set_num_threads(1)
+    if multiprocessing.parent_process():  # OpenMP's threads do not survive a fork.
+        torch.set_num_threads(1)
     model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Identity())
     hook = tt.attach(model, run, save_config=EVERY_STEP, reduction_config=RAW, **options)
     for step in steps:
