@@ -17,9 +17,12 @@ class Workload:
     def __post_init__(self) -> None:
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5)
 
+    def loss(self) -> Tensor:
+        return nn.functional.cross_entropy(self.model(self.batch), self.labels)
+
     def step(self) -> None:
         self.optimizer.zero_grad()
-        torch.autograd.backward(nn.functional.cross_entropy(self.model(self.batch), self.labels))
+        torch.autograd.backward(self.loss())
         self.optimizer.step()
 
 

@@ -11,7 +11,7 @@
 using namespace tensortap::detail;
 using namespace tensortap::test;
 
-TEST_CASE("tensors are measured on each GPU") {
+TEST_CASE("tensors are measured on each GPU", "[gpu]") {
   if (!find_gpu()) {
     if (gpu_is_required()) FAIL("TENSORTAP_REQUIRE_CUDA=1, but torch finds no GPU.");
     WARN("Skipped: torch finds no GPU.");
