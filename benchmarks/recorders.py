@@ -91,6 +91,8 @@ def tensortap(model: nn.Module, folder: Path, *, setting: str) -> EndRound:
 
     if setting == "default":
         return tt.attach(model, folder).flush
+    if setting == "light":
+        return tt.attach(model, folder, watch="light").flush
     if setting == "idle":
         return tt.attach(
             model, folder, save_config=tt.SaveConfig(save_steps=[0]), watch=False
@@ -118,5 +120,6 @@ RECORDERS: dict[str, Callable[[nn.Module, Path], EndRound]] = {
     "smdebug-raw": partial(smdebug, raw=True),
     "tensortap-raw": partial(tensortap, setting="raw"),
     "tensortap-default": partial(tensortap, setting="default"),
+    "tensortap-light": partial(tensortap, setting="light"),
     "tensortap-idle": partial(tensortap, setting="idle"),
 }

@@ -1,6 +1,6 @@
 add_executable(benchmark_cpu_kernels cpu.cpp)
-target_link_libraries(benchmark_cpu_kernels PRIVATE tensortap_device)
+target_link_libraries(benchmark_cpu_kernels PRIVATE tensortap_torch)
 
 add_executable(benchmark_gpu_kernels gpu.cpp)
-target_include_directories(benchmark_gpu_kernels PRIVATE "${tensortap_SOURCE_DIR}/tests/cpp/device")
-target_link_libraries(benchmark_gpu_kernels PRIVATE tensortap_device ${CMAKE_DL_LIBS})
+target_include_directories(benchmark_gpu_kernels PRIVATE "${tensortap_SOURCE_DIR}/tests/cpp/torch")
+target_link_libraries(benchmark_gpu_kernels PRIVATE tensortap_torch ${CMAKE_DL_LIBS})

@@ -10,8 +10,8 @@
 #include <string>
 #include <string_view>
 
-#include "tensortap/device/reducer.h"
 #include "tensortap/stats/cpu/kernels.h"
+#include "tensortap/torch/reducer.h"
 #include "timing.h"
 
 using namespace tensortap::detail;

@@ -1,7 +1,7 @@
-tensortap_library(base fork.cpp pattern.cpp text.cpp)
+tensortap_library(base fork.cpp options.cpp pattern.cpp text.cpp)
 target_link_libraries(tensortap_base PUBLIC Threads::Threads)
 
-foreach(part stats store plan device capture modules api)
+foreach(part stats store plan recorder torch capture modules api)
   add_subdirectory(${part})
 endforeach()
 

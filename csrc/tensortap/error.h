@@ -15,7 +15,7 @@ class Error : public std::runtime_error {
     exists,     ///< The folder already holds this worker's run.
     storage,    ///< The disk failed, or a record is damaged.
     timeout,
-    internal,   ///< Recording stopped because of a fault of ours.
+    internal,   ///< Recording stopped because of a fault of ours, or of the device.
     nonfinite,  ///< The watch's alarm, thrown as a NonFiniteError.
   };
 

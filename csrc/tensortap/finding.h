@@ -14,7 +14,8 @@ struct Finding {
   std::int64_t step = 0;
   Mode mode = Mode::TRAIN;
   std::string worker;
-  std::string phase;  ///< "input", "parameter", "forward", "loss" or "backward".
+  /// "input", "parameter", "forward", "loss" or "backward". Empty if the light watch cannot tell.
+  std::string phase;
   std::string layer;
   std::optional<std::int64_t> call;
   std::string tensor;

@@ -2,12 +2,14 @@
 
 // The options of a recording. docs/recording.md describes them.
 
+#include <concepts>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "tensortap/finding.h"
@@ -54,6 +56,28 @@ enum class Workers : std::uint8_t { all, one };
 /// What the watch does at its first alarm, besides storing the finding.
 enum class OnNonFinite : std::uint8_t { warn, raise };
 
+/// How much the watch reads. Assign true, false, "light" or "full" to it. True means full on the
+/// CPU and light on an accelerator.
+class WatchOption {
+ public:
+  // NOLINTBEGIN(*-explicit-*): they let `.watch = false` and `.watch = "light"` compile.
+  constexpr WatchOption(bool on = true) : on_(on) {}
+  /// Throws an Error for any other word.
+  template <std::convertible_to<std::string_view> Text>
+  WatchOption(const Text& depth) : light_(names_light(depth)) {}
+  /// Whether the watch is on.
+  constexpr operator bool() const { return on_; }
+  // NOLINTEND(*-explicit-*)
+
+  constexpr bool is_light(bool on_accelerator) const { return light_.value_or(on_accelerator); }
+
+ private:
+  static bool names_light(std::string_view depth);
+
+  bool on_ = true;
+  std::optional<bool> light_{};
+};
+
 struct Options {
   SaveConfig save_config{};
   /// By default the ten statistics and a histogram, and dead_units of activation layers.
@@ -62,7 +86,7 @@ struct Options {
                                                "activation_gradients"};
   std::vector<std::string> include_regex{};
   bool save_all = false;
-  bool watch = true;
+  WatchOption watch = true;
   OnNonFinite on_nonfinite = OnNonFinite::warn;
   /// If set, it is given the finding in place of `on_nonfinite`.
   std::function<void(const Finding&)> nonfinite_callback{};

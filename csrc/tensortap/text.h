@@ -30,6 +30,10 @@ std::string printable(std::string_view text);
 /// The same in single quotes.
 std::string quote(std::string_view text);
 
+inline std::string first_line(std::string_view text) {
+  return std::string(text.substr(0, text.find('\n')));
+}
+
 /// `text` as one word of a shell command.
 std::string shell_word(std::string_view text);
 

@@ -7,7 +7,7 @@ from tensortap._modes import modes
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Where training went wrong. `phase` is set only by the watch."""
+    """Where training went wrong. `phase` is set only by the watch, and only if it can tell."""
 
     rule: str
     step: int

@@ -53,7 +53,7 @@ class Hook:
             deliver,
         )
         self._as_tensor = _glue.as_tensor
-        self._taps = _glue.Taps(self._recorder, deliver)
+        self._taps = _glue.Taps(self._recorder, deliver, is_full=self._options.watch == "full")
         self._collections: dict[str, Collection] = {}
         _open_hooks.add(self)
         if multiprocessing.parent_process():  # A forked child ends without running atexit.
@@ -160,7 +160,7 @@ class Hook:
 
     def _deliver(self) -> None:
         finding = self._recorder.take_alarm() if self._recorder.has_news() else None
-        self._taps.rest_if_idle()
+        self._taps.prepare_next_calls()
         if self._recorder.has_news():
             self._recorder.warn()
         if finding is None:

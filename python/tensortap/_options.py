@@ -13,6 +13,7 @@ from tensortap._config import ReductionConfig, SaveConfig
 from tensortap._errors import ArgumentError, ArgumentTypeError
 from tensortap._finding import Finding
 
+Watch = bool | Literal["light", "full"]
 OnNonFinite = Literal["warn", "raise"] | Callable[[Finding], object]
 
 
@@ -24,7 +25,7 @@ class HookOptions(TypedDict, total=False):
     include_collections: str | Iterable[str] | None
     include_regex: check.Regex | Iterable[check.Regex] | None
     save_all: bool
-    watch: bool
+    watch: Watch
     on_nonfinite: OnNonFinite
     auto_step: bool
     export_tensorboard: bool
@@ -46,7 +47,7 @@ class Options:
     include_collections: tuple[str, ...] | None = None
     include_regex: tuple[str, ...] = ()
     save_all: bool = False
-    watch: bool = True
+    watch: Watch = True
     on_nonfinite: OnNonFinite = "warn"
     auto_step: bool = True
     export_tensorboard: bool = False
@@ -72,7 +73,11 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "include_collections": lambda name, value: None if value is None else check.texts(name, value),
     "include_regex": check.regexes,
     "save_all": check.flag,
-    "watch": check.flag,
+    "watch": lambda name, value: (
+        _one_of(name, value, "light", "full", other=", True or False")
+        if isinstance(value, str)
+        else check.flag(name, value)
+    ),
     "on_nonfinite": lambda name, value: (
         value if callable(value) else _one_of(name, value, "warn", "raise", other=" or a function")
     ),

@@ -13,6 +13,8 @@ function(tensortap_test name)
   add_test(NAME ${name} COMMAND test_${name})
 endfunction()
 
-foreach(part stats store plan device modules api)
+add_subdirectory(../mock_gpu "${tensortap_BINARY_DIR}/tests/mock_gpu")
+
+foreach(part stats store plan torch modules api)
   add_subdirectory(${part})
 endforeach()

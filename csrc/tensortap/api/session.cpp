@@ -24,6 +24,7 @@ std::shared_ptr<Session> Session::open(const std::filesystem::path& out_dir, Opt
       RecorderSetup{.out_dir = out_dir,
                     .options = std::move(options),
                     .reads_state_at_step_end = true,
+                    .looks_for_replays = true,
                     .remedy_for_unseen = "write their forward as `return tensortap::traced(*this, "
                                          "[&] { return ...; }, inputs...);`"
                                          " or call them as `tensortap::call(module, inputs...)`",

@@ -5,9 +5,9 @@
 #include <cstring>
 
 #include "tensortap/api/warn.h"
-#include "tensortap/device/reducer.h"
 #include "tensortap/error.h"
 #include "tensortap/store/tensor_reader.h"
+#include "tensortap/torch/reducer.h"
 
 namespace tensortap {
 namespace {

@@ -6,6 +6,7 @@
 #include "tensortap/bindings/compiled_calls.h"
 #include "tensortap/bindings/module_hooks.h"
 #include "tensortap/bindings/python_sources.h"
+#include "tensortap/torch/device_api.h"
 
 namespace tensortap::detail {
 namespace {
@@ -13,6 +14,9 @@ namespace {
 using MaybeInt = std::optional<std::int64_t>;
 /// (path, class name, identity, is a loss, expects calls)
 using LayerTuple = std::tuple<std::string, std::string, std::uint64_t, bool, bool>;
+
+/// Set only by tests, which cannot wait a minute for a hung device.
+std::optional<std::chrono::milliseconds> test_patience;
 
 // Only peeks, so that no handler runs under the recorder's lock. Python raises the interrupt as
 // soon as the recorder has returned.
@@ -27,6 +31,7 @@ std::shared_ptr<Session> open_session(const std::filesystem::path& out_dir, py::
                                       const std::string& scheme, MaybeInt rank, MaybeInt world_size,
                                       py::object flatten, py::object deliver) {
   auto session = std::make_shared<Session>();
+  session->has_torch_tensors = flatten.is(py::module_::import("tensortap._glue").attr("flatten"));
   session->flatten = std::move(flatten);
   session->deliver = std::move(deliver);
   RecorderSetup setup{.out_dir = out_dir,
@@ -38,7 +43,8 @@ std::shared_ptr<Session> open_session(const std::filesystem::path& out_dir, py::
                           "call them as module(x), not as module.forward(x), and outside "
                           "TorchScript and any compiled torch.cond, vmap or the like",
                       .interrupted = interrupted,
-                      .find_shard = find_python_shard};
+                      .find_shard = python_shard_finder()};
+  setup.patience = test_patience.value_or(setup.patience);
   // Through torch's own queue, which knows how to carry a Python exception out of backward.
   setup.on_news = [weak = std::weak_ptr(session)] {
     const py::gil_scoped_acquire gil;
@@ -55,10 +61,12 @@ std::shared_ptr<Session> open_session(const std::filesystem::path& out_dir, py::
 // Gives a (before, after) pair of reporters for each layer.
 py::list register_model(const std::shared_ptr<Session>& session, const std::string& name,
                         const std::vector<LayerTuple>& layers, const py::list& modules,
-                        const std::tuple<bool, bool, bool>& parallelism) {
+                        const std::tuple<bool, bool, bool>& parallelism,
+                        py::object is_reducing_gradients) {
   ModelSpec model{.name = name,
                   .source = python_model(modules),
-                  .parallelism = std::make_from_tuple<Parallelism>(parallelism)};
+                  .parallelism = std::make_from_tuple<Parallelism>(parallelism),
+                  .is_reducing_gradients = python_question(std::move(is_reducing_gradients))};
   for (const auto& layer : layers) model.layers.push_back(std::make_from_tuple<LayerSpec>(layer));
   py::list reporters;
   for (Layer* layer :
@@ -92,10 +100,16 @@ PYBIND11_MODULE(_capture, module) {
     const Reporter& own = reporter_of(reporter);
     return to_python(make_layer_handle(own.session, *own.layer));
   });
+  module.def("use_cuda_driver_for_tests",
+             [] { use_cuda_driver_for(c10::DeviceType::PrivateUse1); });
+  module.def("set_patience_for_tests", [](MaybeInt milliseconds) {
+    test_patience.reset();
+    if (milliseconds) test_patience.emplace(*milliseconds);
+  });
   py::classh<Session>(module, "Recorder")
       .def(py::init(&open_session))
       .def("register_model", register_model, py::arg(), py::arg(), py::arg(),
-           py::arg() = std::tuple(false, false, false))
+           py::arg() = std::tuple(false, false, false), py::arg() = py::none())
       .def("pause", [](Session& session, bool paused) { session.paused = paused; })
       .def("on_gathered",
            [](Session& session, py::handle parameter, py::handle whole) {
@@ -142,6 +156,18 @@ PYBIND11_MODULE(_capture, module) {
            })
       .def("needs_every_before", method(&Recorder::needs_every_before))
       .def("needs_every_call", method(&Recorder::needs_every_call))
+      .def("graph_needs",
+           [](Session& session) {
+             return session.call([](Recorder& recorder) {
+               const GraphNeeds train = recorder.graph_needs(true);
+               const GraphNeeds eval = recorder.graph_needs(false);
+               return std::tuple(train.of_first_root, eval.of_first_root, train.of_other_roots,
+                                 eval.of_other_roots);
+             });
+           })
+      .def("is_capturing", [](const Session& session) { return session.recorder->is_capturing(); })
+      .def("end_capture", method(&Recorder::end_capture))
+      .def("on_replay", method(&Recorder::on_replay))
       .def("step", method(&Recorder::step))
       .def("end_evaluation", method(&Recorder::end_evaluation))
       .def("flush", method(&Recorder::flush))

@@ -125,7 +125,9 @@ Options to_options(py::handle options) {
   read(options, "reduction_config", result.reduction_config, to_reduction_config);
   read(options, "include_regex", result.include_regex);
   read(options, "save_all", result.save_all);
-  read(options, "watch", result.watch);
+  const py::object watch = options.attr("watch");
+  result.watch = py::isinstance<py::str>(watch) ? WatchOption(watch.cast<std::string>())
+                                                : WatchOption(watch.cast<bool>());
   read(options, "export_tensorboard", result.export_tensorboard);
   read(options, "tensorboard_dir", result.tensorboard_dir);
   read(options, "overwrite", result.overwrite);

@@ -89,7 +89,9 @@ at::Tensor report(const at::Tensor& handle, bool after, bool grad_enabled, at::T
       (is_input ? inputs : outputs).push_back({keys[i], stand_ins.at(places.at(i)).tensor()});
     }
     const c10::AutoGradMode as_traced(grad_enabled);
-    Session::without_gil([&] { session->recorder->on_call(*site->layer, phase, inputs, outputs); });
+    Session::without_gil([&] {
+      session->recorder->on_call(*site->layer, phase, inputs, outputs, /*in_graph=*/true);
+    });
     for (StandIn& stand_in : stand_ins) stand_in.release();
   }
   if (session->recorder->has_news()) {

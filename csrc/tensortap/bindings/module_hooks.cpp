@@ -3,6 +3,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/SmallVector.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <string>
@@ -30,20 +31,44 @@ void flatten_in_python(const Session& session, py::handle key, py::handle object
   }
 }
 
-void flatten_inputs(const Session& session, py::handle args, py::handle kwargs, Tensors& into) {
+// Blocks take keywords and return tuples. For the light watch, that much is searched here.
+void flatten_shallow(std::string key, py::handle object, Tensors& into) {
+  constexpr Py_ssize_t longest = 16;
+  if (const auto* tensor = as_tensor(object)) {
+    into.push_back({key.empty() ? "0" : std::move(key), *tensor});
+  } else if (PyTuple_Check(object.ptr()) || PyList_Check(object.ptr())) {
+    for (Py_ssize_t i = 0; i < std::min(PySequence_Fast_GET_SIZE(object.ptr()), longest); ++i) {
+      if (const auto* item = as_tensor(PySequence_Fast_GET_ITEM(object.ptr(), i))) {
+        into.push_back({(key.empty() ? key : key + '.') + std::to_string(i), *item});
+      }
+    }
+  } else if (key.empty() && PyDict_Check(object.ptr())) {
+    for (const auto& [name, value] : py::reinterpret_borrow<py::dict>(object)) {
+      if (!is_plain(value) && PyUnicode_CheckExact(name.ptr()) && PyUnicode_IS_ASCII(name.ptr()) &&
+          PyUnicode_GET_LENGTH(name.ptr()) > 0 && PyUnicode_GET_LENGTH(name.ptr()) < 100) {
+        flatten_shallow(name.cast<std::string>(), value, into);
+      }
+    }
+  }
+}
+
+void flatten_inputs(const Session& session, py::handle args, py::handle kwargs, bool is_shallow,
+                    Tensors& into) {
   if (PyTuple_Check(args.ptr())) {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args.ptr()); ++i) {
       const py::handle argument = PyTuple_GET_ITEM(args.ptr(), i);
       if (const auto* tensor = as_plain_tensor(argument)) {
         into.push_back({std::to_string(i), *tensor});
+      } else if (is_shallow) {
+        flatten_shallow(std::to_string(i), argument, into);
       } else {
         flatten_in_python(session, py::int_(i), argument, into);
       }
     }
   }
-  if (PyDict_Check(kwargs.ptr()) && PyDict_GET_SIZE(kwargs.ptr()) > 0) {
-    flatten_in_python(session, py::none(), kwargs, into);
-  }
+  if (!PyDict_Check(kwargs.ptr()) || PyDict_GET_SIZE(kwargs.ptr()) == 0) return;
+  is_shallow ? flatten_shallow({}, kwargs, into)
+             : flatten_in_python(session, py::none(), kwargs, into);
 }
 
 // Non-strict export runs the hooks themselves, on fake tensors and under a dispatch mode.
@@ -59,10 +84,14 @@ void report(const Reporter& reporter, PyObject* const* arguments) {
   if (interest.call && !is_exporting()) {
     Tensors inputs;
     Tensors outputs;
-    if (interest.inputs) flatten_inputs(session, arguments[0], arguments[1], inputs);
+    // The arrays of another framework become tensors only in Python.
+    const bool is_shallow = interest.is_shallow && session.has_torch_tensors;
+    if (interest.inputs) flatten_inputs(session, arguments[0], arguments[1], is_shallow, inputs);
     if (interest.outputs) {
       if (const auto* tensor = as_plain_tensor(arguments[2])) {
         outputs.push_back({"0", *tensor});
+      } else if (is_shallow) {
+        flatten_shallow({}, arguments[2], outputs);
       } else {
         flatten_in_python(session, py::none(), arguments[2], outputs);
       }

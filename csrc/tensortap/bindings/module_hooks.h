@@ -15,8 +15,9 @@ namespace tensortap::detail {
 /// while it holds its own lock. So no thread ever waits for that lock with the GIL held.
 struct Session {
   std::unique_ptr<Recorder> recorder;
-  py::object flatten;                ///< (key, object) -> list of (key, tensor)
-  py::object deliver;                ///< Passes on the recorder's news.
+  py::object flatten;  ///< (key, object) -> list of (key, tensor)
+  py::object deliver;  ///< Passes on the recorder's news.
+  bool has_torch_tensors = true;
   std::atomic<bool> paused = false;  ///< Module calls are not reported.
 
   ~Session();

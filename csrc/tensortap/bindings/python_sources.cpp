@@ -164,7 +164,7 @@ py::object to_python(const at::Tensor& tensor) {
   return py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor));
 }
 
-std::optional<Shard> find_python_shard(const at::Tensor& tensor) {
+static std::optional<Shard> find_python_shard(const at::Tensor& tensor) {
   const py::gil_scoped_acquire gil;
   const py::object found =
       py::module_::import("tensortap._glue.shards").attr("find_shard")(to_python(tensor));
@@ -176,6 +176,22 @@ std::optional<Shard> find_python_shard(const at::Tensor& tensor) {
     shard.placement = {found.attr("part").cast<std::int64_t>(), parts, tensor.sizes().vec()};
   }
   return shard;
+}
+
+ShardFinder python_shard_finder() {
+  return {find_python_shard, [](const at::Tensor& tensor) {
+            const py::gil_scoped_acquire gil;
+            const auto shards = py::module_::import("tensortap._glue.shards");
+            return shards.attr("is_in_flight")(to_python(tensor)).cast<bool>();
+          }};
+}
+
+std::function<bool()> python_question(py::object function) {
+  if (function.is_none()) return {};
+  return [held = make_source<py::object>(std::move(function))] {
+    const py::gil_scoped_acquire gil;
+    return (*held)().cast<bool>();
+  };
 }
 
 std::shared_ptr<ModelSource> python_model(const py::list& modules) {

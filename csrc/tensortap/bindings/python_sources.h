@@ -22,7 +22,9 @@ const at::Tensor* as_plain_tensor(py::handle object);
 py::object to_python(const at::Tensor& tensor);
 
 /// Knows DTensor, and the results of collectives.
-std::optional<Shard> find_python_shard(const at::Tensor& tensor);
+ShardFinder python_shard_finder();
+/// Calls a Python function from any thread. It is empty for None.
+std::function<bool()> python_question(py::object function);
 
 /// `modules` holds a weak reference for each LayerSpec.
 std::shared_ptr<ModelSource> python_model(const py::list& modules);

@@ -147,9 +147,15 @@ bool LeafHooks::is_current(std::size_t place, const at::Tensor& leaf) const {
          node->input_metadata(0).is_same_shape(leaf);
 }
 
+bool LeafHooks::empty() const { return state_->held.empty(); }
+
 void LeafHooks::clear(std::size_t kept) {
   for (auto& held = state_->held; held.size() > kept; held.pop_back())
     held.back().second->remove(this);
+}
+
+bool is_in_a_graph(const at::Tensor& leaf) {
+  return leaf.requires_grad() && leaf.is_leaf() && ag::impl::try_get_grad_accumulator(leaf);
 }
 
 int current_backward() { return ag::get_current_graph_task_id(); }

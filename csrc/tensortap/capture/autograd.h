@@ -30,6 +30,7 @@ class LeafHooks {
   /// Whether the leaf that was added at this place would still get a node just like its present
   /// one.
   bool is_current(std::size_t place, const at::Tensor& leaf) const;
+  bool empty() const;
   /// Keeps the first `kept` that were added.
   void clear(std::size_t kept = 0);
 
@@ -37,6 +38,9 @@ class LeafHooks {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+/// Whether an autograd graph that is still alive leads to this leaf.
+bool is_in_a_graph(const at::Tensor& leaf);
 
 /// The id of the backward pass that this thread runs, or -1. A module that is called during one is
 /// being recomputed for a checkpoint.

@@ -16,25 +16,51 @@ constexpr std::int64_t suspicious_forwards = 1000;
 
 bool is_single(const at::Tensor& tensor) { return !tensor.is_nested() && tensor.sym_numel() == 1; }
 
+std::optional<c10::Device> accelerator_of(std::span<const KeyedTensor> tensors) {
+  for (const auto& [key, tensor] : tensors) {
+    if (is_on_accelerator(tensor)) return tensor.device();
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
-void Engine::on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> inputs,
-                     std::span<const KeyedTensor> outputs) {
+void Engine::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
   if (current_backward() >= 0) {
-    for (const auto& [key, tensor] : inputs) {
+    if (needs().only_light) return;
+    for (const auto& [key, tensor] : tensors.inputs) {
       gradients_.follow_recomputed(layer, TensorKind::input, key, tensor);
     }
-    for (const auto& [key, tensor] : outputs) {
+    for (const auto& [key, tensor] : tensors.outputs) {
       gradients_.follow_recomputed(layer, TensorKind::output, key, tensor);
     }
     return;
   }
+  const bool gives_loss = layer.is_root || layer.is_loss;
+  if (layer.is_root ? phase == Phase::before : is_capturing() && !light_.is_within_call()) {
+    const auto device = accelerator_of(tensors.inputs);
+    if (notice_capture(device ? device : models_.accelerator()) && &layer == models_.first_root()) {
+      capturing_.load()->forward = coming_mode();
+    }
+  }
+  if (is_capturing()) return watch_lightly(layer, phase, tensors);
+  if (needs().only_light && !gives_loss) {
+    saw_call_ = true;
+  } else {
+    follow_call(layer, phase, tensors);
+  }
+  if (watch_.is_light()) watch_lightly(layer, phase, tensors);
+  if (gives_loss && phase == Phase::after) watch_.check();
+}
+
+void Engine::follow_call(Layer& layer, Phase phase, const CallTensors& tensors) {
+  const auto [inputs, outputs, in_graph] = tensors;
   if (phase == Phase::before) {
-    if (layer.is_root) enter_root(layer);
+    if (layer.is_root) enter_root(layer, accelerator_of(inputs).has_value());
     const Call call = begin_call(layer, inputs);
     if (layer.is_root) gradients_.release_parameters();
     // The `after` of another layer may be skipped on a step that needs no calls.
-    if (needs().calls || layer.is_root || layer.is_loss) stack_.push(call);
+    if (follows_calls_ || layer.is_root || layer.is_loss) stack_.push(call);
     return;
   }
   auto call = stack_.pop(layer);
@@ -43,11 +69,12 @@ void Engine::on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> inp
     call = begin_call(layer, inputs, outputs);
   }
   for (const auto& output : outputs) take(*call, TensorKind::output, output, call->traced >= 0);
-  if (has_lazy_parameters_ && stack_.find() == nullptr) take_state(true);
-  if (layer.is_root || layer.is_loss) watch_.check();
+  if ((has_lazy_parameters_ || has_unfollowed_parameters_) && stack_.find() == nullptr) {
+    take_state(true);
+  }
 }
 
-void Engine::enter_root(Layer& root) {
+void Engine::enter_root(Layer& root, bool has_inputs_on_accelerator) {
   if (stack_.find(&root) != nullptr) {
     if (models_.source_of(root).is_reentered()) return;
     while (stack_.pop(root)) {
@@ -56,7 +83,7 @@ void Engine::enter_root(Layer& root) {
   if (root.is_loss) return;
   const bool is_first = &root == models_.first_root();
   if (clock_.open() && forward_would_end_step(is_first)) end_step(true);
-  if (!clock_.open()) begin_step(coming_mode());
+  if (!clock_.open()) begin_step(coming_mode(), has_inputs_on_accelerator);
   // Parameters may have been unfrozen since the last forward, as a GAN's are.
   state_is_stale_ = true;
   if (is_first && ++forwards_ == suspicious_forwards + 1) {
@@ -70,12 +97,12 @@ void Engine::enter_root(Layer& root) {
 
 Call Engine::begin_call(Layer& layer, std::span<const KeyedTensor> inputs,
                         std::span<const KeyedTensor> outputs) {
-  if (!clock_.open()) begin_step(coming_mode());
+  if (!clock_.open()) begin_step(coming_mode(), accelerator_of(inputs).has_value());
   const std::int64_t step = clock_.open()->global;
   saw_call_ = true;
   if (std::exchange(layer.last_step, step) != step) layer.call_count = 0;
   Call call{&layer, step, layer.call_count++};
-  if (!needs().calls) return call;
+  if (!follows_calls_) return call;
 
   // See Note [Cold caches]. The next layer itself was asked for one call ago.
   if (last_called_ != nullptr) last_called_->next = &layer;
@@ -87,7 +114,7 @@ Call Engine::begin_call(Layer& layer, std::span<const KeyedTensor> inputs,
   }
 
   if (state_is_stale_ || (!follows_parameters_ && c10::GradMode::is_enabled())) take_state(false);
-  if (watch_.is_on()) {
+  if (watch_.is_full()) {
     const Call* parent = stack_.find();
     const bool traced = parent != nullptr && parent->global_step == step;
     call.traced = watch_.begin_call(layer, call.index, traced ? parent->traced : -1);
@@ -106,7 +133,7 @@ void Engine::take(const Call& call, TensorKind kind, const KeyedTensor& keyed, b
   Layer& layer = *call.layer;
   const bool is_input = kind == TensorKind::input;
   const bool is_loss = !is_input && (layer.is_loss || (layer.is_root && key == "loss"));
-  const bool may_save = saving_calls_ && (is_input ? saving_inputs_ : needs().outputs);
+  const bool may_save = saving_calls_ && (is_input ? saving_inputs_ : saving_outputs_);
   if (!watched && !is_loss && !may_save) return;
 
   Slot& slot = catalog_.of_call(layer, call.index, kind, key);
@@ -119,6 +146,7 @@ void Engine::take(const Call& call, TensorKind kind, const KeyedTensor& keyed, b
   }
   const std::int32_t event = watched ? watch_.see(slot, tensor, order, call.traced, saved) : -1;
   if (saved) {
+    if (watch_.is_light()) light_.offer(tensor, *saved);
     journal_.add(*clock_.open(), catalog_.use(slot, call.global_step), order, std::move(*saved));
   }
   if (watched || (may_save && selection_.is_due(TensorKind::activation_gradient))) {
@@ -128,7 +156,7 @@ void Engine::take(const Call& call, TensorKind kind, const KeyedTensor& keyed, b
 
 void Engine::take_state(bool after_call) {
   const bool follows = c10::GradMode::is_enabled();
-  state_is_stale_ = has_lazy_parameters_ = false;
+  state_is_stale_ = has_lazy_parameters_ = has_unfollowed_parameters_ = false;
   follows_parameters_ = follows;
   MeasureGroup group(journal_);
   models_.visit_state(
@@ -141,8 +169,12 @@ void Engine::take_state(bool after_call) {
           return;
         }
         record_state(group, slot, tensor);
-        if (follows && slot.base.kind == TensorKind::parameter) {
+        if (!follows || slot.base.kind != TensorKind::parameter) return;
+        // A gradient node remembers the stream on which it was made, so the forward must make it.
+        if (after_call || !is_on_accelerator(tensor)) {
           gradients_.follow_parameter(slot, tensor);
+        } else {
+          has_unfollowed_parameters_ = true;
         }
       },
       /*needs_buffers=*/selection_.may_save(TensorKind::buffer));
@@ -151,6 +183,8 @@ void Engine::take_state(bool after_call) {
 
 void Engine::take_state_without_calls() {
   if (!needs().calls || !std::exchange(state_is_stale_, false)) return;
+  if (trains(clock_.open()->mode)) read_gradients_lightly();
+  if (!follows_calls_) return;
   MeasureGroup group(journal_);
   models_.visit_state([&](Slot& slot, const at::Tensor& tensor) {
     record_state(group, slot, tensor);
@@ -178,7 +212,7 @@ void Engine::record_state(MeasureGroup& group, Slot& slot, const at::Tensor& ten
     });
   }
   // On a device the alarm may come after the update, too late to look at the parameters.
-  if (watch_.is_on() && !tensor.is_cpu() && slot.base.kind == TensorKind::parameter &&
+  if (watch_.is_full() && !tensor.is_cpu() && slot.base.kind == TensorKind::parameter &&
       has_elements(journal_.ranks().local(tensor))) {
     group.add(slot, tensor, Journal::summary_demand(),
               [this, &slot, order, due](const Measurement& summary) {

@@ -61,6 +61,7 @@ std::optional<WriterOptions> writer_options(const RecorderSetup& setup) {
                                .disk = setup.disk ? setup.disk : real_disk()},
                        .tensorboard_dir = tensorboard_dir,
                        .max_queue_bytes = static_cast<std::size_t>(options.max_queue_bytes),
+                       .patience = setup.patience,
                        .interrupted = setup.interrupted};
 }
 
@@ -69,6 +70,7 @@ std::optional<WriterOptions> writer_options(const RecorderSetup& setup) {
 Engine::Engine(RecorderSetup setup, const std::weak_ptr<Gate>& gate,
                const std::shared_ptr<Warnings>& warnings)
     : setup_(checked(std::move(setup))),
+      gate_(gate),
       warnings_(warnings),
       selection_(setup_.options, scheme()),
       catalog_(scheme(), selection_, *warnings),
@@ -76,10 +78,10 @@ Engine::Engine(RecorderSetup setup, const std::weak_ptr<Gate>& gate,
       journal_(writer_options(setup_), Ranks(*setup_.world_size, setup_.find_shard, *warnings),
                catalog_, warnings),
       optimizers_(selection_, catalog_, models_, journal_),
-      watch_(setup_.options.watch, setup_.out_dir.string(), worker_name(*setup_.rank), models_,
-             journal_, *warnings),
+      light_(catalog_, journal_.reducer(), journal_.order(), light_sources()),
+      watch_(setup_, models_, journal_, light_, *warnings),
       omissions_(selection_, catalog_, *warnings, setup_.remedy_for_unseen),
-      gradients_(gate, scheme(), catalog_, journal_, optimizers_, watch_, omissions_),
+      gradients_(gate, scheme(), catalog_, models_, journal_, optimizers_, watch_, omissions_),
       clock_(journal_.first_steps()) {
   if (scheme().steps->has_modeless_steps()) set_mode_ = Mode::GLOBAL;
   if (selection_.knows_all_names()) start();
@@ -98,7 +100,8 @@ Interest Engine::interest(const Layer& layer, Phase phase) const {
   if (is_root && phase == Phase::before) return {true, true, false};
   const bool may_give_loss = is_root || layer.is_loss.load(std::memory_order_relaxed);
   return {may_give_loss || now.calls, now.inputs,
-          phase == Phase::after && (may_give_loss || now.outputs)};
+          phase == Phase::after && (may_give_loss || now.outputs),
+          now.only_light && !may_give_loss};
 }
 
 bool Engine::forward_would_end_step(bool of_first_root) {
@@ -106,15 +109,17 @@ bool Engine::forward_would_end_step(bool of_first_root) {
       {of_first_root, clock_.open()->mode, coming_mode(), optimizers_.any_pending()});
 }
 
-void Engine::begin_step(Mode mode) {
+void Engine::begin_step(Mode mode, bool has_inputs_on_accelerator) {
   start();
   const Step& step = clock_.begin(mode);
   selection_.begin_step(step);
   journal_.begin_step(step, clock_.starts_stretch());
   optimizers_.begin_step();
   gradients_.begin_step(step);
-  watch_.begin_step(step);
-  saw_call_ = follows_parameters_ = has_lazy_parameters_ = false;
+  watch_.begin_step(step,
+                    options().watch.is_light(has_inputs_on_accelerator || models_.accelerator()));
+  light_.restart();
+  saw_call_ = follows_parameters_ = has_lazy_parameters_ = has_unfollowed_parameters_ = false;
   state_is_stale_ = true;
   forwards_ = 0;
 
@@ -122,28 +127,38 @@ void Engine::begin_step(Mode mode) {
   const auto due = [&](TensorKind kind) {
     return journal_.is_writing() && selection_.is_due(kind);
   };
-  const bool outputs = due(output) || due(activation_gradient);
+  saving_outputs_ = due(output) || due(activation_gradient);
   saving_inputs_ = due(input) || (due(activation_gradient) && selection_.may_save(input));
-  saving_calls_ = saving_inputs_ || outputs || due(parameter) || due(buffer) || due(gradient);
-  const bool watching = watch_.is_on();
-  needs_ = Needs{saving_calls_ || watching, saving_inputs_ || watching, outputs || watching};
+  saving_calls_ =
+      saving_inputs_ || saving_outputs_ || due(parameter) || due(buffer) || due(gradient);
+  follows_calls_ = saving_calls_ || watch_.is_full();
+  const bool watching = watch_.is_armed();
+  needs_ = Needs{saving_calls_ || watching, saving_inputs_ || watching, saving_outputs_ || watching,
+                 watching && !follows_calls_};
   take_waiting();
 }
 
 void Engine::end_step(bool goes_on) {
   const Mode mode = clock_.open()->mode;
+  backward_hooks_.clear();
+  if (!is_capturing()) read_unseen_gradients();
   const bool had_backward = gradients_.end_step();
   if (!goes_on) gradients_.release_parameters();
   if (saving_calls_ && saw_call_) omissions_.end_followed_step(mode, had_backward);
-  auto loss_scale = optimizers_.measure_loss_scale();
-  watch_.end_step(loss_scale);
-  journal_.end_step(std::move(loss_scale));
+  watch_.end_step(optimizers_.measured_loss_scale());
+  journal_.end_step(optimizers_.measured_loss_scale());
   stack_.keep_only_roots();
   clock_.end();
   needs_ = Needs{};
 }
 
 void Engine::step() {
+  if (notice_capture(models_.accelerator())) return;
+  if (setup_.looks_for_replays && !graphs_.empty() && watch_.is_armed()) {
+    if (!clock_.open()) begin_step(waiting_.empty() ? coming_mode() : waiting_mode_);
+    for (const auto& [number, graph] : graphs_) add_results_of(graph);
+    expects_gradients_ = false;
+  }
   if (clock_.open()) {
     // The user has said where the iteration ends, so all that was saved in it belongs to it.
     take_waiting();
@@ -181,8 +196,7 @@ void Engine::finish() {
 
 std::optional<Finding> Engine::take_alarm() {
   auto alarm = watch_.take_alarm();
-  const Options& options = setup_.options;
-  if (alarm && options.on_nonfinite == OnNonFinite::raise && !options.nonfinite_callback) {
+  if (alarm && options().on_nonfinite == OnNonFinite::raise && !options().nonfinite_callback) {
     // The exception cuts this step short, and whoever catches it will want to read the run.
     if (clock_.open()) end_step();
     journal_.flush();
@@ -249,12 +263,18 @@ void Engine::warn_of_repeats(const Slot& slot) {
 void Engine::on_gradient(const at::Tensor& parameter, const at::Tensor& gradient) {
   Slot* slot = models_.slot_of(parameter);
   if (slot == nullptr || !clock_.open() || !needs().calls) return;
-  gradients_.take_given(*slot, gradient);
+  if (follows_calls_) gradients_.take_given(*slot, gradient);
+  if (Trace* trace = light_trace()) light_.read_gradient(*trace, gradient_flags(), *slot, gradient);
+  expects_gradients_ = false;
   watch_.check();
 }
 
 void Engine::on_optimizer(std::size_t optimizer, Phase phase) {
   optimizers_.mark(optimizer, phase == Phase::before);
+  if (notice_capture(models_.accelerator())) {
+    if (phase == Phase::after) capturing_.load()->optimizers.push_back(optimizer);
+    return;
+  }
   if (phase == Phase::before && setup_.reads_state_at_step_end) {
     if (!clock_.open()) begin_step(coming_mode());
     if (!saw_call_) take_state_without_calls();
@@ -262,6 +282,8 @@ void Engine::on_optimizer(std::size_t optimizer, Phase phase) {
   if (!clock_.open()) return;
   if (phase == Phase::before) {
     gradients_.take_unseen();
+    read_unseen_gradients();
+    if (watch_.guards_weights()) watch_.await_verdict();
     optimizers_.before_update(optimizer);
   }
   if (phase == Phase::after) optimizers_.after_update(optimizer, *clock_.open());

@@ -82,8 +82,7 @@ void Gradients::take_activation(const Tap& tap, const at::Tensor& gradient) {
   const bool is_open = step_ == tap.step;
   const std::uint64_t order = journal_.next_order(is_open ? Section::flow : Section::optimizer);
   std::optional<Measurement> saved;
-  if (tap.demand.due)
-    saved = journal_.measure(*tap.slot, optimizers_.unscaled(gradient), tap.demand);
+  if (tap.demand.due) saved = optimizers_.measure_unscaled(*tap.slot, gradient, tap.demand);
   if (is_open && tap.event >= 0) {
     watch_.see_gradient(*tap.slot, gradient, order, tap.event, saved,
                         optimizers_.loss_scale().defined());
@@ -97,7 +96,7 @@ void Gradients::follow_parameter(Slot& slot, const at::Tensor& parameter) {
   Slot& gradient = catalog_.gradient_of(slot);
   if (std::exchange(gradient.followed_step, step_->global) == step_->global) return;
   const bool due = journal_.is_writing() && catalog_.demand(gradient).due;
-  if (!due && !watch_.is_on()) return;
+  if (!due && !watch_.is_full()) return;
   if (due) omissions_.expect(gradient);
   if (followed_ < parameters_.size()) {
     Parameter& kept = parameters_[followed_];
@@ -147,15 +146,19 @@ void Gradients::follow_gathered(Slot& slot, const at::Tensor& whole) {
 void Gradients::take_unseen() {
   // A scaler may have unscaled them by now.
   if (optimizers_.have_scaler()) return;
+  MeasureGroup group(journal_);
   for (Parameter& parameter : parameters_ | std::views::take(followed_)) {
-    if (parameter.order != 0) continue;
+    if (parameter.order != 0 && !was_reducing_) continue;
     const at::Tensor& gradient = parameter.tensor->grad();
-    if (!gradient.defined() || parameter.seen == identity_of(gradient)) continue;
+    if (!gradient.defined() || (!was_reducing_ && parameter.seen == identity_of(gradient)))
+      continue;
     had_backward_ = true;
     parameter.order = journal_.next_order(Section::flow);
     watch_.see_reduced(*parameter.slot, gradient, parameter.order, false);
-    measure(parameter, gradient);
+    measure(group, parameter, gradient);
   }
+  group.finish();
+  was_reducing_ = false;
   watch_.check();
 }
 
@@ -165,7 +168,8 @@ void Gradients::take_given(Slot& slot, const at::Tensor& gradient) {
   const std::uint64_t order = journal_.next_order(Section::flow);
   std::optional<Measurement> saved;
   if (journal_.is_writing() && catalog_.demand(given).due) {
-    saved = journal_.measure(given, optimizers_.unscaled(gradient), catalog_.demand(given));
+    saved = optimizers_.measure_unscaled(given, gradient, catalog_.demand(given));
+    watch_.mark_saved(given);
   }
   watch_.see_gradient(given, gradient, order, -1, saved, optimizers_.loss_scale().defined());
   if (saved) journal_.add(*step_, catalog_.use(given, step_->global), order, std::move(*saved));
@@ -178,10 +182,19 @@ void Gradients::take_share(std::size_t index, const at::Tensor& share) {
     prefetch(&parameters_[index - 2], 2 * sizeof parameter);  // Backward goes that way.
   parameter.fresh = true;
   parameter.order = journal_.next_order(Section::flow);
-  watch_.see_gradient(*parameter.slot, share, parameter.order, -1, std::nullopt,
-                      watch_.is_on() && optimizers_.loss_scale().defined());
   // An optimizer that steps within backward has already dropped `.grad`.
-  if (keeps_last_share_ || !parameter.tensor->grad().defined()) measure(parameter, share);
+  const bool is_kept = parameter.tensor->grad().defined();
+  const bool scaled = watch_.is_full() && optimizers_.loss_scale().defined();
+  // On a device, all `.grad` are read together as the pass ends. But with several ranks, only the
+  // share tells which of them made a NaN.
+  if (is_kept && !keeps_last_share_ && is_on_accelerator(share) && has_elements(share) &&
+      !journal_.ranks().are_many()) {
+    if (parameter.event < 0)
+      parameter.event = watch_.postpone(*parameter.slot, parameter.order, scaled);
+  } else {
+    watch_.see_gradient(*parameter.slot, share, parameter.order, -1, std::nullopt, scaled);
+  }
+  if (keeps_last_share_ || !is_kept) measure(parameter, share);
 }
 
 void Gradients::measure(Parameter& parameter, const at::Tensor& gradient) {
@@ -191,17 +204,26 @@ void Gradients::measure(Parameter& parameter, const at::Tensor& gradient) {
 }
 
 void Gradients::measure(MeasureGroup& group, Parameter& parameter, const at::Tensor& gradient) {
-  if (!parameter.is_due || !journal_.is_writing()) return;
-  const Demand& demand = catalog_.demand(*parameter.slot);
+  const Demand none;
+  const Demand& demand =
+      parameter.is_due && journal_.is_writing() ? catalog_.demand(*parameter.slot) : none;
+  std::int32_t event = std::exchange(parameter.event, -1);
+  if (event >= 0 && (!demand.request || demand.raw)) {
+    group.add(*parameter.slot, gradient, Journal::summary_demand(),
+              [this, event](const Measurement& summary) { watch_.fill(event, summary, false); });
+    event = -1;
+  }
   if (!demand.due) return;
   // The earlier pass's copy goes before the next is made.
   if (parameter.latest) parameter.latest->raw.reset();
-  group.add(*parameter.slot, optimizers_.unscaled(gradient), demand,
-            [&parameter](Measurement latest) {
-              if (!parameter.latest) parameter.latest = std::make_unique<Measurement>();
-              *parameter.latest = std::move(latest);
-              parameter.measured = true;
-            });
+  optimizers_.measure_unscaled(group, *parameter.slot, gradient, demand,
+                               [this, &parameter, event](Measurement latest) {
+                                 if (event >= 0) watch_.fill(event, latest, true);
+                                 if (!parameter.latest)
+                                   parameter.latest = std::make_unique<Measurement>();
+                                 *parameter.latest = std::move(latest);
+                                 parameter.measured = true;
+                               });
 }
 
 void Gradients::await_backward_end() {
@@ -209,15 +231,25 @@ void Gradients::await_backward_end() {
   const int id = current_backward();
   if (id < 0 || !backward_passes_.insert(id).second) return;
   at_backward_end([weak = gate_, id] {
-    enter(weak, [id](Gradients& self) { self.end_backward(id); });
-    if (const auto gate = weak.lock()) gate->announce_news();
+    const auto gate = weak.lock();
+    if (!gate) return;
+    gate->observe([id](Engine& engine) {
+      if (engine.gradients().end_backward(id)) engine.after_backward();
+    });
+    gate->announce_news();
   });
 }
 
-void Gradients::end_backward(int id) {
+bool Gradients::end_backward(int id) {
   backward_passes_.erase(id);
   // A reentrant checkpoint runs passes within the pass, and only the outermost is the last.
-  if (within_node() && !backward_passes_.empty()) return;
+  if (within_node() && !backward_passes_.empty()) return false;
+  // The next pass, or else the update, finds them changed.
+  if (!parameters_.empty() && models_.are_reducing_gradients()) {
+    was_reducing_ = true;
+    return true;
+  }
+  was_reducing_ = false;
   MeasureGroup group(journal_);
   // From the first layer's, which came last and may still be in the cache.
   for (Parameter& parameter : parameters_) {
@@ -236,13 +268,13 @@ void Gradients::end_backward(int id) {
     measure(group, parameter, gradient);
   }
   group.finish();
-  optimizers_.end_backward();
-  watch_.check();
+  return true;
 }
 
 bool Gradients::end_step() {
   for (Parameter& parameter : parameters_) {
     parameter.fresh = false;
+    parameter.event = -1;
     const std::uint64_t order = std::exchange(parameter.order, 0);
     if (!std::exchange(parameter.measured, false)) continue;
     journal_.add(*step_, catalog_.use(*parameter.slot, step_->global), order,
@@ -250,6 +282,7 @@ bool Gradients::end_step() {
     watch_.mark_saved(*parameter.slot);
   }
   followed_ = 0;
+  was_reducing_ = false;
   leaves_.clear();
   deferred_.clear();
   gathered_.clear();

@@ -32,11 +32,12 @@ struct Tap {
 /// Follows the gradients of activations and parameters through backward passes.
 class Gradients {
  public:
-  Gradients(std::weak_ptr<Gate> gate, const Scheme& scheme, Catalog& catalog, Journal& journal,
-            Optimizers& optimizers, Watch& watch, Omissions& omissions)
+  Gradients(std::weak_ptr<Gate> gate, const Scheme& scheme, Catalog& catalog, Models& models,
+            Journal& journal, Optimizers& optimizers, Watch& watch, Omissions& omissions)
       : gate_(std::move(gate)),
         keeps_last_share_(scheme.gradient_is_last_share),
         catalog_(catalog),
+        models_(models),
         journal_(journal),
         optimizers_(optimizers),
         watch_(watch),
@@ -63,6 +64,10 @@ class Gradients {
   void take_unseen();
   /// Takes a gradient of the parameter `slot` that no hook has seen.
   void take_given(Slot& slot, const at::Tensor& gradient);
+  /// Within a backward pass: has `end_backward` and then Engine::after_backward called at its end.
+  void await_backward_end();
+  /// Reads the parameters' gradients. Says whether this was the outermost pass.
+  bool end_backward(int id);
 
  private:
   struct Parameter {
@@ -74,6 +79,7 @@ class Gradients {
     std::uint64_t order = 0;
     std::unique_ptr<Measurement> latest;
     bool measured = false;
+    std::int32_t event = -1;  // In the watch's trace, if that waits for the end of the pass.
   };
   /// Reentrant checkpoints run their first forward with no graph, so these wait for the second.
   /// So do those of a compiled graph within the other kind, which drops their stand-ins.
@@ -90,12 +96,11 @@ class Gradients {
   void take_share(std::size_t index, const at::Tensor& share);
   void measure(MeasureGroup& group, Parameter& parameter, const at::Tensor& gradient);
   void measure(Parameter& parameter, const at::Tensor& gradient);
-  void await_backward_end();
-  void end_backward(int id);
 
   std::weak_ptr<Gate> gate_;
   bool keeps_last_share_;
   Catalog& catalog_;
+  Models& models_;
   Journal& journal_;
   Optimizers& optimizers_;
   Watch& watch_;
@@ -110,6 +115,7 @@ class Gradients {
   std::set<int> backward_passes_;  // Those whose end is waited for.
   std::unordered_set<const Slot*> gathered_;
   bool had_backward_ = false;
+  bool was_reducing_ = false;  // As the last pass ended, so that its gradients are still unread.
 };
 
 }  // namespace tensortap::detail

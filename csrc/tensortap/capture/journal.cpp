@@ -39,8 +39,7 @@ Measurement Journal::measure(Slot& slot, const at::Tensor& whole, const Demand& 
     if (has_elements(tensor)) return reducer_.measure(tensor, demand.request, demand.raw);
     cause = "it is a meta, fake or functorch tensor, or a subclass with a dispatch of its own";
   } catch (const c10::Error& error) {
-    cause = error.what_without_backtrace();
-    cause = cause.substr(0, cause.find('\n'));
+    cause = first_line(error.what_without_backtrace());
   } catch (const std::bad_alloc&) {
     cause = "there is no memory for a copy";
   }
@@ -53,21 +52,36 @@ Measurement Journal::measure(Slot& slot, const at::Tensor& whole, const Demand& 
 }
 
 const Demand& Journal::summary_demand() {
-  // Not owning, so that copies touch no reference count.
-  static const Demand demand{.due = true, .request = {std::shared_ptr<void>(), &plain_request()}};
+  static const Demand demand{.due = true, .request = unowned(plain_request())};
   return demand;
 }
 
 std::optional<Measurement> Journal::summarize(const at::Tensor& whole) {
   const at::Tensor tensor = ranks_.local(whole);
-  if (!has_elements(tensor)) return std::nullopt;
-  return reducer_.measure(tensor, summary_demand().request, false);
+  std::optional<Measurement> summary;
+  if (has_elements(tensor)) {
+    if_memory_allows([&] { summary = reducer_.measure(tensor, summary_demand().request, false); });
+  }
+  return summary;
+}
+
+std::vector<Measurement> Journal::measure(std::span<const at::Tensor> tensors,
+                                          const std::shared_ptr<const Request>& request) {
+  std::vector<Measurement> all;
+  if (if_memory_allows([&] { all = reducer_.measure(tensors, request, false); })) return all;
+  return reducer_.measure(tensors, nullptr, false);
+}
+
+void Journal::warn_of_memory() {
+  warnings_->once("memory",
+                  "the device had no memory left for a copy of a tensor, so some values are "
+                  "missing from the run. Use a smaller batch, or save fewer tensors.");
 }
 
 void Journal::begin_step(const Step& step, bool starts_stretch) {
   open_ = Batch{step};
   open_bytes_ = 0;
-  next_order_ = 0;
+  order_.restart();
   needs_mark_ = starts_stretch;
   partly_handed_over_ = false;
 }
@@ -128,7 +142,13 @@ void Journal::hand_over_late() {
   for (auto& [global, batch] : std::exchange(late_, {})) hand_over(std::move(batch));
 }
 
+void Journal::stop_for_device(const std::string& cause) {
+  warnings_->once("stopped", "recording has stopped: " + cause);
+  if (writer_) writer_->stop_for_device(cause);
+}
+
 bool Journal::flush() {
+  reducer_.commit();
   if (unmarked_) hand_over(*std::exchange(unmarked_, std::nullopt));
   hand_over_late();
   return !writer_ || writer_->flush();

@@ -28,7 +28,6 @@ class MeasureGroup {
     Waiting& waiting = waiting_[demand.request];
     waiting.tensors.push_back(journal_.ranks().place(slot, whole));
     waiting.callbacks.emplace_back(std::move(done));
-    if (waiting.tensors.size() == most_waiting) finish();
   }
 
   void finish() {
@@ -41,9 +40,6 @@ class MeasureGroup {
   }
 
  private:
-  // What one launch takes. It also bounds the unscaled copies that wait here.
-  static constexpr std::size_t most_waiting = 64;
-
   struct Waiting {
     std::vector<at::Tensor> tensors;
     std::vector<std::function<void(Measurement)>> callbacks;

@@ -6,6 +6,7 @@
 
 #include "tensortap/capture/prefetch.h"
 #include "tensortap/plan/checks.h"
+#include "tensortap/torch/tensors.h"
 
 namespace tensortap::detail {
 
@@ -18,9 +19,9 @@ std::vector<Layer*> Models::add(const ModelSpec& spec) {
 
   const auto same_root = [&](const Model& model) { return model.layers.front() == layers.front(); };
   if (const auto earlier = std::ranges::find_if(models_, same_root); earlier != models_.end()) {
-    *earlier = {spec.source, layers, spec.parallelism};
+    *earlier = {spec.source, layers, spec.parallelism, spec.is_reducing_gradients};
   } else {
-    models_.push_back({spec.source, layers, spec.parallelism});
+    models_.push_back({spec.source, layers, spec.parallelism, spec.is_reducing_gradients});
   }
   if (first_root_ == nullptr && !layers.front()->is_loss) first_root_ = layers.front();
   // Claims their names now, ahead of any that the user saves.
@@ -30,6 +31,12 @@ std::vector<Layer*> Models::add(const ModelSpec& spec) {
 
 Mode Models::mode() const {
   return first_root_ == nullptr || source_of(*first_root_).is_training() ? Mode::TRAIN : Mode::EVAL;
+}
+
+bool Models::are_reducing_gradients() const {
+  return std::ranges::any_of(models_, [](const Model& model) {
+    return model.is_reducing_gradients && model.is_reducing_gradients();
+  });
 }
 
 const Models::Model& Models::model_of(const Layer& root) const {
@@ -72,7 +79,9 @@ void Models::visit_state(const std::function<void(Slot&, const at::Tensor&)>& vi
     prefetch(slot, 192);
     prefetch(tensor.unsafeGetTensorImpl());
   }
+  accelerator_.reset();
   for (const auto& [slot, tensor] : found) {
+    if (!accelerator_ && is_on_accelerator(tensor)) accelerator_ = tensor.device();
     prefetch(slot->gradient, 64);
     prefetch(tensor.unsafeGetTensorImpl()->autograd_meta(), 128);
   }

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "tensortap/capture/sources.h"
@@ -26,6 +27,10 @@ class Models {
   Mode mode() const;
   ModelSource& source_of(const Layer& root) const { return *model_of(root).source; }
   const Parallelism& parallelism_of(const Layer& root) const { return model_of(root).parallelism; }
+  /// The device of the first parameter that the last `visit_state` found on an accelerator.
+  const std::optional<c10::Device>& accelerator() const { return accelerator_; }
+  /// Whether a collective may still be writing to the parameters' `.grad`.
+  bool are_reducing_gradients() const;
 
   /// Visits each distinct parameter and buffer once.
   void visit_state(const std::function<void(Slot&, const at::Tensor&)>& visit,
@@ -38,6 +43,7 @@ class Models {
     std::shared_ptr<ModelSource> source;
     std::vector<Layer*> layers;
     Parallelism parallelism;
+    std::function<bool()> is_reducing_gradients;
   };
   const Model& model_of(const Layer& root) const;
 
@@ -53,6 +59,7 @@ class Models {
   Catalog& catalog_;
   std::vector<Model> models_;
   const Layer* first_root_ = nullptr;
+  std::optional<c10::Device> accelerator_;
   std::vector<Place> places_;
   ska::flat_hash_map<const c10::TensorImpl*, Slot*> visited_;
 };

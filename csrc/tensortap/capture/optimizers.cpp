@@ -25,6 +25,7 @@ void Optimizers::begin_step() {
     entry.before.clear();
   }
   scale_.reset();
+  measured_scale_.reset();
   scale_is_current_ = false;
   // A closure runs the forward, and so begins our step, within the optimizer's.
   for (std::size_t i = 0; i < entries_.size(); ++i) {
@@ -36,6 +37,8 @@ bool Optimizers::any_pending() {
   for (Entry& entry : entries_) entry.done = entry.done || entry.source->take_scaler_update();
   return !std::ranges::all_of(entries_, &Entry::done);
 }
+
+bool Optimizers::any_stepping() const { return std::ranges::any_of(entries_, &Entry::is_stepping); }
 
 // Leaves out parameters that belong to no registered model, which have no name.
 std::vector<Optimizers::Item> Optimizers::list(Entry& entry) {
@@ -53,11 +56,14 @@ void Optimizers::before_update(std::size_t optimizer) {
   Entry& entry = entries_.at(optimizer);
   entry.before.clear();
   if (!journal_.is_writing() || !selection_.is_due(TensorKind::update)) return;
-  for (const auto& [parameter, key, tensor] : list(entry)) {
-    if (!key.empty() || !tensor.requires_grad()) continue;
-    Slot& slot = catalog_.derived_from(*parameter, TensorKind::update, {});
-    if (catalog_.demand(slot).due) entry.before.emplace_back(parameter, tensor.detach().clone());
-  }
+  const bool fits = journal_.if_memory_allows([&] {
+    for (const auto& [parameter, key, tensor] : list(entry)) {
+      if (!key.empty() || !tensor.requires_grad()) continue;
+      Slot& slot = catalog_.derived_from(*parameter, TensorKind::update, {});
+      if (catalog_.demand(slot).due) entry.before.emplace_back(parameter, tensor.detach().clone());
+    }
+  });
+  if (!fits) entry.before.clear();  // The optimizer needs that memory more.
 }
 
 void Optimizers::after_update(std::size_t optimizer, const Step& step) {
@@ -72,12 +78,14 @@ void Optimizers::after_update(std::size_t optimizer, const Step& step) {
     record(step, catalog_.derived_from(*parameter, TensorKind::optimizer_state, key), tensor);
   }
   auto before = entry.before.begin();
-  for (const auto& [parameter, key, tensor] : items) {
-    if (before == entry.before.end() || !key.empty() || before->first != parameter) continue;
-    const at::Tensor old = std::move((before++)->second);
-    record(step, catalog_.derived_from(*parameter, TensorKind::update, {}),
-           widened(tensor.detach()).sub(old));
-  }
+  journal_.if_memory_allows([&] {
+    for (const auto& [parameter, key, tensor] : items) {
+      if (before == entry.before.end() || !key.empty() || before->first != parameter) continue;
+      const at::Tensor old = std::move((before++)->second);
+      record(step, catalog_.derived_from(*parameter, TensorKind::update, {}),
+             widened(tensor.detach()).sub(old));
+    }
+  });
   entry.before.clear();
 }
 
@@ -97,14 +105,28 @@ const at::Tensor& Optimizers::loss_scale() {
   if (std::exchange(scale_is_current_, true)) return scale_;
   for (const Entry& entry : entries_) {
     if (const at::Tensor scale = entry.source->loss_scale(); scale.defined()) {
-      return scale_ = scale.clone();  // The scaler changes its own in place.
+      measured_scale_ = journal_.summarize(scale);  // Now, since the scaler changes it in place.
+      return scale_ = scale;
     }
   }
   return scale_;
 }
 
-std::optional<Measurement> Optimizers::measure_loss_scale() {
-  return scale_.defined() ? journal_.summarize(scale_) : std::nullopt;
+// On a device, dividing the results spares a copy of the gradient.
+bool Optimizers::can_divide_results(const at::Tensor& gradient, const Demand& demand) const {
+  const auto is_product = [](const Reduction& one) { return one.op == Reduction::Op::prod; };
+  return !gradient.is_cpu() && !demand.raw && demand.request && measured_scale_ &&
+         measured_scale_->request && std::ranges::none_of(demand.request->extras(), is_product);
+}
+
+Measurement Optimizers::measure_unscaled(Slot& slot, const at::Tensor& gradient,
+                                         const Demand& demand) {
+  Measurement result;
+  MeasureGroup alone(journal_);
+  measure_unscaled(alone, slot, gradient, demand,
+                   [&](Measurement one) { result = std::move(one); });
+  alone.finish();
+  return result;
 }
 
 at::Tensor Optimizers::unscaled(const at::Tensor& gradient) {

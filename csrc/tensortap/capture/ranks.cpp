@@ -1,7 +1,7 @@
 #include "tensortap/capture/ranks.h"
 
-#include "tensortap/device/tensors.h"
 #include "tensortap/text.h"
+#include "tensortap/torch/tensors.h"
 
 namespace tensortap::detail {
 namespace {
@@ -20,7 +20,12 @@ bool is_of_model(const Slot& slot) {
 }  // namespace
 
 std::optional<Shard> Ranks::shard_of(const at::Tensor& tensor) const {
-  return has_python_dispatch(tensor) && find_shard_ ? find_shard_(tensor) : std::nullopt;
+  return has_python_dispatch(tensor) && find_shard_.find ? find_shard_.find(tensor) : std::nullopt;
+}
+
+bool Ranks::is_in_flight(const at::Tensor& tensor) const {
+  return has_python_dispatch(tensor) && !tensor.is_cpu() && find_shard_.is_in_flight &&
+         find_shard_.is_in_flight(tensor);
 }
 
 at::Tensor Ranks::local(const at::Tensor& tensor) const {

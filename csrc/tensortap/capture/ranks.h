@@ -23,7 +23,10 @@ class Ranks {
 
   /// The tensor itself, unless it is distributed.
   at::Tensor local(const at::Tensor& tensor) const;
-  /// The same, of a value that will be saved in `slot`.
+  /// Whether a collective on a device is still writing it. Waiting for that would keep the
+  /// communication from overlapping with the next layers, which only a saved value is worth.
+  bool is_in_flight(const at::Tensor& tensor) const;
+  /// Like `local`, of a value that will be saved in `slot`.
   at::Tensor place(Slot& slot, const at::Tensor& tensor);
   /// For a value that is not distributed, or of which only a summary is left.
   void place(Slot& slot) const;

@@ -66,14 +66,33 @@ bool Recorder::needs_every_call() {
   return gate_->request([](Engine& engine) {
     using enum TensorKind;
     const auto may_save = [&](TensorKind kind) { return engine.selection().may_save(kind); };
-    return engine.watch().was_asked_for() ||
+    return engine.options().watch ||
            std::ranges::any_of(std::array{input, output, activation_gradient}, may_save);
   });
 }
 
 void Recorder::on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> inputs,
-                       std::span<const KeyedTensor> outputs) {
-  gate_->observe([&](Engine& engine) { engine.on_call(layer, phase, inputs, outputs); });
+                       std::span<const KeyedTensor> outputs, bool in_graph) {
+  gate_->observe(
+      [&](Engine& engine) { engine.on_call(layer, phase, {inputs, outputs, in_graph}); });
+}
+
+GraphNeeds Recorder::graph_needs(bool training) {
+  GraphNeeds needs;
+  gate_->observe([&](Engine& engine) { needs = engine.graph_needs(training); });
+  return needs;
+}
+
+bool Recorder::is_capturing() const { return gate_->unlocked().is_capturing(); }
+
+std::optional<std::uint64_t> Recorder::end_capture() {
+  std::optional<std::uint64_t> graph;
+  gate_->observe([&](Engine& engine) { graph = engine.end_capture(); });
+  return graph;
+}
+
+void Recorder::on_replay(std::uint64_t graph) {
+  gate_->observe([&](Engine& engine) { engine.on_replay(graph); });
 }
 
 void Recorder::on_optimizer(std::size_t optimizer, Phase phase) {

@@ -5,6 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
@@ -33,6 +34,10 @@ struct RecorderSetup {
   Scheme scheme;
   /// In a step that saw no module call, read parameters and gradients as `step()` finds them.
   bool reads_state_at_step_end = false;
+  /// Nothing tells of a CUDA graph's replay, so `step()` looks whether each graph has run.
+  bool looks_for_replays = false;
+  /// How long a call waits for a disk or a device that makes no progress.
+  std::chrono::milliseconds patience = std::chrono::seconds(60);
   /// Completes "If they do run, ..." in the warning about modules that were never seen.
   std::string remedy_for_unseen;
   /// Polled while a call waits for the disk. True ends the wait.
@@ -54,6 +59,15 @@ struct Interest {
   bool call = false;  ///< If not, `on_call` may be skipped.
   bool inputs = false;
   bool outputs = false;
+  /// Tensors deep within containers may be left out, since nothing of the call is saved.
+  bool is_shallow = false;
+};
+
+/// Whether a compiled graph must report the calls within it. If not, it must be the same graph as
+/// without a recorder, and only its roots and losses are reported, after it has run.
+struct GraphNeeds {
+  bool of_first_root = true;
+  bool of_other_roots = true;
 };
 
 class Recorder {
@@ -78,10 +92,19 @@ class Recorder {
   bool needs_every_before();
   /// Whether, as they now are, they or the watch need the calls of more than roots and losses.
   bool needs_every_call();
+  /// For the next forward, if the first root's training flag is then `training`.
+  GraphNeeds graph_needs(bool training);
   /// Every module call enters here. `inputs` come with `before`; they come with `after` only for a
   /// module that is given no `before`. The recorder follows the tensors' gradients itself.
   void on_call(Layer& layer, Phase phase, std::span<const KeyedTensor> inputs,
-               std::span<const KeyedTensor> outputs);
+               std::span<const KeyedTensor> outputs, bool in_graph = false);
+  /// Whether a module call or an update has been seen in a CUDA graph that is being captured.
+  bool is_capturing() const;
+  /// Says that this capture is over. Gives the graph's number, unless its replays cannot be
+  /// followed.
+  std::optional<std::uint64_t> end_capture();
+  /// Says that a replay of that graph has just been queued on the current stream.
+  void on_replay(std::uint64_t graph);
   /// `before` and `after` an optimizer's step.
   void on_optimizer(std::size_t optimizer, Phase phase);
   /// Says that the forward uses `whole` in place of the sharded `parameter`, as FSDP does.

@@ -47,6 +47,8 @@ struct ModelSpec {
   std::vector<LayerSpec> layers;
   std::shared_ptr<ModelSource> source;
   Parallelism parallelism;
+  /// If set, it is asked as a backward pass ends: are the gradients still being reduced?
+  std::function<bool()> is_reducing_gradients;
 };
 
 /// This rank's part of a distributed tensor.
@@ -58,7 +60,11 @@ struct Shard {
 };
 
 /// Asked about tensor subclasses. Gives nothing for one that is not distributed.
-using ShardFinder = std::function<std::optional<Shard>(const at::Tensor&)>;
+struct ShardFinder {
+  /// It waits for a collective that is still writing the tensor.
+  std::function<std::optional<Shard>(const at::Tensor&)> find;
+  std::function<bool(const at::Tensor&)> is_in_flight;
+};
 
 class OptimizerSource {
  public:

@@ -68,11 +68,18 @@ struct alignas(64) Layer {
   Slot* first_output = nullptr;  ///< `output_0` of call 0, which is all that most layers have.
   Layer* next = nullptr;         ///< The one whose call began after its own, the last time.
 
+  // These three are the light watch's, which also counts the calls in a CUDA graph.
+  std::uint64_t counted_in = 0;  ///< The step or graph that `light_calls` is about.
+  std::int64_t light_calls = 0;
+  std::int64_t position = -1;  ///< Of its first call among those of the last step that had one.
+
   bool expects_calls = true;
   bool is_activation = false;
+  bool has_children = false;
   std::string name;
   std::string class_name;
   const Layer* root = nullptr;    ///< Of the model that it was first registered in.
+  const Layer* parent = nullptr;  ///< On its first path. Null for that root.
   std::vector<ModulePath> paths;  ///< The first names it, and the others are aliases.
 
   struct CallSlots {

@@ -15,6 +15,11 @@ ModulePath below(ModulePath root, const LayerSpec& spec) {
   return root;
 }
 
+// Keras separates the parts of a path with slashes.
+bool is_below(const std::string& path, const std::string& parent) {
+  return path.starts_with(parent + '.') || path.starts_with(parent + '/');
+}
+
 [[noreturn]] void refuse(const std::string& name) {
   fail(Error::Kind::argument, "the name ", quote(name),
        " is taken already. Give this module a name of its own, as the second argument of "
@@ -45,7 +50,14 @@ std::vector<Layer*> Catalog::add_model(const std::string& name, std::span<const 
   check_for_clashes(root, specs, state);
 
   std::vector<Layer*> added;
+  std::vector<std::size_t> parents;  // The specs on the path to this one.
   for (const auto& spec : specs) {
+    while (parents.size() > 1 && !is_below(spec.path, specs[parents.back()].path)) {
+      parents.pop_back();
+    }
+    Layer* parent = parents.empty() ? nullptr : added[parents.back()];
+    parents.push_back(added.size());
+    if (parent != nullptr) parent->has_children = true;
     const ModulePath path = below(root, spec);
     const std::string layer_name = scheme_.naming->layer(path);
     Layer*& layer = by_identity_[spec.identity];
@@ -53,6 +65,7 @@ std::vector<Layer*> Catalog::add_model(const std::string& name, std::span<const 
       layer = &layers_.emplace_back();
       layer->name = layer_name;
       layer->root = added.empty() ? layer : added.front();
+      layer->parent = parent;
       layer->class_name = spec.class_name;
       layer->expects_calls = spec.expects_calls;
       layer->is_activation = is_activation(spec.class_name);

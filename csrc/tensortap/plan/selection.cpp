@@ -137,15 +137,26 @@ std::vector<std::string> Selection::empty_collections() const {
   return empty;
 }
 
+bool Selection::is_due_by_hook(const Step& step) const {
+  return schedule_.is_due(step, step.number % default_interval == 0);
+}
+
+Kinds Selection::due_kinds(const Step& step) const {
+  const bool by_hook = is_due_by_hook(step);
+  Kinds kinds = 0;
+  for (const Entry& entry : entries_) {
+    if (entry.is_due(step, by_hook)) kinds |= entry.possible_kinds();
+  }
+  return kinds & scheme_.kinds;
+}
+
 void Selection::begin_step(const Step& step) {
-  const bool by_hook = schedule_.is_due(step, step.number % default_interval == 0);
-  due_kinds_ = 0;
+  const bool by_hook = is_due_by_hook(step);
   for (Entry& entry : entries_) {
-    entry.due = entry.schedule ? entry.schedule->is_due(step, by_hook) : by_hook;
-    if (entry.due) due_kinds_ |= entry.possible_kinds();
+    entry.due = entry.is_due(step, by_hook);
     if (entry.config.name == "losses") keeps_losses_ = entry.due || !entry.schedule;
   }
-  due_kinds_ &= scheme_.kinds;
+  due_kinds_ = due_kinds(step);
   step_ = step.global;
   ++stamp_;
 }

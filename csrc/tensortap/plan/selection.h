@@ -68,6 +68,8 @@ class Selection {
   /// The enabled collections of the user's own that no tensor has joined.
   std::vector<std::string> empty_collections() const;
 
+  /// The kinds of tensor that this step saves, or will save when it comes.
+  Kinds due_kinds(const Step& step) const;
   void begin_step(const Step& step);
   /// The global number of the step that began last.
   std::int64_t step() const { return step_; }
@@ -88,9 +90,13 @@ class Selection {
     std::optional<Schedule> schedule;
 
     Kinds possible_kinds() const { return !enabled ? 0 : patterns.empty() ? kinds : ~Kinds{0}; }
+    bool is_due(const Step& step, bool by_hook) const {
+      return schedule ? schedule->is_due(step, by_hook) : by_hook;
+    }
     bool holds_by_kind(const TensorInfo& info, const Traits& traits) const;
   };
 
+  bool is_due_by_hook(const Step& step) const;
   Entry& find_or_add(const std::string& name);
   std::vector<std::string> names() const;
   Demand combine(const std::vector<std::size_t>& due, bool of_activation_layer) const;

@@ -52,9 +52,14 @@ class StepClock {
     starts_stretch_ = last_mode_ != mode;
     last_mode_ = mode;
     stretch_ += starts_stretch_ ? 1 : 0;
-    const std::int64_t global = next_[index_of(Mode::GLOBAL)]++;
-    return open_.emplace(
-        Step{mode, mode == Mode::GLOBAL ? global : next_[index_of(mode)]++, global});
+    open_ = next(mode);
+    ++next_[index_of(Mode::GLOBAL)];
+    if (mode != Mode::GLOBAL) ++next_[index_of(mode)];
+    return *open_;
+  }
+  /// The step that `begin` would give.
+  Step next(Mode mode) const {
+    return {mode, next_[index_of(mode)], next_[index_of(Mode::GLOBAL)]};
   }
   void end() { open_.reset(); }
 

@@ -56,8 +56,8 @@ TENSORTAP_SHARED void accumulate(Sums<V, Count>& sums, V x, V shift) {
 }
 
 /// Whether `sums` of `count` elements are accurate. See Note [Shifted sums].
-template <typename T>
-TENSORTAP_SHARED bool trusted(const Sums<T, int>& sums, int count, T shift) {
+template <typename T, typename Count>
+TENSORTAP_SHARED bool trusted(const Sums<T, Count>& sums, int count, T shift) {
   constexpr bool single = sizeof(T) == 4;
   constexpr T large = static_cast<T>(single ? 0x1p110 : 0x1p400);
   constexpr T small = static_cast<T>(single ? 0x1p-100 : 0x1p-400);

@@ -27,6 +27,23 @@ double deviation(const Summary& summary) {
 
 }  // namespace
 
+void divide(Result& result, const Request& request, double divisor) {
+  if (!(divisor > 0 && std::isfinite(divisor))) {  // A scaler's factor can fall to zero.
+    const Summary all{.nans = result.summary.finite + result.summary.nans + result.summary.infs};
+    result = {all, result.abs_summary ? std::optional(all) : std::nullopt};
+    result.extras.assign(request.extras().size(), nan);
+    return;
+  }
+  divide(result.summary, divisor);
+  if (result.abs_summary) divide(*result.abs_summary, divisor);
+  for (Histogram* histogram : {&result.histogram, &result.abs_histogram}) {
+    for (double& edge : histogram->edges) edge /= divisor;
+  }
+  for (std::size_t i = 0; i < result.extras.size(); ++i) {
+    if (request.extras()[i].op == Reduction::Op::quantile) result.extras[i] /= divisor;
+  }
+}
+
 Number statistic(const Result& result, const Reduction& reduction) {
   using Op = Reduction::Op;
   const Summary& all = result.summary;

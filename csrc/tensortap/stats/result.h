@@ -20,6 +20,9 @@ struct Result {
   std::vector<double> extras;
 };
 
+/// Makes it the answer for the elements over `divisor`. `request` must not hold prod.
+void divide(Result& result, const Request& request, double divisor);
+
 /// Counts stay integers.
 using Number = std::variant<double, std::int64_t>;
 

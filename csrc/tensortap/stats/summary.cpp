@@ -21,6 +21,13 @@ Summary merge(const Summary& a, const Summary& b) {
   return out;
 }
 
+void divide(Summary& summary, double divisor) {
+  for (double* field :
+       {&summary.min, &summary.max, &summary.sum, &summary.l1, &summary.l2, &summary.spread}) {
+    *field /= divisor;
+  }
+}
+
 Summary summary_of(const Moments& moments) {
   Summary out{moments.finite, moments.nans, moments.infs, moments.zeros, moments.min, moments.max};
   if (moments.finite == 0) return out;

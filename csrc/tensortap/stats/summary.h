@@ -23,4 +23,7 @@ struct Summary {
 /// The summary of both sets of elements together.
 Summary merge(const Summary& a, const Summary& b);
 
+/// Makes it the summary of the elements over a positive `divisor`.
+void divide(Summary& summary, double divisor);
+
 }  // namespace tensortap::detail

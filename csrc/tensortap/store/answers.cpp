@@ -1,6 +1,7 @@
 #include "tensortap/store/answers.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "tensortap/stats/reduce.h"
@@ -19,6 +20,13 @@ const Request& plain_request() {
   // Never destroyed: a hook may close, and write, during exit.
   static const Request* const request = new Request(ten_statistics());
   return *request;
+}
+
+const Request& norms_request(bool with_l2) {
+  static const std::array<std::string, 2> names{"abs_max", "l2"};
+  static const Request* const both = new Request(names);
+  static const Request* const first = new Request(std::span(names).first(1));
+  return with_l2 ? *both : *first;
 }
 
 std::optional<Result> stored_answer(const Measurement& measurement, const Request& request) {

@@ -14,6 +14,12 @@ namespace tensortap::detail {
 
 /// The ten statistics.
 const Request& plain_request();
+/// abs_max and perhaps l2, which is all that the light watch learns on a device without kernels.
+const Request& norms_request(bool with_l2);
+/// For one of those, which live for ever. Copies of the pointer touch no reference count.
+inline std::shared_ptr<const Request> unowned(const Request& request) {
+  return {std::shared_ptr<void>(), &request};
+}
 
 /// The answer to `request` from what is stored, if all of it is.
 std::optional<Result> stored_answer(const Measurement& measurement, const Request& request);

@@ -9,6 +9,7 @@
 #include "tensortap/stats/dtype.h"
 #include "tensortap/stats/request.h"
 #include "tensortap/stats/result.h"
+#include "tensortap/stats/transfer.h"
 
 namespace tensortap::detail {
 
@@ -24,9 +25,12 @@ struct Measurement;
 class Pending {
  public:
   virtual ~Pending() = default;
+  /// One of the transfers that have not arrived, or null if all have.
+  virtual std::shared_ptr<const Transfer> awaited() const = 0;
   /// Whether `finish` would return at once.
-  virtual bool ready() const = 0;
-  /// Waits for the device, then fills `result` and `raw`. Any thread may call it.
+  bool ready() const { return awaited() == nullptr; }
+  /// Waits for the device, then fills `result` and `raw`. If the device skipped the tensor, it
+  /// clears `request`. Any thread may call it.
   virtual void finish(Measurement& measurement) const = 0;
 };
 

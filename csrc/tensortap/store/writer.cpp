@@ -23,6 +23,7 @@ using Clock = std::chrono::steady_clock;
 constexpr auto longest_nap = std::chrono::milliseconds(250);
 constexpr std::size_t bytes_worth_waking = std::size_t{1} << 20;
 constexpr auto poll_interval = std::chrono::milliseconds(50);
+constexpr auto device_poll_interval = std::chrono::milliseconds(1);
 
 std::size_t bytes_held(const Batch& batch) {
   std::size_t bytes = sizeof(Batch);
@@ -62,8 +63,9 @@ struct Writer::Shared {
 
   void run();
   void serve();
+  bool await_devices(const Batch& batch);
   bool write(Batch batch);
-  void stop(const std::string& cause, bool is_fault);
+  void stop(const std::string& cause, bool is_fault, Error::Kind kind = Error::Kind::storage);
 
   const WriterOptions options;
   const std::shared_ptr<Warnings> warnings;
@@ -83,7 +85,9 @@ struct Writer::Shared {
   bool urgent = false;
   std::optional<SegmentEnd> closing;
   bool exited = false;
-  std::optional<std::string> fault;
+  std::optional<Error> fault;
+  std::optional<std::string> device_fault;
+  std::shared_ptr<const Transfer> awaited;  // What the thread is waiting for, if anything.
 };
 
 void Writer::Shared::run() {
@@ -115,7 +119,7 @@ void Writer::Shared::serve() {
       auto [batch, size] = std::move(queue.front());
       queue.pop_front();
       lock.unlock();
-      fits = write(std::move(batch));
+      fits = !await_devices(batch) || write(std::move(batch));
       lock.lock();
       bytes -= size;
       changed.notify_all();
@@ -141,6 +145,36 @@ void Writer::Shared::serve() {
   }
 }
 
+// False if the writer has stopped instead. It only polls, and calls nothing of CUDA.
+bool Writer::Shared::await_devices(const Batch& batch) {
+  bool has_flushed = false;
+  const auto await = [&](const Measurement& measurement) {
+    while (const auto transfer = measurement.pending ? measurement.pending->awaited() : nullptr) {
+      // The job may die of the device's error at any moment, so earlier steps go to the files now.
+      if (!std::exchange(has_flushed, true)) {
+        log->flush();
+        events->flush(false);
+      }
+      std::unique_lock lock(mutex);
+      awaited = transfer;
+      while (!stopped) {
+        // In this order, so that what arrived before the error is still written.
+        const bool has_failed = !transfer->error().empty();
+        if (transfer->ready()) break;
+        if (device_fault) stop(*device_fault, true, Error::Kind::internal);
+        if (has_failed) stop(transfer->describe_error(), true, Error::Kind::internal);
+        work.wait_for(lock, device_poll_interval);
+      }
+      awaited = nullptr;
+      if (stopped) return false;
+      ++progress;
+    }
+    return true;
+  };
+  return std::ranges::all_of(batch.values, await, &Value::measurement) &&
+         (!batch.loss_scale || await(*batch.loss_scale));
+}
+
 bool Writer::Shared::write(Batch batch) {
   for (auto& value : batch.values) settle(value.measurement);
   std::erase_if(batch.values, [&](const Value& value) { return !is_storable(value, *warnings); });
@@ -152,11 +186,11 @@ bool Writer::Shared::write(Batch batch) {
 }
 
 // The caller holds the mutex.
-void Writer::Shared::stop(const std::string& cause, bool is_fault) {
+void Writer::Shared::stop(const std::string& cause, bool is_fault, Error::Kind kind) {
   if (stopped) return;
   const std::string message = "recording has stopped: " + cause;
-  warnings->once("stopped", message + " Training goes on.");
-  if (is_fault) fault = message;
+  warnings->once("stopped", message + (kind == Error::Kind::storage ? " Training goes on." : ""));
+  if (is_fault) fault = Error(kind, message);
   stopped = true;
 }
 
@@ -179,6 +213,11 @@ void Writer::start() {
 }
 
 bool Writer::stopped() const { return shared_->stopped; }
+
+void Writer::stop_for_device(const std::string& cause) {
+  const std::scoped_lock lock(shared_->mutex);
+  shared_->device_fault = cause;
+}
 
 void Writer::push(Batch batch) {
   Shared& shared = *shared_;
@@ -217,7 +256,7 @@ void Writer::close(SegmentEnd reason) {
   const auto fault = shared.fault;
   lock.unlock();
   exited ? thread_.join() : thread_.detach();
-  if (fault) fail(Error::Kind::storage, *fault);
+  if (fault) throw Error(*fault);
 }
 
 // False if the wait was interrupted, or the writer made no progress.
@@ -232,19 +271,24 @@ bool Writer::wait(std::unique_lock<std::mutex>& lock, const std::function<bool()
   while (!shared.changed.wait_for(lock, poll_interval, done)) {
     const std::uint64_t now = shared.progress;
     idle = std::exchange(progress, now) == now ? idle + poll_interval : Clock::duration{};
-    if (idle >= shared.options.patience || shared.stopped) {
+    if (idle >= shared.options.patience && shared.awaited) {
+      shared.stop(shared.awaited->describe_hang(idle), true, Error::Kind::internal);
+      idle = {};
+      continue;  // The thread is only polling, so it ends at once.
+    }
+    if (idle >= shared.options.patience || (shared.stopped && !shared.awaited)) {
       shared.stop(concat("nothing could be written to ", quote(shared.options.log.folder.string()),
                          " for ", std::chrono::duration<double>(idle).count(),
                          " s. Check that disk, or choose a local out_dir."),
                   true);
       return false;
     }
-    if (shared.options.interrupted) {
-      lock.unlock();
-      const bool interrupted = shared.options.interrupted();
-      lock.lock();
-      if (interrupted) return false;
-    }
+    const auto awaited = shared.awaited;
+    lock.unlock();
+    if (awaited) awaited->ask_for_error();
+    const bool interrupted = shared.options.interrupted && shared.options.interrupted();
+    lock.lock();
+    if (interrupted) return false;
   }
   return true;
 }

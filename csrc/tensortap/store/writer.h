@@ -43,6 +43,9 @@ class Writer {
   /// Whether batches are no longer written.
   bool stopped() const;
 
+  /// Says that a device hangs. What has arrived is still written, and then the writer stops.
+  void stop_for_device(const std::string& cause);
+
   /// Waits while the queue is full. A batch larger than the queue goes alone.
   void push(Batch batch);
   /// True once all that was pushed is in the files.

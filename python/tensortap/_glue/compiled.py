@@ -2,26 +2,51 @@
 
 Dynamo traces our hooks into one `tap` each. That expands to a `report`, and to a `report_gradient`
 in the backward graph. These two decide at run time what the step needs, so the graph never changes.
+
+That costs too much on an accelerator. There, and with the light watch, only saved steps run that
+graph. For the other steps Dynamo compiles a second one, in which our hooks leave nothing.
 """
 
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._library.effects import EffectType
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tensortap import _capture
+from tensortap import _capture  # noqa: F401  It defines the two ops.
+from tensortap._glue.after_graph import call_after_graph, has_queued_tensors
 from tensortap._glue.dynamo import constant_when_traced
 from tensortap._glue.flatten import flatten_traced
 from tensortap._glue.shards import local_part
+
+
+@dataclass
+class NextForward:
+    """Whether the next forward must report its layers, if the model is in training or eval mode.
+
+    Dynamo guards on these flags, so they choose between the two graphs.
+    """
+
+    can_differ: bool
+    update: Callable[..., None]
+    first_root: Callable[[], nn.Module | None] = lambda: None
+    in_training: bool = True
+    in_eval: bool = True
+
+    def reports(self) -> bool:
+        if not self.can_differ:
+            return True
+        root = self.first_root()
+        return self.in_training if root is None or root.training else self.in_eval
 
 
 @dataclass
@@ -29,21 +54,28 @@ class Site:
     """What a module's hooks give to a graph. Dynamo compiles anew if a flag changes."""
 
     handle: Tensor
+    next_forward: NextForward
     is_wanted: bool = True
     saves_inputs: bool = False
-
-    @classmethod
-    def of(cls, reporter: Callable[..., None]) -> Site:
-        return cls(_capture.layer_handle(reporter))
+    is_root: bool = False
+    # Only for roots and loss modules, which are reported at every step.
+    report_before: Callable[..., None] | None = None
+    report_after: Callable[..., None] | None = None
 
 
 def trace_call(site: Site, after: bool, args: object, kwargs: object, output: object) -> None:
-    if not site.is_wanted or not _graph_can_report():
+    reports = site.next_forward.reports() and not has_queued_tensors()
+    report_later = site.report_after if after else site.report_before
+    if not (site.is_wanted if reports else report_later is not None) or not _graph_can_report():
         return
-    inputs = flatten_traced(args) + flatten_traced(kwargs)
-    keyed = inputs + flatten_traced(output)
-    keys, tensors = [key for key, _ in keyed], [tensor for _, tensor in keyed]
-    torch.ops.tensortap.tap(site.handle, after, tensors, keys, len(inputs), site.saves_inputs)
+    inputs, outputs = flatten_traced(args) + flatten_traced(kwargs), flatten_traced(output)
+    if reports:
+        keys, tensors = [key for key, _ in inputs + outputs], [one for _, one in inputs + outputs]
+        torch.ops.tensortap.tap(site.handle, after, tensors, keys, len(inputs), site.saves_inputs)
+        if after and site.is_root and site.next_forward.can_differ:
+            call_after_graph(site.next_forward.update, [], [])
+    elif report_later is not None:
+        call_after_graph(report_later, inputs, outputs, is_root=site.is_root)
 
 
 @constant_when_traced
@@ -153,6 +185,12 @@ def _version(tensor: Tensor) -> int:
 
 
 def _fake_report(handle: Tensor, *_: Any) -> Tensor:
+    # Inductor calls this as it compiles the graph. It would otherwise record a small CUDA graph
+    # between each two reports, which is slower than none and takes memory.
+    if inductor := sys.modules.get("torch._inductor.virtualized"):
+        graph = inductor.V.graph
+        if hasattr(graph, "disable_cudagraphs_reason"):
+            graph.disable_cudagraphs_reason = "tensortap records this step's layers"
     return handle.new_empty(1)
 
 

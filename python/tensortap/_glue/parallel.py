@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -74,6 +74,18 @@ def parallelism_of(model: nn.Module, call: PipelineCall | None) -> Parallelism:
     if call is None:
         return Parallelism(splits_layers)
     return Parallelism(splits_layers, not call.stage.is_first, not call.stage.is_last)
+
+
+def is_reducing_gradients(model: Any) -> Callable[[], bool] | None:
+    """After `set_is_last_backward(False)`, a backward pass ends before its reduce-scatters do."""
+    states = [
+        weakref.ref(module._get_fsdp_state())
+        for module in model.modules()
+        if is_instance(module, "torch.distributed.fsdp", "FSDPModule")
+    ]
+    if not states:
+        return None
+    return lambda: any(not one._state_ctx.is_last_backward for weak in states if (one := weak()))
 
 
 def has_flat_parameters(model: nn.Module) -> bool:

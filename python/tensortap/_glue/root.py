@@ -28,14 +28,14 @@ class Root:
         name: str,
         layers: list[tuple[str, str, int, bool, bool]],
         modules: Sequence[nn.Module],
-        on_begun: Callable[[], None],
+        on_call: Callable[[], None],
     ) -> None:
         self._recorder = recorder
         self._model = weakref.ref(model)  # With its wrappers, which may be what is sharded.
         self._name = name
         self._layers = layers
         self._modules = [weakref.ref(module) for module in modules]
-        self._on_begun = on_begun
+        self._on_call = on_call
         self._sharded: dict[int, parallel.ShardedModule] = {}
         self._was_called = False
         self.reporters = self._register(None)
@@ -49,7 +49,7 @@ class Root:
         if is_distributed():
             self._look_at_ranks()
         self.reporters[0][0](args, kwargs)
-        self._on_begun()
+        self._on_call()
 
     def after(self, args: object, kwargs: object, output: object) -> None:
         self.reporters[0][1](args, kwargs, output)
@@ -57,6 +57,7 @@ class Root:
             for module in self._sharded.values():
                 for shard, whole in module.gathered():
                     self._recorder.on_gathered(shard, whole)
+        self._on_call()
 
     def _look_at_ranks(self) -> None:
         call = parallel.pipeline_call()
@@ -70,13 +71,16 @@ class Root:
     def _register(
         self, call: parallel.PipelineCall | None
     ) -> list[tuple[Callable[..., None], Callable[..., None]]]:
-        parallelism = parallel.Parallelism()
+        parallelism, is_reducing = parallel.Parallelism(), None
         model = self._model() if self._model() is not None else self._modules[0]()
         if is_distributed() and model is not None:
             self._sharded = parallel.sharded_modules(model)
             parallelism = parallel.parallelism_of(model, call)
+            is_reducing = parallel.is_reducing_gradients(model)
         sources: list[weakref.ref[Any]] = [
             weakref.ref(view) if (view := self._sharded.get(id(weak()))) else weak
             for weak in self._modules
         ]
-        return self._recorder.register_model(self._name, self._layers, sources, parallelism)
+        return self._recorder.register_model(
+            self._name, self._layers, sources, parallelism, is_reducing
+        )

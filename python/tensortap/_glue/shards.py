@@ -7,6 +7,8 @@ from typing import Any
 import torch.distributed
 from torch import Tensor
 
+_RESULT_OF_COLLECTIVE = "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
+
 
 @dataclass
 class Shard:
@@ -29,9 +31,15 @@ def is_dtensor(value: object) -> bool:
 def local_part(tensor: Any) -> Tensor:
     if is_dtensor(tensor):
         tensor = tensor._local_tensor
-    if is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+    if is_instance(tensor, *_RESULT_OF_COLLECTIVE):
         tensor = tensor.trigger_wait()  # As its next use would.
     return tensor  # type: ignore[no-any-return]
+
+
+def is_in_flight(tensor: Any) -> bool:
+    if is_dtensor(tensor):
+        tensor = tensor._local_tensor
+    return is_instance(tensor, *_RESULT_OF_COLLECTIVE) and not tensor.completed
 
 
 def find_shard(tensor: Any) -> Shard | None:

@@ -15,8 +15,10 @@ from torch.nn.modules.loss import _Loss
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensortap import _arguments as check
+from tensortap import _capture
 from tensortap._errors import ArgumentError
-from tensortap._glue.compiled import Site
+from tensortap._glue.compiled import NextForward, Site
+from tensortap._glue.cuda_graphs import Replays
 from tensortap._glue.dynamo import guard_on_hooks, stop_guarding
 from tensortap._glue.module_hook import Entry, ModuleHooks, Reporter
 from tensortap._glue.resting import Rest
@@ -58,7 +60,7 @@ class _Tapped:
 class Taps:
     """Holds modules and optimizers weakly, so that a forgotten hook keeps no model alive."""
 
-    def __init__(self, recorder: Recorder, deliver: Callable[[], None]) -> None:
+    def __init__(self, recorder: Recorder, deliver: Callable[[], None], *, is_full: bool) -> None:
         self._recorder = recorder
         self._deliver = deliver
         self._identities = itertools.count()
@@ -67,6 +69,10 @@ class Taps:
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._handles: list[RemovableHandle] = []
         self._rest = Rest(self._optional_entries)
+        self._replays = Replays(recorder, deliver)
+        self._of_first_root = NextForward(not is_full, self.prepare_next_calls)
+        self._of_other_roots = NextForward(not is_full, self.prepare_next_calls)
+        self._has_first_root = False
 
     def add_model(self, model: nn.Module, name: str | None, *, is_loss: bool) -> None:
         check_module("module", model)
@@ -81,26 +87,41 @@ class Taps:
             )
             for path, module in zip(paths, modules, strict=True)
         ]
-        root = Root(self._recorder, model, name or "", layers, modules, self.rest_if_idle)
+        root = Root(self._recorder, model, name or "", layers, modules, self.prepare_next_calls)
         self._roots[modules[0]] = root
         self._rest.forget()
+        next_forward = self._of_other_roots
+        if not self._has_first_root and not layers[0][3]:
+            self._has_first_root, next_forward = True, self._of_first_root
+            next_forward.first_root = self._of_other_roots.first_root = weakref.ref(modules[0])
         for module, reporters in zip(modules, root.reporters, strict=True):
             if isinstance(module, RecursiveScriptModule):
                 continue
             tapped = self._tapped(module)
             tapped.always_needed |= module is modules[0] or isinstance(module, _Loss)
+            tapped.site = tapped.site or Site(_capture.layer_handle(reporters[0]), next_forward)
             if module is modules[0]:
-                tapped.site = tapped.site or Site.of(reporters[0])
+                tapped.site.is_root = True
                 tapped.reporters = root.before, root.after
                 self._uninstall(tapped)
             elif tapped.reporters is None:
-                tapped.site, tapped.reporters = Site.of(reporters[0]), reporters
+                tapped.reporters = reporters
+            if tapped.always_needed:
+                _report_after_graphs(tapped.site, *tapped.reporters)
         self.update()
         guard_on_hooks(self)
 
-    def rest_if_idle(self) -> None:
-        """Lift the hooks that the open step does not need, or put them back."""
+    def prepare_next_calls(self, *_: object) -> None:
+        """Lift the hooks that the open step does not need, and choose the graph that is to run."""
         self._rest.set(self._recorder.is_idle())
+        self._replays.follow_if_capturing()
+        self._choose_graphs()
+
+    def _choose_graphs(self) -> None:
+        first, others = self._of_first_root, self._of_other_roots
+        if first.can_differ:
+            needs = self._recorder.graph_needs()
+            first.in_training, first.in_eval, others.in_training, others.in_eval = needs
 
     def update(self) -> None:
         """Install the hooks that the collections now need."""
@@ -118,6 +139,7 @@ class Taps:
             self._uninstall(tapped)
             before, after = tapped.reporters
             tapped.hooks = ModuleHooks(module, before if with_before else None, after, tapped.site)
+        self._choose_graphs()
 
     def add_optimizer(
         self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None
@@ -142,6 +164,7 @@ class Taps:
     def remove(self) -> None:
         stop_guarding(self)
         self._rest.end()
+        self._replays.stop()
         for tapped in self._modules.values():
             self._uninstall(tapped)
         for handle in self._handles:
@@ -164,6 +187,11 @@ class Taps:
         if tapped.hooks:
             tapped.hooks.remove()
         tapped.hooks = None
+
+
+def _report_after_graphs(site: Site, before: Reporter, after: Reporter) -> None:
+    site.report_before = lambda inputs, _outputs: before((), inputs)
+    site.report_after = lambda inputs, outputs: after((), inputs, outputs)
 
 
 def _innermost(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:

@@ -60,6 +60,43 @@ struct Valve {
   std::promise<void> opening;
 };
 
+/// A value that is on its way from a device, which the test can deliver or make fail.
+class ScriptedTransfer final : public Transfer,
+                               public Pending,
+                               public std::enable_shared_from_this<ScriptedTransfer> {
+ public:
+  bool ready() const override { return has_arrived; }
+  const std::byte* bytes() const override { return nullptr; }
+  std::string device() const override { return "cuda:3"; }
+  std::string error() const override { return error_is_known_ ? "device-side assert" : ""; }
+  void ask_for_error() const override {
+    error_is_known_ = has_failed.load();
+    if (std::this_thread::get_id() != training_thread_) asked_by_writer = true;
+  }
+
+  std::shared_ptr<const Transfer> awaited() const override {
+    return has_arrived ? nullptr : shared_from_this();
+  }
+  void finish(Measurement& /*measurement*/) const override {}
+
+  std::atomic<bool> has_arrived = false;
+  std::atomic<bool> has_failed = false;
+  mutable std::atomic<bool> asked_by_writer = false;
+
+ private:
+  std::thread::id training_thread_ = std::this_thread::get_id();
+  mutable std::atomic<bool> error_is_known_ = false;
+};
+
+/// Pushes five steps, of which only the fourth depends on the transfer.
+void push_steps(Writer& writer, const std::shared_ptr<ScriptedTransfer>& transfer) {
+  for (std::int64_t step = 0; step < 5; ++step) {
+    Batch batch = sample_step(step);
+    if (step == 3) batch.values[1].measurement.pending = transfer;
+    writer.push(std::move(batch));
+  }
+}
+
 TEST_CASE("flush returns once all that was pushed can be read") {
   Fixture fixture;
   Writer& writer = fixture.start([](std::size_t bytes) { return std::min<std::size_t>(bytes, 7); });
@@ -145,6 +182,50 @@ TEST_CASE("a disk that makes no progress stops the recording, not the caller") {
   CHECK(fixture.warnings->take().size() == 1);
   valve.open();
   CHECK_THROWS_WITH(writer.close(), mentions("nothing could be written"));
+}
+
+TEST_CASE("a device that fails or hangs is named, and every earlier step is kept") {
+  const auto transfer = std::make_shared<ScriptedTransfer>();
+  Fixture fixture;
+  const auto whole = [](std::size_t bytes) { return bytes; };
+  const bool flushes = GENERATE(true, false);
+  std::string cause;
+  SECTION("an error") {
+    transfer->has_failed = true;
+    push_steps(fixture.start(whole), transfer);
+    cause = "has failed (device-side assert)";
+  }
+  SECTION("a hang") {
+    push_steps(fixture.start(whole, {.patience = 1s}), transfer);
+    cause = "may be hung";
+  }
+  SECTION("a hang that the training thread has found") {
+    push_steps(fixture.start(whole), transfer);
+    fixture.writer->stop_for_device(transfer->describe_hang(60s));
+    cause = "may be hung";
+  }
+  if (flushes) CHECK_FALSE(fixture.writer->flush());
+  CHECK_THROWS_WITH(fixture.writer->close(),
+                    mentions(cause) && mentions("cuda:3") && !mentions("disk"));
+  CHECK(fixture.warnings->take().size() == 1);
+  CHECK_FALSE(transfer->asked_by_writer);
+  const Reading reading = read_sample(fixture.folder.path());
+  CHECK(reading.right == 6);
+  CHECK(reading.wrong == 0);
+}
+
+TEST_CASE("earlier steps can be read while the writer waits for a device") {
+  const auto transfer = std::make_shared<ScriptedTransfer>();
+  Fixture fixture;
+  const auto on_wait = [&] {
+    if (read_sample(fixture.folder.path()).right == 6) transfer->has_arrived = true;
+    return false;
+  };
+  Writer& writer = fixture.start([](std::size_t bytes) { return bytes; }, {.interrupted = on_wait});
+  push_steps(writer, transfer);
+  writer.close();
+  CHECK(read_sample(fixture.folder.path()).right == 10);
+  CHECK(fixture.warnings->take().empty());
 }
 
 TEST_CASE("an interrupt ends a wait and loses nothing") {

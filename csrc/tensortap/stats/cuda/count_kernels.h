@@ -30,7 +30,7 @@ struct CountBins {
   TENSORTAP_DEVICE static void run(const Block& block, Shared& shared, const Launch& launch) {
     using Real = typename F::Real;
     const int job = launch.job_of(block.index());
-    Bins& bins = launch.output_at<Bins>(job, bins_offset);
+    Bins& bins = launch.result_at<Bins>(job, bins_offset);
     const auto scale = static_cast<Real>(1 / bins.grid.width);
     const auto first = static_cast<Real>(bins.grid.first);
     count_in_block(block, shared.counts, bins.counts, [&] {
@@ -49,11 +49,13 @@ struct CountBins {
 /// Keys are ordered as the values are.
 template <typename F>
 TENSORTAP_DEVICE typename F::Bits key_of(typename F::Bits bits) {
+  if (!F::is_signed) return bits;
   return static_cast<typename F::Bits>((bits & F::sign) != 0 ? ~bits : bits | F::sign);
 }
 
 template <typename F>
 TENSORTAP_DEVICE typename F::Bits bits_of(std::uint64_t key) {
+  if (!F::is_signed) return static_cast<typename F::Bits>(key);
   return static_cast<typename F::Bits>((key & F::sign) != 0 ? key ^ F::sign : ~key);
 }
 
@@ -67,7 +69,7 @@ struct CountDigits {
   TENSORTAP_DEVICE static void run(const Block& block, Shared& shared, const Launch& launch) {
     using Key = std::conditional_t<F::wide, std::uint64_t, std::uint32_t>;
     const int job = launch.job_of(block.index());
-    Selection& selection = launch.selections[job];
+    Selection& selection = launch.scratch->selections[job];
     const auto lower = static_cast<Key>(selection.prefixes[0]);
     const auto upper = static_cast<Key>(selection.prefixes[1]);
     count_in_block(block, shared.counts, &selection.counts[0][0], [&] {
@@ -99,7 +101,7 @@ struct ChooseDigits {
 
   TENSORTAP_DEVICE static void run(const Block& block, Shared& shared, const Launch& launch) {
     const int job = block.index();
-    Selection& selection = launch.selections[job];
+    Selection& selection = launch.scratch->selections[job];
     const bool start = launch.shift == F::width;
     for (int i = block.thread(); i < 2 * digit_values; i += Block::threads) {
       std::int64_t& count = selection.counts[i / digit_values][i % digit_values];
@@ -110,7 +112,7 @@ struct ChooseDigits {
     if (block.thread() != 0) return;
 
     if (start) {
-      const std::int64_t finite = launch.output_at<Moments>(job, 0).finite;
+      const std::int64_t finite = launch.result_at<Row>(job, 0).moments.finite;
       const Ranks ranks = ranks_of(launch.percent, greater<std::int64_t>(finite, 1));
       selection.prefixes[0] = selection.prefixes[1] = 0;
       selection.ranks[0] = ranks.below;
@@ -119,7 +121,7 @@ struct ChooseDigits {
     }
     const bool apart = selection.prefixes[0] != selection.prefixes[1];
     auto& found =
-        launch.output_at<Neighbours>(job, quantile_offset(launch.histogram, launch.quantile));
+        launch.result_at<Neighbours>(job, quantile_offset(launch.histogram, launch.quantile));
     for (int side = 0; side < 2; ++side) {
       const std::int64_t* counts = shared.counts[apart ? side : 0];
       std::int64_t rank = selection.ranks[side];

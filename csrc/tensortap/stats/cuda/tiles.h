@@ -4,68 +4,27 @@
 //
 // Note [Kernels as templates]
 // A kernel is a struct with its shared memory, `Shared`, and its body, `run`. All that it needs of
-// the hardware comes from `Block`: threads, thread(), index(), sync(), add() and widen_float16().
-// So a test can run the same source on CPU threads.
+// the hardware comes from `Block`, which kernels.cu defines for a GPU. So a test can define another
+// Block, and run the same source on CPU threads.
 
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
 
-#include "tensortap/stats/cuda/kernels.h"
-#include "tensortap/stats/cuda/output.h"
+#include "tensortap/stats/cuda/launch.h"
 
 #ifdef __CUDACC__
 #define TENSORTAP_DEVICE __device__ __forceinline__
 #define TENSORTAP_UNROLL _Pragma("unroll")
+#define TENSORTAP_KEEP_LOOP _Pragma("unroll 1")
 #else
 #define TENSORTAP_DEVICE inline
 #define TENSORTAP_UNROLL
+#define TENSORTAP_KEEP_LOOP
 #endif
 
 namespace tensortap::detail::cuda {
-
-constexpr unsigned digit_bits = 8;
-constexpr int digit_values = 256;
-
-/// The state of a radix selection of two adjacent ranks.
-struct Selection {
-  std::uint64_t prefixes[2];  ///< The digits that are known.
-  std::int64_t ranks[2];      ///< Among the keys with that prefix.
-  std::int64_t counts[2][digit_values];
-};
-
-/// The arguments of every kernel.
-struct Launch {
-  Job jobs[most_jobs];
-  int first_blocks[most_jobs + 1];  ///< Job i has the blocks from entry i to entry i + 1.
-  int job_count;
-  std::byte* output;
-  std::size_t output_stride;
-  Moments* partials;      ///< One for each block.
-  Selection* selections;  ///< One for each job.
-  Resolution resolution;
-  bool absolute;
-  bool histogram;
-  // Of the quantile and the digit in hand.
-  int quantile;
-  double percent;
-  unsigned shift;
-
-  template <typename T>
-  TENSORTAP_DEVICE T& output_at(int job, std::size_t offset) const {
-    return *reinterpret_cast<T*>(output + job * output_stride + offset);
-  }
-
-  TENSORTAP_DEVICE int job_of(int block) const {
-    int job = 0;
-    for (int step = most_jobs / 2; step > 0; step /= 2) {
-      if (job + step < job_count && first_blocks[job + step] <= block) job += step;
-    }
-    return job;
-  }
-};
-static_assert(sizeof(Launch) <= 4096, "CUDA limits the size of a kernel's arguments");
 
 template <typename To, typename From>
 TENSORTAP_DEVICE To from_bits(From bits) {
@@ -78,16 +37,28 @@ TENSORTAP_DEVICE To from_bits(From bits) {
 template <DType dtype>
 struct Format {
   static constexpr bool wide = dtype == DType::float64;
+  static constexpr bool is_float8 = dtype >= DType::float8_e4m3fn;
+  /// These have no -0, and use its bits for NaN.
+  static constexpr bool is_fnuz =
+      dtype == DType::float8_e4m3fnuz || dtype == DType::float8_e5m2fnuz;
+  static constexpr bool is_signed = dtype != DType::float8_e8m0fnu;
+
   using Real = std::conditional_t<wide, double, float>;
+  using Narrow = std::conditional_t<is_float8, std::uint8_t, std::uint16_t>;
   using Bits =
       std::conditional_t<wide, std::uint64_t,
-                         std::conditional_t<dtype == DType::float32, std::uint32_t, std::uint16_t>>;
+                         std::conditional_t<dtype == DType::float32, std::uint32_t, Narrow>>;
   static constexpr unsigned width = 8 * sizeof(Bits);
   static constexpr Bits sign = Bits{1} << (width - 1);
-  static constexpr Bits magnitude = sign - 1;  ///< As an element, a NaN.
+  static constexpr Bits magnitude = sign - 1;
+  static constexpr Bits nan = is_fnuz ? sign : static_cast<Bits>(sign | magnitude);
   /// A thread takes this many elements at once, in loads of 16 bytes.
   static constexpr int tile_size = wide ? 16 : 32;
   static constexpr int per_load = 16 / sizeof(Bits);
+
+  TENSORTAP_DEVICE static Bits without_sign(Bits bits) {
+    return !is_signed || (is_fnuz && bits == nan) ? bits : static_cast<Bits>(bits & magnitude);
+  }
 
   template <typename Block>
   TENSORTAP_DEVICE static Real widen(Bits bits) {
@@ -95,6 +66,22 @@ struct Format {
       return Block::widen_float16(bits);
     } else if constexpr (dtype == DType::bfloat16) {
       return from_bits<float>(std::uint32_t{bits} << 16U);
+    } else if constexpr (dtype == DType::float8_e5m2) {
+      return Block::widen_float16(static_cast<std::uint16_t>(bits << 8U));
+    } else if constexpr (dtype == DType::float8_e8m0fnu) {
+      // 2^-127 is a subnormal float32, and all ones is NaN. Both have the top bit of the fraction.
+      const std::uint32_t fraction = bits == 0 || bits == nan ? 0x400000U : 0U;
+      return from_bits<float>(std::uint32_t{bits} << 23U | fraction);
+    } else if constexpr (is_float8) {
+      // The bits move into a float32's fields, and a multiplication corrects the exponent's bias.
+      constexpr unsigned places = dtype == DType::float8_e5m2fnuz ? 21 : 20;
+      constexpr float bias = dtype == DType::float8_e5m2fnuz ? 0x1p111F
+                             : is_fnuz                       ? 0x1p119F
+                                                             : 0x1p120F;
+      const std::uint32_t all = bits;
+      const bool is_nan = is_fnuz ? all == nan : (all & magnitude) == magnitude;
+      const std::uint32_t moved = (all & sign) << 24U | (all & magnitude) << places;
+      return from_bits<float>(is_nan ? 0x7fc00000U : moved) * bias;
     } else {
       return from_bits<Real>(bits);
     }
@@ -104,16 +91,33 @@ struct Format {
 /// A thread's elements. Places outside the tensor hold NaN.
 template <typename F>
 struct Tile {
+  using Word = std::conditional_t<F::wide, std::uint64_t, std::uint32_t>;
   static constexpr int loads = F::tile_size / F::per_load;
+  static constexpr int per_word = 8 * sizeof(Word) / F::width;
   struct alignas(16) Words {
-    std::conditional_t<F::wide, std::uint64_t, std::uint32_t> words[F::wide ? 2 : 4];
+    Word words[16 / sizeof(Word)];
   };
 
+  TENSORTAP_DEVICE static typename F::Bits element_of(Word word, int i) {
+    return static_cast<typename F::Bits>(word >> (i * F::width));
+  }
+
   TENSORTAP_DEVICE typename F::Bits operator[](int i) const {
-    if constexpr (F::width == 16) {
-      return static_cast<std::uint16_t>(parts[i / 8].words[i % 8 / 2] >> (i % 2 == 0 ? 0U : 16U));
-    } else {
-      return parts[i / F::per_load].words[i % F::per_load];
+    return element_of(parts[i / F::per_load].words[i % F::per_load / per_word], i % per_word);
+  }
+
+  TENSORTAP_DEVICE void drop_signs() {
+    TENSORTAP_UNROLL
+    for (Words& part : parts) {
+      TENSORTAP_UNROLL
+      for (Word& word : part.words) {
+        Word out = 0;
+        TENSORTAP_UNROLL
+        for (int i = 0; i < per_word; ++i) {
+          out |= Word{F::without_sign(element_of(word, i))} << (i * F::width);
+        }
+        word = out;
+      }
     }
   }
 
@@ -128,16 +132,16 @@ TENSORTAP_SHARED std::int64_t lead_of(const Job& job) {
                                    sizeof(typename F::Bits));
 }
 
-/// The 16 bytes from element `first` on, which may reach outside the tensor.
+/// The 16 bytes from `data[first]` on, of which only the elements from `begin` up to `end` exist.
 template <typename F>
-TENSORTAP_DEVICE typename Tile<F>::Words load_ragged(const Job& job, std::int64_t first,
-                                                     int& padding) {
-  using Bits = typename F::Bits;
-  Bits elements[F::per_load];
-  TENSORTAP_UNROLL
+TENSORTAP_DEVICE typename Tile<F>::Words load_ragged(const typename F::Bits* data, int first,
+                                                     int begin, int end, int& padding) {
+  // A rolled loop needs the fewest registers, and only a tensor's ends come here.
+  alignas(16) typename F::Bits elements[F::per_load];
+  TENSORTAP_KEEP_LOOP
   for (int i = 0; i < F::per_load; ++i) {
-    const bool inside = first + i >= 0 && first + i < job.count;
-    elements[i] = inside ? static_cast<const Bits*>(job.data)[first + i] : Bits{F::magnitude};
+    const bool inside = first + i >= begin && first + i < end;
+    elements[i] = inside ? data[first + i] : F::nan;
     padding += inside ? 0 : 1;
   }
   typename Tile<F>::Words out;
@@ -147,19 +151,16 @@ TENSORTAP_DEVICE typename Tile<F>::Words load_ragged(const Job& job, std::int64_
 
 /// Calls visit(tile) for this thread's tiles of a job. Neighbouring threads load neighbouring
 /// bytes.
-template <typename F, typename Block, typename Visit>
-TENSORTAP_DEVICE void for_each_tile(const Block& block, const Launch& launch, int job_index,
+template <typename F, typename Block, typename Arguments, typename Visit>
+TENSORTAP_DEVICE void for_each_tile(const Block& block, const Arguments& launch, int job_index,
                                     const Visit& visit) {
   using Words = typename Tile<F>::Words;
-  constexpr std::int64_t row = std::int64_t{Block::threads} * F::per_load;
-  constexpr std::int64_t span = row * Tile<F>::loads;
+  constexpr int row = Block::threads * F::per_load;
+  constexpr int span = row * Tile<F>::loads;
   const Job& job = launch.jobs[job_index];
   const int first_block = launch.first_blocks[job_index];
-  const std::int64_t step = (launch.first_blocks[job_index + 1] - first_block) * span;
+  const int step = (launch.first_blocks[job_index + 1] - first_block) * span;
   const auto* data = static_cast<const typename F::Bits*>(job.data);
-  const std::uint64_t magnitudes =
-      ~std::uint64_t{0} / (std::uint64_t{F::sign} + F::magnitude) * F::magnitude;
-  const std::uint64_t mask = launch.absolute ? magnitudes : ~std::uint64_t{0};
 
   std::int64_t first = (block.index() - first_block) * span + block.thread() * F::per_load;
   for (first -= lead_of<F>(job); first < job.count; first += step) {
@@ -171,16 +172,14 @@ TENSORTAP_DEVICE void for_each_tile(const Block& block, const Launch& launch, in
         tile.parts[i] = *reinterpret_cast<const Words*>(data + first + i * row);
       }
     } else {
+      const auto begin = static_cast<int>(greater<std::int64_t>(-first, 0));
+      const auto end = static_cast<int>(lesser<std::int64_t>(job.count - first, span));
       TENSORTAP_UNROLL
       for (int i = 0; i < Tile<F>::loads; ++i) {
-        tile.parts[i] = load_ragged<F>(job, first + i * row, tile.padding);
+        tile.parts[i] = load_ragged<F>(data + first, i * row, begin, end, tile.padding);
       }
     }
-    TENSORTAP_UNROLL
-    for (Words& part : tile.parts) {
-      TENSORTAP_UNROLL
-      for (auto& word : part.words) word &= mask;
-    }
+    if (launch.absolute) tile.drop_signs();
     visit(tile);
   }
 }

@@ -1,0 +1,182 @@
+// Walks back from the alarm, along the non-finite values, to the call that made them. Walking back
+// passes by those that did no harm, such as a NaN that the model replaced.
+
+#include <algorithm>
+
+#include "tensortap/recorder/diagnosis.h"
+
+namespace tensortap::detail {
+namespace {
+
+using Phase = Cause::Phase;
+
+class Search {
+ public:
+  Search(const std::deque<Trace>& traces, std::size_t index)
+      : traces_(traces), index_(index), trace_(traces[index]) {}
+
+  Cause from(std::int32_t alarm) const {
+    if (!event(alarm).is_gradient()) return forward_from(alarm);
+    // An Inf in the model's output raises no alarm until it spoils a gradient.
+    for (std::int32_t i = alarm; i-- > 0;) {
+      if (event(i).kind() == TensorKind::output && call(event(i).call).parent < 0 &&
+          is_unsound(i)) {
+        return forward_from(i);
+      }
+    }
+    return backward_from(alarm);
+  }
+
+ private:
+  const Event& event(std::int32_t index) const { return trace_.events[index]; }
+  const TracedCall& call(std::int32_t index) const { return trace_.calls[index]; }
+
+  bool is_within(std::int32_t inner, std::int32_t outer) const {
+    while (inner > outer) inner = call(inner).parent;
+    return inner == outer;
+  }
+
+  bool is_unsound(std::int32_t index) const { return is_suspect(traces_, index_, event(index)); }
+
+  // The latest unsound tensor that the code of `scope` had at hand before event `end`.
+  std::int32_t latest_unsound(std::int32_t scope, std::int32_t end) const {
+    for (std::int32_t i = end; i-- > (scope < 0 ? 0 : call(scope).first_event);) {
+      const Event& candidate = event(i);
+      if (candidate.kind() == TensorKind::output && candidate.call != scope &&
+          call(candidate.call).parent == scope && is_unsound(i)) {
+        return i;
+      }
+    }
+    if (scope < 0) return -1;
+    for (const auto input : trace_.inputs_of(call(scope))) {
+      if (input < end && is_unsound(input)) return input;
+    }
+    return -1;
+  }
+
+  Cause forward_from(std::int32_t index) const {
+    while (true) {
+      const Event& here = event(index);
+      if (here.origin >= 0) {
+        index = here.origin;
+        continue;
+      }
+      // An output was made by its call's code, and an input by the caller's.
+      const bool is_input =
+          here.kind() == TensorKind::input || (here.call >= 0 && call(here.call).lost_input);
+      const std::int32_t scope = is_input ? call(here.call).parent : here.call;
+      const bool is_batch = is_input && scope < 0;
+      // A batch is blamed on an earlier output only where that may have been fed to it.
+      const bool follows_output = !is_batch || call(here.call).layer != trace_.calls.front().layer;
+      const std::int32_t earlier = follows_output ? latest_unsound(scope, index) : -1;
+      if (earlier >= 0) {
+        index = earlier;
+      } else if (is_batch) {
+        // What needs a gradient came from the model, by way of the user's own loss code.
+        const bool computed = call(here.call).layer->is_loss && here.slot->gradient != nullptr;
+        return blame(computed ? Phase::loss : Phase::input, here.call, here);
+      } else if (const Event* parameter = bad_state_of(scope)) {
+        return {Phase::parameter, parameter->slot->layer, std::nullopt, parameter};
+      } else {
+        return blame(here.slot->traits.is_loss || scope < 0 ? Phase::loss : Phase::forward, scope,
+                     here);
+      }
+    }
+  }
+
+  // A module also uses the parameters of children that it never calls. Buffers may hold masks, and
+  // in training they follow the batch, so there they are no cause.
+  const Event* bad_state_of(std::int32_t scope) const {
+    if (scope < 0) return nullptr;
+    const Layer* layer = call(scope).layer;
+    const auto is_used = [&](const Layer* holder) {
+      if (holder == layer) return true;
+      const bool below = layer->is_root || holder->name.starts_with(layer->name + ".");
+      return below && holder->last_step < trace_.step.global;
+    };
+    for (const Event& state : trace_.events) {
+      const bool counts = state.kind() == TensorKind::parameter ||
+                          (state.kind() == TensorKind::buffer && state.summary().nans > 0 &&
+                           !trains(trace_.step.mode));
+      if (!counts || state.pending || state.is_finite()) continue;
+      const auto& tied = state.slot->tied;
+      if (is_used(state.slot->layer) ||
+          std::ranges::any_of(tied, [&](const auto& place) { return is_used(place.first); })) {
+        return &state;
+      }
+    }
+    return nullptr;
+  }
+
+  Cause backward_from(std::int32_t alarm) const {
+    std::int32_t first = alarm;
+    for (std::int32_t i = alarm - 1; i >= 0 && event(i).is_gradient(); --i) {
+      if (!event(i).is_finite()) first = i;
+    }
+    const Event& gradient = event(first);
+    if (gradient.origin < 0) {
+      const Layer* owner = gradient.slot->layer;
+      const auto is_owner = [&](const TracedCall& one) { return one.layer == owner; };
+      const bool once = std::ranges::count_if(trace_.calls, is_owner) == 1;
+      return {Phase::backward, owner, once ? std::optional<std::int64_t>(0) : std::nullopt,
+              &gradient};
+    }
+    const std::int32_t consumer = consumer_of(gradient.origin);
+    const bool in_loss = consumer < 0 || call(consumer).layer->is_loss;
+    return blame(in_loss ? Phase::loss : Phase::backward, consumer, gradient);
+  }
+
+  // The innermost call that took the tensor, or else the outermost code that it was returned to.
+  std::int32_t consumer_of(std::int32_t tensor) const {
+    for (auto index = static_cast<std::int32_t>(trace_.calls.size()); index-- > 0;) {
+      const auto inputs = trace_.inputs_of(call(index));
+      if (std::ranges::find(inputs, tensor) != inputs.end()) return index;
+    }
+    std::int32_t returned_by = event(tensor).call;
+    for (const Event& later : trace_.events) {
+      if (later.kind() == TensorKind::output && later.origin == tensor &&
+          is_within(returned_by, later.call)) {
+        returned_by = later.call;
+      }
+    }
+    return call(returned_by).parent;
+  }
+
+  Cause blame(Phase phase, std::int32_t scope, const Event& evidence) const {
+    if (scope < 0) return {phase, nullptr, std::nullopt, &evidence};
+    return {phase, call(scope).layer, call(scope).index, &evidence};
+  }
+
+  const std::deque<Trace>& traces_;
+  std::size_t index_;
+  const Trace& trace_;
+};
+
+}  // namespace
+
+bool is_suspect(const std::deque<Trace>& traces, std::size_t trace, const Event& event) {
+  const Summary& summary = event.summary();
+  if (event.is_finite()) return false;
+  const bool is_constant =
+      traces[trace].is_light ? !event.needs_gradient : event.slot->gradient == nullptr;
+  // Without counts, only its place tells a mask from a batch or a result.
+  const bool has_mask_values =
+      event.has_counts() ? summary.finite > 0 && summary.zeros == summary.finite
+                         : event.kind() == TensorKind::input && event.slot->base.key != "input_0";
+  if (is_constant && summary.nans == 0 && has_mask_values) return false;
+  bool seen_before = false;
+  for (std::size_t t = 0; t < trace; ++t) {
+    for (const Event& earlier : traces[t].events) {
+      if (earlier.slot != event.slot || !earlier.was_read()) continue;
+      if (earlier.is_finite() || (summary.nans > 0 && earlier.summary().nans == 0)) return true;
+      seen_before = true;
+    }
+  }
+  return !seen_before;
+}
+
+Cause find_cause(const std::deque<Trace>& traces, std::size_t trace, std::size_t alarm) {
+  return Search(traces, trace).from(static_cast<std::int32_t>(alarm));
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,90 @@
+#include "tensortap/recorder/trace.h"
+
+#include <utility>
+
+#include "tensortap/store/answers.h"
+
+namespace tensortap::detail {
+
+void Event::take(const Measurement& measurement) {
+  postponed = false;
+  request = measurement.request.get();
+  if (measurement.pending) {
+    pending = std::make_shared<Measurement>(measurement);
+    request = nullptr;
+  } else if (request != nullptr) {
+    numbers = measurement.result.summary;
+    const bool has_only_norms = request == &norms_request(true) || request == &norms_request(false);
+    if (!has_only_norms) request = &plain_request();
+  } else if (is_single(measurement)) {
+    numbers = computed_answer(measurement, {}).summary;
+    request = &plain_request();
+  }
+}
+
+bool Event::settle() {
+  if (!pending) return !postponed;
+  if (pending->pending && !pending->pending->ready()) return false;
+  const auto arrived = std::exchange(pending, nullptr);
+  detail::settle(*arrived);
+  take(*arrived);
+  return true;
+}
+
+bool Event::has_counts() const { return request == &plain_request(); }
+
+void Trace::restart(const Step& next, bool light) {
+  step = next;
+  is_light = light;
+  checked = 0;
+  events.clear();
+  calls.clear();
+  inputs.clear();
+  sizes.clear();
+  saved_gradients.clear();
+  loss_scale.reset();
+}
+
+void Trace::set_shape(Event& event, DType dtype, std::span<const std::int64_t> shape) {
+  event.dtype = dtype;
+  event.first_size = static_cast<std::int32_t>(sizes.size());
+  for (const std::int64_t size : shape) sizes.push_back(size);
+  event.end_size = static_cast<std::int32_t>(sizes.size());
+}
+
+Event& Trace::add(Event event, DType dtype, std::span<const std::int64_t> shape) {
+  set_shape(event, dtype, shape);
+  return events.emplace_back(std::move(event));
+}
+
+Event& Trace::add(Event event, const Measurement& measurement) {
+  event.take(measurement);
+  return add(std::move(event), measurement.dtype, measurement.shape);
+}
+
+std::vector<Measurement*> Trace::append(const Trace& other) {
+  const auto first_event = static_cast<std::int32_t>(events.size());
+  const auto first_call = static_cast<std::int32_t>(calls.size());
+  const auto first_input = static_cast<std::int32_t>(inputs.size());
+  for (const std::int32_t input : other.inputs) inputs.push_back(first_event + input);
+  for (TracedCall call : other.calls) {
+    if (call.parent >= 0) call.parent += first_call;
+    if (call.like_input >= 0) call.like_input += first_event;
+    call.first_event += first_event;
+    call.first_input += first_input;
+    call.end_input += first_input;
+    calls.push_back(call);
+  }
+  std::vector<Measurement*> copies;
+  for (const Event& original : other.events) {
+    Event& event = add(original, original.dtype, other.shape_of(original));
+    if (event.call >= 0) event.call += first_call;
+    if (event.origin >= 0) event.origin += first_event;
+    if (!event.pending) continue;
+    event.pending = std::make_shared<Measurement>(*event.pending);
+    copies.push_back(event.pending.get());
+  }
+  return copies;
+}
+
+}  // namespace tensortap::detail

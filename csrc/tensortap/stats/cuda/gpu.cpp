@@ -1,0 +1,384 @@
+#include "tensortap/stats/cuda/gpu.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "tensortap/stats/cuda/compiler.h"
+#include "tensortap/stats/quantile.h"
+#include "tensortap/stats/reduce.h"
+
+namespace tensortap::detail::cuda {
+namespace {
+
+constexpr int not_ready = 600;  // CUDA_ERROR_NOT_READY
+constexpr int first_capture_error = 900;
+constexpr int last_capture_error = 908;
+constexpr std::size_t captured_bytes = std::size_t{1} << 20U;
+/// A copy's sequence number comes this far ahead of its bytes, which keeps them aligned.
+constexpr std::size_t copy_header_bytes = 16;
+
+/// Results in the ring. Without a space, they never arrive.
+class RingTransfer final : public Transfer {
+ public:
+  RingTransfer(Gpu& gpu, std::optional<Ring::Space> space) : gpu_(gpu), space_(std::move(space)) {}
+
+  bool ready() const override {
+    if (arrived_.load(std::memory_order_acquire)) return true;
+    if (!space_ || !space_->has_arrived()) return false;
+    arrived_.store(true, std::memory_order_release);
+    return true;
+  }
+  const std::byte* bytes() const override { return space_->memory.host; }
+  std::string device() const override { return gpu_.name(); }
+  std::string error() const override { return gpu_.error(); }
+  void ask_for_error() const override { gpu_.ask_for_error(); }
+
+ private:
+  Gpu& gpu_;
+  std::optional<Ring::Space> space_;
+  mutable std::atomic<bool> arrived_ = false;
+};
+
+template <typename T>
+T read(const std::byte* at) {
+  T value;
+  std::memcpy(&value, at, sizeof(T));
+  return value;
+}
+
+bool takes_one_kernel(const Pass& pass) { return !pass.histogram && pass.percents.empty(); }
+
+/// The number does not depend on the other jobs, so a tensor's sums are the same in any batch.
+int blocks_for(const Job& job, const Work& work, int multiprocessors) {
+  // A thread reads 128 elements or more where it can, which pays for merging the threads' sums.
+  constexpr std::int64_t least_for_a_block = std::int64_t{128} * block_threads;
+  // All blocks of a large tensor run at once. A launch that nearly always returns at once gets few.
+  const int filling = multiprocessors * resident_blocks(work.dtype == DType::float64);
+  const std::int64_t most = work.needs != nullptr ? 32 : std::min(filling, most_blocks);
+  return static_cast<int>(std::min((job.count - 1) / least_for_a_block + 1, most));
+}
+
+bool agree(const PassResult& found, const Result& expected) {
+  const Summary& x = found.summary;
+  const Summary& y = expected.summary;
+  const auto near = [](double p, double q, double scale) {
+    return std::abs(p - q) <= 1e-4 * scale;
+  };
+  return x.finite == y.finite && x.nans == y.nans && x.infs == y.infs && x.zeros == y.zeros &&
+         x.min == y.min && x.max == y.max && near(x.sum, y.sum, y.l1) && near(x.l1, y.l1, y.l1) &&
+         near(x.spread, y.spread, y.spread) && found.quantiles == expected.extras &&
+         found.histogram.edges == expected.histogram.edges &&
+         found.histogram.counts == expected.histogram.counts;
+}
+
+}  // namespace
+
+std::optional<PassResult> read_row(const std::byte* row, const Pass& pass) {
+  const auto [sequence, skipped, moments] = read<Row>(row);
+  if (sequence == 0 || skipped != 0) return std::nullopt;
+  PassResult out{summary_of(moments)};
+  if (moments.finite == 0) return out;
+  if (pass.histogram) {
+    const auto bins = read<Bins>(row + bins_offset);
+    out.histogram = histogram_of(bins.grid, bins.counts, moments.min, moments.max);
+  }
+  for (std::size_t i = 0; i < pass.percents.size(); ++i) {
+    const auto [values] = read<Neighbours>(row + quantile_offset(pass.histogram, i));
+    const double weight = ranks_of(pass.percents[i], moments.finite).weight;
+    out.quantiles.push_back(interpolate(values[0], values[1], weight));
+  }
+  return out;
+}
+
+/// Takes the lock, and makes this GPU the thread's current one for a while if it is not.
+class Gpu::Entered {
+ public:
+  explicit Entered(Gpu& gpu) : driver_(gpu.driver_), lock_(gpu.mutex_) {
+    Driver::Handle current = nullptr;
+    driver_.current_context(&current);
+    pushed_ = current != gpu.context_ && driver_.push_context(gpu.context_) == 0;
+  }
+  ~Entered() {
+    Driver::Handle popped = nullptr;
+    if (pushed_) driver_.pop_context(&popped);
+  }
+  Entered(const Entered&) = delete;
+  Entered& operator=(const Entered&) = delete;
+
+ private:
+  const Driver& driver_;
+  std::scoped_lock<std::mutex> lock_;
+  bool pushed_;
+};
+
+Gpu& Gpu::at(int index) {
+  static std::mutex mutex;
+  static auto* const all = new std::map<int, Gpu>;
+  const std::scoped_lock lock(mutex);
+  return all->try_emplace(index, index).first->second;
+}
+
+Gpu::Gpu(int index)
+    : index_(index), ring_([this](std::size_t bytes) { return allocate_pinned(bytes); }) {
+  constexpr int major_attribute = 75;  // CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+  constexpr int minor_attribute = 76;
+  constexpr int multiprocessors_attribute = 16;
+  constexpr unsigned non_blocking = 1;  // CU_STREAM_NON_BLOCKING
+  const RelaxedCapture relaxed;
+  int device = 0;
+  int major = 0;
+  int minor = 0;
+  check(driver_.device(&device, index));
+  check(driver_.attribute(&major, major_attribute, device));
+  check(driver_.attribute(&minor, minor_attribute, device));
+  check(driver_.attribute(&multiprocessors_, multiprocessors_attribute, device));
+  architecture_ = 10 * major + minor;
+  // This is the context in which torch has already put a tensor.
+  check(driver_.retain_context(&context_, device));
+  const Entered entered(*this);
+  check(driver_.create_stream(&own_stream_, non_blocking));
+}
+
+void Gpu::check(int status) {
+  if (status == 0) return;
+  if (context_ != nullptr) note_lasting_error();
+  fail(Error::Kind::internal, "CUDA reports: ", driver_.describe(status));
+}
+
+// After a fault in any kernel, such as a device-side assert, every call returns that error. The
+// default stream is asked, since no capture and no user can take it away.
+void Gpu::note_lasting_error() {
+  if (has_failed_) return;
+  const RelaxedCapture relaxed;
+  const int status = driver_.query_stream(nullptr);
+  const bool is_about_capture = status >= first_capture_error && status <= last_capture_error;
+  if (status == 0 || status == not_ready || is_about_capture) return;
+  error_ = "CUDA error: " + driver_.describe(status);
+  has_failed_ = true;
+}
+
+std::string Gpu::error() const { return has_failed_ ? error_ : std::string(); }
+
+void Gpu::ask_for_error() {
+  const Entered entered(*this);
+  note_lasting_error();
+}
+
+Staged Gpu::nothing() { return {std::make_shared<RingTransfer>(*this, std::nullopt)}; }
+
+Ring::Memory Gpu::allocate_pinned(std::size_t bytes) {
+  constexpr unsigned portable_and_mapped = 3;  // CU_MEMHOSTALLOC_PORTABLE | _DEVICEMAP
+  const RelaxedCapture relaxed;
+  void* host = nullptr;
+  void* device = nullptr;
+  check(driver_.allocate_pinned(&host, bytes, portable_and_mapped));
+  check(driver_.map_pinned(&device, host, 0U));
+  return {static_cast<std::byte*>(host), static_cast<std::byte*>(device)};
+}
+
+// Our own stream clears the memory, so that a graph which is being captured does not get that step.
+std::byte* Gpu::allocate_zeroed(std::size_t bytes, std::size_t zeroed) {
+  const RelaxedCapture relaxed;
+  void* memory = nullptr;
+  check(driver_.allocate(&memory, bytes));
+  check(driver_.fill(memory, 0, zeroed, own_stream_));
+  check(driver_.wait_for_stream(own_stream_));
+  return static_cast<std::byte*>(memory);
+}
+
+std::optional<std::uint64_t> Gpu::capture_of(Stream stream) {
+  if (stream == nullptr) return std::nullopt;  // The default stream cannot be captured.
+  int status = 0;                              // CU_STREAM_CAPTURE_STATUS_NONE
+  std::uint64_t capture = 0;
+  const int result = driver_.capture_info(stream, &status, &capture, nullptr, nullptr, nullptr);
+  return result == 0 && status != 0 ? std::optional(capture) : std::nullopt;
+}
+
+std::optional<std::uint64_t> Gpu::capture_on(Stream stream) {
+  if (stream == nullptr) return std::nullopt;
+  const Entered entered(*this);
+  return capture_of(stream);
+}
+
+std::string Gpu::prepare(DType dtype) {
+  const Entered entered(*this);
+  const auto [found, is_new] = modules_.try_emplace(dtype);
+  if (is_new) {
+    try {
+      const RelaxedCapture relaxed;
+      load(dtype, found->second);
+      check_against_cpu(dtype);
+    } catch (const std::exception& error) {
+      found->second.fault = error.what();
+    }
+  }
+  return found->second.fault;
+}
+
+void Gpu::load(DType dtype, Module& module) {
+  constexpr std::array names{"summarize_one", "summarize_many", "count_bins", "count_digits",
+                             "choose_digits"};
+  Driver::Handle loaded = nullptr;
+  check(driver_.load_module(&loaded, cached_kernels(dtype, architecture_).data()));
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    check(driver_.find_kernel(&module.kernels[i], loaded, names[i]));
+  }
+}
+
+// The values lie in pinned memory, span two blocks, and start off a 16-byte boundary. Random bits
+// with a few exponents give both signs, and runs of all zeros and all ones give zeros and NaN.
+void Gpu::check_against_cpu(DType dtype) {
+  const std::vector<std::int64_t> shape{40'003};
+  const std::size_t size = size_of(dtype);
+  const Ring::Space space = ring_.take_for_reading((shape[0] + 1) * size);
+  std::byte* values = space.memory.host + size;
+  std::uint32_t random = 1;
+  for (std::size_t i = 0; i < shape[0] * size; ++i) {
+    random = random * 1664525 + 1013904223;
+    const bool has_sign = i % size == size - 1;
+    values[i] = static_cast<std::byte>(has_sign ? (random >> 24U & 0x83U) | 0x3cU : random >> 24U);
+  }
+  std::memset(values + 100 * size, 0, 50 * size);
+  std::memset(values + 9000 * size, 0xff, 3 * size);
+
+  const Job job{space.memory.device + size, shape[0]};
+  for (const auto& names : {std::vector<std::string>{}, {"histogram", "quantile37.3"}}) {
+    const Request request(names);
+    const Pass pass = passes_for(request).front();
+    const std::array jobs{job, job};
+    const Staged row =
+        queue({std::span(jobs).first(names.empty() ? 1 : 2), dtype, pass, own_stream_}).back();
+    check(driver_.wait_for_stream(own_stream_));
+    const auto found =
+        row.transfer->ready() ? read_row(row.transfer->bytes() + row.offset, pass) : std::nullopt;
+    if (!found || !agree(*found, detail::reduce({values, dtype, shape}, request))) {
+      fail(Error::Kind::internal, "their results for ", name_of(dtype),
+           " differ from the CPU's. Please report this, with the name of the GPU");
+    }
+  }
+}
+
+std::vector<Staged> Gpu::reduce(const Work& work) {
+  const Entered entered(*this);
+  return queue(work);
+}
+
+std::vector<Staged> Gpu::queue(const Work& work) {
+  const auto capture = capture_of(work.stream);
+  Scratch*& scratch = scratches_[{work.stream, capture ? *capture + 1 : 0}];
+  if (scratch == nullptr) {
+    scratch =
+        reinterpret_cast<Scratch*>(allocate_zeroed(sizeof(Scratch), offsetof(Scratch, partials)));
+  }
+  Launch launch{{.row_bytes = quantile_offset(work.pass.histogram, work.pass.percents.size()),
+                 .scratch = scratch,
+                 .conditions = work.needs != nullptr ? work.needs->tensors : 0,
+                 .channels = work.channels,
+                 .pixels = work.pixels,
+                 .resolution = resolution_of(work.dtype),
+                 .absolute = work.pass.absolute,
+                 .histogram = work.pass.histogram}};
+  const auto room =
+      static_cast<int>(std::min<std::size_t>(most_jobs, sizeof(Scratch::rows) / launch.row_bytes));
+
+  std::vector<Staged> rows;
+  rows.reserve(work.jobs.size());
+  while (rows.size() < work.jobs.size()) {
+    int& count = launch.job_count = 0;
+    for (const Job& job : work.jobs.subspan(rows.size())) {
+      const int end = launch.first_blocks[count] + blocks_for(job, work, multiprocessors_);
+      if (count == room || end > most_blocks) break;
+      launch.jobs[count] = job;
+      launch.first_blocks[++count] = end;
+    }
+    const bool is_noted = work.sets != nullptr && work.sets->tensors + count <= most_conditions;
+    launch.first_noted = is_noted ? work.sets->tensors : -1;
+    const Staged first = queue_launch(work, launch, capture);
+    if (is_noted) work.sets->tensors += count;
+    for (int i = 0; i < count; ++i) {
+      rows.push_back({first.transfer, first.offset + i * launch.row_bytes});
+    }
+  }
+  return rows;
+}
+
+Staged Gpu::queue_launch(const Work& work, Launch& launch, std::optional<std::uint64_t> capture) {
+  const int jobs = launch.job_count;
+  const int blocks = launch.first_blocks[jobs];
+  const auto summarize_into = [&](std::byte* rows, std::uint32_t sequence) {
+    launch.rows = rows;
+    launch.sequence = sequence;
+    run(work, jobs == 1 ? summarize_one : summarize_many, blocks, launch);
+  };
+  if (capture) {
+    CapturedRows& rows = captures_[*capture];
+    if (!takes_one_kernel(work.pass) || rows.used + jobs * launch.row_bytes > captured_bytes) {
+      fail(Error::Kind::internal, "a CUDA graph has no room for so many results");
+    }
+    if (rows.memory == nullptr) rows.memory = allocate_zeroed(captured_bytes, captured_bytes);
+    summarize_into(rows.memory + rows.used, 1);
+    return {nothing().transfer, std::exchange(rows.used, rows.used + jobs * launch.row_bytes)};
+  }
+  if (takes_one_kernel(work.pass)) {
+    return into_ring(jobs, launch.row_bytes, [&](const Ring::Space& space) {
+      summarize_into(space.memory.device, space.sequence);
+    });
+  }
+
+  summarize_into(reinterpret_cast<std::byte*>(launch.scratch) + offsetof(Scratch, rows), 1);
+  if (launch.histogram) run(work, count_bins, blocks, launch);
+  launch.quantile = 0;
+  for (const double percent : work.pass.percents) {
+    launch.percent = percent;
+    launch.shift = 8 * size_of(work.dtype);
+    run(work, choose_digits, jobs, launch);
+    while (launch.shift > 0) {
+      launch.shift -= digit_bits;
+      run(work, count_digits, blocks, launch);
+      run(work, choose_digits, jobs, launch);
+    }
+    ++launch.quantile;
+  }
+  return queue_copy(launch.rows, jobs * launch.row_bytes, work.stream);
+}
+
+void Gpu::run(const Work& work, Kernel kernel, int blocks, Launch& launch) {
+  LaunchOf<1> single{launch, {launch.jobs[0]}, {0, blocks}};
+  void* arguments = kernel == summarize_one ? static_cast<void*>(&single) : &launch;
+  check(driver_.launch(modules_.at(work.dtype).kernels[kernel], static_cast<unsigned>(blocks), 1U,
+                       1U, unsigned{block_threads}, 1U, 1U, 0U, work.stream, &arguments, nullptr));
+}
+
+template <typename Queue>
+Staged Gpu::into_ring(std::size_t rows, std::size_t row_bytes, const Queue& queue) {
+  Ring::Space space = ring_.take(rows, row_bytes);
+  // If this throws, a part of the work may have been queued, so the chunk is never used again.
+  queue(space);
+  return {std::make_shared<RingTransfer>(*this, std::move(space))};
+}
+
+Staged Gpu::queue_copy(const void* data, std::size_t bytes, Stream stream) {
+  Staged staged = into_ring(1, copy_header_bytes + bytes, [&](const Ring::Space& space) {
+    check(driver_.copy_to_host(space.memory.host + copy_header_bytes, data, bytes, stream));
+    check(driver_.write_value(stream, space.memory.device, space.sequence, 0U));
+  });
+  staged.offset = copy_header_bytes;
+  return staged;
+}
+
+Staged Gpu::copy_to_host(const void* data, std::size_t bytes, Stream stream) {
+  const Entered entered(*this);
+  return queue_copy(data, bytes, stream);
+}
+
+Staged Gpu::after_replay(std::uint64_t capture, Stream stream) {
+  const Entered entered(*this);
+  const CapturedRows& rows = captures_.at(capture);
+  Staged staged = queue_copy(rows.memory, rows.used, stream);
+  // If the graph does not run before the next call, that call finds no results.
+  check(driver_.fill(rows.memory, 0, rows.used, stream));
+  return staged;
+}
+
+}  // namespace tensortap::detail::cuda

@@ -1,0 +1,137 @@
+#pragma once
+
+// What the host and the kernels agree on: a launch's arguments, its scratch memory and its results.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "tensortap/stats/grid.h"
+#include "tensortap/stats/moments.h"
+
+namespace tensortap::detail::cuda {
+
+constexpr int block_threads = 256;
+/// How many blocks a multiprocessor should run at once. More would leave too few registers.
+constexpr int resident_blocks(bool float64) { return float64 ? 2 : 3; }
+/// The most tensors in one launch. Their descriptions are the kernel's arguments, which CUDA limits
+/// to 4 KB. GPT-2 small has 148 parameters.
+constexpr int most_jobs = 192;
+constexpr int most_blocks = 8192;
+constexpr int most_conditions = 64;
+constexpr unsigned digit_bits = 8;
+constexpr int digit_values = 256;
+
+/// A tensor that fills one range of device memory, and has at least one element.
+struct Job {
+  const void* data;
+  std::int64_t count;
+};
+
+/// The start of a job's result. `Bins` follow if the pass has a histogram, and then the
+/// `Neighbours` of each quantile.
+struct Row {
+  /// The kernel writes the launch's sequence number here after the rest of the row.
+  std::uint32_t sequence;
+  /// The launch had a condition that did not hold, so the tensor was not read.
+  std::uint32_t skipped;
+  Moments moments;
+};
+
+struct Bins {
+  Grid grid;
+  std::int64_t counts[grid_bins];
+};
+
+/// The two elements that a quantile lies between. The host interpolates, to round as NumPy does.
+struct Neighbours {
+  double values[2];
+};
+
+constexpr std::size_t bins_offset = sizeof(Row);
+
+TENSORTAP_SHARED std::size_t quantile_offset(bool histogram, std::size_t index) {
+  return bins_offset + (histogram ? sizeof(Bins) : 0) + index * sizeof(Neighbours);
+}
+
+/// The statistics of some elements, in a form that merges without a division.
+template <typename Real, typename Count>
+struct Totals {
+  // These four describe x / 2^exponent. The pivot lies among the elements, so cancellation costs
+  // the variance at most log2(count) of a double's 53 bits.
+  double pivot;
+  double shifted;  ///< The sum of x - pivot.
+  double squares;  ///< The sum of (x - pivot)^2.
+  double l1;
+  Real min;
+  Real max;
+  Count finite;
+  Count nans;
+  Count zeros;
+  int exponent;  ///< Always 0, except for float64.
+};
+
+/// The state of a radix selection of two adjacent ranks.
+struct Selection {
+  std::uint64_t prefixes[2];  ///< The digits that are known.
+  std::int64_t ranks[2];      ///< Among the keys with that prefix.
+  std::int64_t counts[2][digit_values];
+};
+
+/// Device memory that all launches on one stream share, one after another.
+struct Scratch {
+  /// How many of each job's blocks have finished. Zero between launches.
+  unsigned finished[most_jobs];
+  /// Whether each tensor of the latest condition held a NaN or an Inf.
+  unsigned nonfinite[most_conditions];
+  Totals<double, unsigned> partials[most_blocks];
+  Selection selections[most_jobs];
+  /// The results of a pass that takes several kernels, until they are copied to the host.
+  alignas(16) std::byte rows[512 * 1024];
+};
+
+struct Settings {
+  int job_count;
+  std::uint32_t sequence;
+  std::byte* rows;
+  std::size_t row_bytes;
+  Scratch* scratch;
+  /// If it is not -1, job i notes in `nonfinite[first_noted + i]` what it found.
+  int first_noted;
+  /// If it is not 0, the jobs are read only if one of so many entries of `nonfinite` is set.
+  int conditions;
+  /// Both are 1, unless the jobs are channels-last with this many channels and pixels an image.
+  std::int64_t channels;
+  std::int64_t pixels;
+  Resolution resolution;
+  bool absolute;
+  bool histogram;
+  // These three describe the quantile and the digit that are being selected.
+  int quantile;
+  double percent;
+  unsigned shift;
+
+  template <typename T>
+  TENSORTAP_SHARED T& result_at(int job, std::size_t offset) const {
+    return *reinterpret_cast<T*>(rows + job * row_bytes + offset);
+  }
+};
+
+/// A kernel's arguments. A single tensor gets a short form, which is quicker to launch.
+template <int capacity>
+struct LaunchOf : Settings {
+  Job jobs[capacity];
+  int first_blocks[capacity + 1];  ///< Job i has the blocks from entry i up to entry i + 1.
+
+  TENSORTAP_SHARED int job_of(int block) const {
+    int job = 0;
+    for (int step = capacity > 1 ? 128 : 0; step > 0; step /= 2) {
+      if (job + step < job_count && first_blocks[job + step] <= block) job += step;
+    }
+    return job;
+  }
+};
+
+using Launch = LaunchOf<most_jobs>;
+static_assert(sizeof(Launch) <= 4096 && most_jobs <= 256);
+
+}  // namespace tensortap::detail::cuda

@@ -1,0 +1,183 @@
+#include "tensortap/torch/reducer.h"
+
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "tensortap/store/records.h"
+#include "tensortap/text.h"
+#include "tensortap/torch/buffer_pool.h"
+#include "tensortap/torch/host.h"
+#include "tensortap/torch/on_device.h"
+
+namespace tensortap::detail {
+namespace {
+
+void require_elements(const at::Tensor& tensor) {
+  if (has_elements(tensor)) return;
+  fail(Error::Kind::argument,
+       "The elements of a meta, fake, freed or wrapped tensor, or of this dtype, cannot be read. "
+       "Record only its shape, or pass a plain tensor.");
+}
+
+class Quotient final : public Pending {
+ public:
+  Quotient(std::shared_ptr<const Pending> dividend, Measurement divisor)
+      : dividend_(std::move(dividend)), divisor_(std::move(divisor)) {}
+
+  std::shared_ptr<const Transfer> awaited() const override {
+    if (auto transfer = dividend_->awaited()) return transfer;
+    return divisor_.pending ? divisor_.pending->awaited() : nullptr;
+  }
+
+  void finish(Measurement& measurement) const override {
+    Measurement divisor = divisor_;
+    settle(divisor);
+    const DType recorded = std::exchange(measurement.dtype, dtype);
+    dividend_->finish(measurement);
+    measurement.dtype = recorded;
+    divide(measurement.result, *measurement.request, divisor.result.summary.max);
+  }
+
+  DType dtype = DType::unknown;  // Of the dividend.
+
+ private:
+  std::shared_ptr<const Pending> dividend_;
+  Measurement divisor_;
+};
+
+}  // namespace
+
+struct Reducer::State {
+  /// Measures a tensor on the host, or adds it to `tasks` for its device.
+  void start(const at::Tensor& tensor, bool raw, Measurement& out,
+             std::vector<OnDevice::Task>& tasks) {
+    const Request* request = out.request.get();
+    if (!request && !raw) return;
+    if (!stages_cpu && is_plain_cpu(tensor)) {
+      if (request) out.result = reduce(view_of(tensor), *request, on_torch_threads);
+      if (raw) out.raw = snapshot(tensor, pool);
+      return;
+    }
+
+    require_elements(tensor);
+    const Unobserved unobserved;
+    if (tensor.is_cpu() && !stages_cpu) {
+      measure_unusual(tensor, raw, out);
+    } else if (!on_device.available(tensor.device())) {
+      out.request = nullptr;
+    } else if (at::Tensor plain = plain_form(tensor); plain.numel() > 0) {
+      tasks.push_back({std::move(plain), &out});
+    } else {
+      if (request) out.result = reduce({nullptr, out.dtype, out.shape}, *request);
+      if (raw) out.raw = Bytes{pool.take(0), 0};
+    }
+  }
+
+  void measure_unusual(const at::Tensor& tensor, bool raw, Measurement& out) {
+    const bool sparse = is_sparse(tensor);
+    const at::Tensor plain = raw || !sparse ? plain_form(tensor) : at::Tensor();
+    if (out.request) {
+      out.result = sparse ? reduce_sparse(tensor, *out.request)
+                          : reduce(view_of(plain), *out.request, on_torch_threads);
+    }
+    if (raw) out.raw = snapshot(plain, pool);
+  }
+
+  void queue(std::span<const OnDevice::Task> tasks, const std::shared_ptr<const Request>& request,
+             bool raw) {
+    if (tasks.empty()) return;
+    const Unobserved unobserved;
+    on_device.measure(tasks, request, raw);
+  }
+
+  bool stages_cpu;
+  OnDevice on_device;
+  BufferPool pool{256U << 20U};
+};
+
+Reducer::Reducer() : Reducer([](const std::string& message) { TORCH_WARN(message); }) {}
+
+Reducer::Reducer(Warn warn) : Reducer(std::move(warn), torch_device_api()) {}
+
+Reducer::Reducer(Warn warn, std::shared_ptr<DeviceApi> api, std::size_t most_staged_bytes)
+    : state_(new State{api->stages_cpu(), {std::move(api), std::move(warn), most_staged_bytes}}) {}
+
+Reducer::~Reducer() = default;
+
+Measurement Reducer::measure(const at::Tensor& tensor,
+                             const std::shared_ptr<const Request>& request, bool raw) {
+  std::vector<OnDevice::Task> tasks;
+  Measurement out{dtype_of(tensor), shape_of(tensor), request};
+  state_->start(tensor, raw, out, tasks);
+  state_->queue(tasks, request, raw);
+  return out;
+}
+
+std::vector<Measurement> Reducer::measure(std::span<const at::Tensor> tensors,
+                                          const std::shared_ptr<const Request>& request, bool raw) {
+  std::vector<OnDevice::Task> tasks;
+  std::vector<Measurement> out;
+  out.reserve(tensors.size());  // The tasks point into it.
+  for (const at::Tensor& tensor : tensors) {
+    out.push_back({dtype_of(tensor), shape_of(tensor), request});
+    state_->start(tensor, raw, out.back(), tasks);
+  }
+  state_->queue(tasks, request, raw);
+  return out;
+}
+
+std::optional<Summary> Reducer::summarize_on_host(const at::Tensor& tensor) const {
+  if (state_->stages_cpu || !is_plain_cpu(tensor)) return std::nullopt;
+  return summarize(view_of(tensor), on_torch_threads);
+}
+
+std::vector<Measurement> Reducer::check(std::span<const at::Tensor> tensors, const Check& check) {
+  const Unobserved unobserved;
+  std::vector<OnDevice::Task> tasks;
+  std::vector<Measurement> out;
+  out.reserve(tensors.size());  // The tasks point into it.
+  for (const at::Tensor& tensor : tensors) {
+    out.push_back({dtype_of(tensor), shape_of(tensor)});
+    if (tensor.numel() > 0) tasks.push_back({plain_form(tensor), &out.back()});
+  }
+  state_->on_device.check(tasks, check);
+  return out;
+}
+
+bool Reducer::is_on_host(const at::Tensor& tensor) const {
+  return tensor.is_cpu() && !state_->stages_cpu;
+}
+
+bool Reducer::has_kernels(const at::Tensor& tensor) {
+  return state_->on_device.has_kernels(tensor.device(), dtype_of(tensor));
+}
+
+std::optional<std::uint64_t> Reducer::capture_on(c10::Device device) {
+  return state_->on_device.capture_on(device);
+}
+
+void Reducer::after_replay(c10::Device device, std::uint64_t capture,
+                           std::span<Measurement* const> measurements) {
+  if (std::ranges::none_of(measurements, [](auto* one) { return one->pending != nullptr; })) return;
+  const Staged results = state_->on_device.after_replay(device, capture);
+  for (Measurement* one : measurements) {
+    if (!one->pending) continue;  // Only its shape was taken.
+    one->pending = static_cast<const StagedMeasurement&>(*one->pending).of_replay(results);
+  }
+}
+
+void Reducer::commit() { state_->on_device.commit(); }
+
+Measurement divided(Measurement measurement, Measurement divisor) {
+  if (!measurement.pending) return measurement;  // It is empty, or was not read.
+  auto quotient = std::make_shared<Quotient>(std::move(measurement.pending), std::move(divisor));
+  quotient->dtype = measurement.dtype;
+  measurement.pending = std::move(quotient);
+  // A copy that is divided on the device is at least float32, too.
+  if (size_of(measurement.dtype) < 4) measurement.dtype = DType::float32;
+  return measurement;
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,69 @@
+#pragma once
+
+// The streams, captures and errors that the mock driver and the fake accelerator share.
+//
+// Work runs at the call that queues it, and device memory is host memory. What the host would learn
+// of that work is held back instead, so a test sees a device that lags, hangs or fails.
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+
+#include "control.h"
+
+namespace tensortap::mock {
+
+/// Null is the default stream.
+using Stream = void*;
+
+/// The values of CUresult that the mock returns.
+enum Status : std::uint16_t {
+  success = 0,
+  invalid_value = 1,
+  invalid_image = 200,
+  invalid_context = 201,
+  no_kernel_image = 209,
+  not_found = 500,
+  not_ready = 600,
+  device_assert = 710,
+  capture_unsupported = 900,
+  capture_invalidated = 901,
+};
+
+/// Null for a number that is not one of those.
+const char* describe(int status);
+
+struct Switches {
+  std::atomic<int> launch_error = 0;
+  std::atomic<bool> miscounting = false;
+  std::atomic<bool> compiler_broken = false;
+  std::atomic<bool> full_blocks = false;
+};
+Switches& switches();
+
+void count(std::int64_t Counters::* counter, std::int64_t more = 1);
+void count_allocation(std::int64_t bytes);
+void count_driver_call();
+
+/// Gives `device_assert` once the GPU has failed.
+Status lasting_error();
+
+/// A stream that has none of the model's work ahead of its own, so it neither lags nor hangs.
+Stream new_idle_stream();
+
+/// Runs `work` now, or at each replay if the stream is being captured. It is given the stream on
+/// which it runs.
+Status queue(Stream stream, std::function<void(Stream)> work);
+/// Calls `write` when the host should see the stream's work so far, perhaps on another thread.
+void deliver(Stream stream, std::function<void()> write);
+Status query(Stream stream);
+Status wait_for(Stream stream);
+
+/// The number of the stream's capture, or 0.
+std::uint64_t capture_of(Stream stream);
+void exchange_capture_mode(int& mode);
+/// Begins what CUDA's manual calls a potentially unsafe call, such as an allocation. Whether a
+/// capture forbids it depends on that capture's mode and on this thread's.
+Status begin_unsafe_call();
+
+}  // namespace tensortap::mock
