@@ -1,13 +1,13 @@
 """With the light watch, a compiled step that is not saved runs the graph of an unrecorded model."""
 
 import copy
-import re
 
 import pytest
 import torch
 from faults import FAULTS, NAN, Block, find
 from support import EVAL, TRAIN
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tensortap as tt
 
@@ -17,7 +17,7 @@ EVERY_THIRD = tt.SaveConfig(save_interval=3)
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch.compiler.reset()
-    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True, recompile_limit=8):
         yield
     torch.compiler.reset()
 
@@ -30,7 +30,10 @@ class Graphs:
 
     def __call__(self, graph, inputs):
         compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-        code = re.sub(r"\bL_\w+|\bl_\w+", "input", graph.code)
+        # Any hook changes the order in which Dynamo lists a graph's inputs.
+        nodes = [node.format_node() for node in graph.graph.nodes if node.op != "placeholder"]
+        inputs = sorted(node.name for node in graph.graph.find_nodes(op="placeholder"))
+        code = "\n".join(inputs + nodes)
 
         def run(*arguments):
             self.ran.append(code)
@@ -183,3 +186,53 @@ def test_inductor_makes_no_cuda_graphs_of_a_saved_step_and_is_left_alone_otherwi
         for _ in range(3):
             compiled(torch.randn(8, 4))
     assert reasons == ["tensortap records this step's layers", None]
+
+
+def test_two_recorders_in_one_graph_keep_their_own_schedules(tmp_path):
+    first, second = sequential(), sequential()
+    compiled = torch.compile(lambda x: second(first(x)).sum(), fullgraph=True, backend="aot_eager")
+    every_other = tt.SaveConfig(save_interval=2)
+    with (
+        tt.attach(first, tmp_path / "3", watch="light", save_config=EVERY_THIRD),
+        tt.attach(second, tmp_path / "2", watch="light", save_config=every_other),
+    ):
+        train(nn.Sequential(first, second), compiled, 7)
+    for interval in (2, 3):
+        recorded = tt.create_trial(tmp_path / str(interval)).tensor("1.last_0/output_0")
+        assert recorded.steps() == list(range(0, 7, interval))
+
+
+def test_compiled_blocks_share_their_two_graphs_and_a_fault_is_traced_to_its_block(run):
+    graphs = Graphs()
+
+    def prepare(job, _hook):
+        for block in job.model[:2]:
+            block.compile(fullgraph=True, backend=graphs)
+
+    def plant(job):
+        job.block.first.weight.data.sign_().mul_(3e38)
+
+    finding = find(run, plant, prepare, watch="light")
+    assert (finding.phase, finding.layer) == ("forward", "1")
+    assert graphs.reported()[:4] == [True, True, False, False]
+
+
+def test_a_checkpoint_within_the_graph_is_left_alone(run):
+    model, graphs = Net(), Graphs()
+    model.forward = lambda x: checkpoint(model.blocks, x, use_reentrant=False)
+    with tt.attach(model, run, watch="light", save_config=EVERY_THIRD):
+        train(model, compile_function(model, nn.functional.mse_loss, graphs), 4)
+    assert graphs.reported() == [True, False, False, True]
+    assert tt.create_trial(run).tensor("blocks.1.last_0/output_0").steps() == [0, 3]
+
+
+def test_the_second_graph_does_not_take_a_job_over_dynamos_limit(run):
+    model, graphs = nn.Sequential(nn.Linear(4, 4)), Graphs()
+    compiled = torch.compile(model, fullgraph=True, dynamic=False, backend=graphs)
+    with (
+        torch._dynamo.config.patch(recompile_limit=3),
+        tt.attach(model, run, watch="light", save_config=tt.SaveConfig(save_interval=2)),
+    ):
+        for batch in (1, 1, 2, 2, 3, 3):
+            compiled(torch.randn(batch, 4)).sum().backward()
+    assert graphs.reported() == [True, False] * 3

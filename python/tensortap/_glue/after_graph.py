@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tensortap._glue.dynamo import constant_when_traced, run_outside_graphs
+from tensortap._glue.dynamo import constant_when_traced, run_outside_graphs, traced_graph
 
 Keyed = list[tuple[str, Tensor]]
 _Given = tuple[tuple[str, Tensor | None], ...]
@@ -32,23 +32,11 @@ def _queue(_values: tuple[Any, ...], is_root: bool) -> None:
 
 
 @constant_when_traced
-def has_queued_tensors() -> bool:
-    """If so, a later call must not be reported from within the graph, ahead of them."""
-    return bool(vars(_output_graph()).get("_tensortap_has_tensors"))
-
-
-def _output_graph() -> Any:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return InstructionTranslator.current_tx().output
-
-
-@constant_when_traced
 def _queue_callers_values(is_root: bool) -> bool:
     """Dynamo would pass us real tensors, so its own variables are taken from the caller's frame."""
     from torch._dynamo.variables import ConstantVariable, TupleVariable
 
-    graph = _output_graph()
+    graph = traced_graph()
     if graph.current_tracer.parent is not None:  # No tensor can leave a checkpoint's subgraph.
         return False
     run, report, inputs, outputs = graph.current_tx.symbolic_locals["_values"].items
@@ -73,8 +61,6 @@ def _queue_callers_values(is_root: bool) -> bool:
     if not calls:
         graph.root_tx.debug_locals.append((run, calls))
     calls.append(TupleVariable([report, grad_enabled, available(inputs), available(outputs)]))
-    if inputs.items or outputs.items:
-        vars(graph)["_tensortap_has_tensors"] = True
     return True
 
 

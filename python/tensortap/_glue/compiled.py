@@ -23,8 +23,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensortap import _capture  # noqa: F401  It defines the two ops.
-from tensortap._glue.after_graph import call_after_graph, has_queued_tensors
-from tensortap._glue.dynamo import constant_when_traced
+from tensortap._glue.after_graph import call_after_graph
+from tensortap._glue.dynamo import allow_twice_the_graphs, constant_when_traced, traced_graph
 from tensortap._glue.flatten import flatten_traced
 from tensortap._glue.shards import local_part
 
@@ -64,7 +64,9 @@ class Site:
 
 
 def trace_call(site: Site, after: bool, args: object, kwargs: object, output: object) -> None:
-    reports = site.next_forward.reports() and not has_queued_tensors()
+    reports = not _is_known_to_be_skipped() and site.next_forward.reports()
+    if not reports and _skip_the_other_layers():
+        return
     report_later = site.report_after if after else site.report_before
     if not (site.is_wanted if reports else report_later is not None) or not _graph_can_report():
         return
@@ -78,15 +80,40 @@ def trace_call(site: Site, after: bool, args: object, kwargs: object, output: ob
         call_after_graph(report_later, inputs, outputs, is_root=site.is_root)
 
 
+def _callers_site() -> Site:
+    """Passing it as an argument would have Dynamo guard on it."""
+    variable = traced_graph().current_tx.symbolic_locals["site"]
+    site: Site = variable.value if variable.is_realized() else variable.peek_value()
+    return site
+
+
+@constant_when_traced
+def _is_known_to_be_skipped() -> bool:
+    """Once one call is left out of the graph, so are the recorder's later ones.
+
+    That keeps them in order. It also spares a guard on the flags for each layer, which would cost
+    more than the light watch.
+    """
+    return _callers_site().next_forward.update in vars(traced_graph()).get("_tensortap_skips", ())
+
+
+@constant_when_traced
+def _skip_the_other_layers() -> bool:
+    """Says whether this layer needs no report after the graph either."""
+    allow_twice_the_graphs()
+    site = _callers_site()
+    vars(traced_graph()).setdefault("_tensortap_skips", set()).add(site.next_forward.update)
+    return site.report_after is None
+
+
 @constant_when_traced
 def _graph_can_report() -> bool:
     """Ops with effects break torch.cond, vmap and all other such constructs but the checkpoint."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._higher_order_ops.wrap import tag_activation_checkpoint
 
     if torch.compiler.is_exporting() or torch._C._functorch.peek_interpreter_stack() is not None:
         return False
-    tracer = InstructionTranslator.current_tx().output.current_tracer
+    tracer = traced_graph().current_tracer
     while tracer.parent is not None and tracer.source_target is tag_activation_checkpoint:
         tracer = tracer.parent
     return tracer.parent is None

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
@@ -11,6 +11,8 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 # Those who record, and Dynamo's setting from before the first of them.
 _holders: dict[int, bool] = {}
+# Dynamo's limit on the graphs of one function, as we last set it.
+_doubled_limit: int | None = None
 
 
 def constant_when_traced(function: Function) -> Function:
@@ -19,10 +21,25 @@ def constant_when_traced(function: Function) -> Function:
     return function
 
 
+def traced_graph() -> Any:
+    """Dynamo's record of the graph that it is tracing. Call it from a constant function."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
+
+
 def run_outside_graphs(function: Callable[..., None]) -> None:
     """Dynamo may still trace it as part of its caller, but compiles no graph for it alone."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def allow_twice_the_graphs() -> None:
+    """Each graph of the user's becomes two. That must not take the job over Dynamo's limit."""
+    global _doubled_limit
+    config = torch._dynamo.config
+    if config.recompile_limit != _doubled_limit:
+        config.recompile_limit = _doubled_limit = 2 * config.recompile_limit
 
 
 def guard_on_hooks(holder: object) -> None:
