@@ -353,6 +353,7 @@ TEST_CASE("the watch's alarm warns, throws or calls back") {
   const RunFolder run;
   Net net;
   tensortap::Options options;
+  options.watch = GENERATE(as<std::string>(), "full", "light");
   const auto train = [&] {
     Hook hook(run.path, options);
     hook.register_module(net);
@@ -375,4 +376,11 @@ TEST_CASE("the watch's alarm warns, throws or calls back") {
     CHECK(phases == Names{"input"});
   }
   CHECK(Trial(run.path).first_nonfinite().value().step == 1);
+}
+
+TEST_CASE("the watch option takes a flag or a depth") {
+  const bool off = tensortap::Options{.watch = false}.watch;
+  CHECK_FALSE(off);
+  CHECK(tensortap::Options{.watch = std::string("light")}.watch);
+  CHECK_THROWS_WITH(tensortap::Options{.watch = "deep"}, mentions("not 'deep'"));
 }

@@ -2,6 +2,8 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <cstdlib>
+
 #include "each_isa.h"
 #include "find_gpu.h"
 #include "reference.h"
@@ -75,7 +77,9 @@ TEST_CASE("tensors are measured on each GPU", "[gpu]") {
     }
   }
   SECTION("a tensor with several tiles for each thread, twice alike") {
-    const at::Tensor host = normal({(1U << 24U) + 5});
+    // compute-sanitizer makes a kernel hundreds of times slower.
+    const bool is_slow = std::getenv("TENSORTAP_UNDER_SANITIZER") != nullptr;
+    const at::Tensor host = normal({(is_slow ? 1U << 18U : 1U << 24U) + 5});
     const at::Tensor tensor = host.to(device);
     const auto request = shared_request({"sum", "std", "histogram", "median"});
     const Measurement first = finished(reducer.measure(tensor, request, false));
