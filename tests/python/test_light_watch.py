@@ -118,6 +118,39 @@ def test_a_finite_branch_beside_the_fault_does_not_move_the_blame(run):
     assert light_finding(finding) == ("forward", "Branches", False)
 
 
+class TwoOutputs(nn.Module):
+    """As an encoder-decoder model does, it returns a tensor that it also goes on to use."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.other_head = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.decoder = nn.Sequential(nn.Linear(4, 4), Apply(), nn.Linear(4, 4))
+
+    def forward(self, x):
+        encoded = self.encoder(x)
+        return self.decoder(encoded), encoded, self.other_head(encoded)
+
+
+def test_with_several_outputs_the_loss_and_the_model_are_not_blamed_for_each_other(tmp_path):
+    spoil = [torch.clone]
+
+    def loss_of(model):
+        decoded, _encoded, other = model(torch.ones(4))
+        return spoil[0](decoded).sum() + other.sum()
+
+    def in_the_decoder(model):
+        model.decoder[1].function = NanInBackward.apply
+
+    finding = first_finding(tmp_path / "model", TwoOutputs(), loss_of, "light", in_the_decoder)
+    assert (finding.phase, finding.layer) == ("backward", "decoder")
+
+    def in_the_loss(_model):
+        spoil[0] = NanInBackward.apply
+
+    finding = first_finding(tmp_path / "loss", TwoOutputs(), loss_of, "light", in_the_loss)
+    assert finding.phase is None
+
+
 def test_a_mask_and_a_nan_that_the_model_replaces_are_not_blamed(tmp_path):
     tokens = torch.randint(10, (2, 6))
     finding = first_finding(

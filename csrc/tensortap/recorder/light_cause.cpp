@@ -164,7 +164,10 @@ class Search {
 
   const Event* last_finite_within(std::int32_t scope, std::int32_t end) const {
     for (std::int32_t i = end; i-- > call(scope).first_event;) {
-      if (event(i).call >= 0 && event(i).was_read() && event(i).is_finite()) return &event(i);
+      // A mask or a position table says nothing about how far the activations were finite.
+      const bool is_alike =
+          event(i).call >= 0 && event(i).needs_gradient == event(end).needs_gradient;
+      if (is_alike && event(i).was_read() && event(i).is_finite()) return &event(i);
     }
     const auto inputs = trace_.inputs_of(call(scope));
     return inputs.empty() ? nullptr : &event(inputs.front());
@@ -226,7 +229,9 @@ class Search {
     cause.last_finite = finite != nullptr ? finite : of_output;
     cause.layer = finite != nullptr ? common_parent(user(*bad), user(*finite)) : nullptr;
     if (cause.layer == nullptr && finite == nullptr) cause.layer = bad->slot->layer->root;
-    if (cause.last_finite == nullptr) cause.phase = Phase::unknown;
+    // With two heads, a fault in the loss may spoil the gradients of just one.
+    const bool may_be_loss = cause.layer == nullptr || cause.layer->parent == nullptr;
+    if (may_be_loss && of_output == nullptr) cause.phase = Phase::unknown;
     return cause;
   }
 

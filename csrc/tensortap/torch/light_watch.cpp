@@ -97,6 +97,11 @@ bool LightWatch::end_call(Layer& layer, const CallTensors& tensors, Trace& trace
     outputs.push_back(
         {tensor, &catalog_.of_call(layer, now.calls[0].index, TensorKind::output, key)});
   }
+  // One of several outputs may also be used within the model, as an encoder's is. Its gradient then
+  // does not tell a fault in the loss from one in the model.
+  if (outputs.size() > 1) {
+    for (Output& output : outputs) output.slot = nullptr;
+  }
   now.clear();
   return true;
 }

@@ -46,7 +46,7 @@ class LightWatch {
   /// An output whose gradient shows that a backward pass has begun.
   struct Output {
     at::Tensor tensor;
-    Slot* slot;
+    Slot* slot;  ///< Null if the gradient is not worth reading.
   };
 
   LightWatch(Catalog& catalog, Reducer& reducer, Order& order, Sources sources)

@@ -46,7 +46,7 @@ def _queue_callers_values(is_root: bool) -> bool:
     returns_all = is_root and frame.co_filename == torch._dynamo.external_utils.__file__
 
     def available(pairs: Any) -> Any:
-        kept = []
+        kept: list[Any] = []
         for key, tensor in (pair.items for pair in pairs.items):
             is_number = tensor.as_proxy().node.meta["example_value"].dim() == 0
             if returns_all or is_number or tensor.source is not None:
