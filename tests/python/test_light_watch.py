@@ -9,7 +9,6 @@ from faults import (
     FAULTS,
     FAULTY_STEP,
     GPT,
-    INF,
     LIGHT_FINDINGS,
     NAN,
     Apply,
@@ -169,29 +168,6 @@ def test_a_mask_and_a_nan_that_the_model_replaces_are_not_blamed(tmp_path):
 
     finding = find(tmp_path / "nan", FAULTS["a layer's forward"][0], prepare, watch="light")
     assert (finding.phase, finding.layer) == ("forward", "1.middle")
-
-
-@pytest.mark.parametrize(("target", "phase"), [(1e30, "loss"), (NAN, "input")])
-def test_a_loss_module_and_its_target_are_watched(run, target, phase):
-    targets, criterion = torch.zeros(8, 1), nn.MSELoss()
-
-    def prepare(job, hook):
-        hook.register_loss(criterion)
-        job.loss = lambda output: criterion(output, targets)
-
-    finding = find(run, lambda _job: targets.fill_(target), prepare, watch="light")
-    assert (finding.phase, finding.layer) == (phase, "MSELoss")
-
-
-def test_a_saved_loss_is_watched(run):
-    def prepare(job, hook):
-        job.after_loss = lambda loss: hook.save_scalar("train/loss", loss)
-
-    def plant(job):
-        job.loss = lambda output: output.sum() + INF
-
-    finding = find(run, plant, prepare, watch="light")
-    assert (finding.phase, finding.tensor) == ("loss", "train/loss")
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -23,17 +23,21 @@ def test_each_phase_is_told_apart(run, fault, options):
     assert tt.create_trial(run).has_tensor(finding.tensor)
 
 
-def test_a_saved_loss_is_watched(run):
+@pytest.mark.parametrize("watch", ["full", "light"])
+def test_a_saved_loss_is_watched(run, watch):
     def prepare(job, hook):
         job.after_loss = lambda loss: hook.save_scalar("train/loss", loss)
 
-    finding = find(run, lambda job: setattr(job, "loss", lambda out: out.sum() + INF), prepare)
+    finding = find(
+        run, lambda job: setattr(job, "loss", lambda out: out.sum() + INF), prepare, watch=watch
+    )
     assert (finding.phase, finding.tensor) == ("loss", "train/loss")
 
 
-def test_a_saved_loss_is_watched_with_no_model(run):
+@pytest.mark.parametrize("watch", ["full", "light"])
+def test_a_saved_loss_is_watched_with_no_model(run, watch):
     findings = []
-    with tt.Hook(run, on_nonfinite=findings.append) as hook:
+    with tt.Hook(run, watch=watch, on_nonfinite=findings.append) as hook:
         for loss in (2.0, 1.0, NAN, NAN):
             hook.save_scalar("loss", loss)
             hook.step()
@@ -41,14 +45,15 @@ def test_a_saved_loss_is_watched_with_no_model(run):
 
 
 @pytest.mark.parametrize(("target", "phase"), [(1e30, "loss"), (NAN, "input")])
-def test_a_loss_module_and_its_target_are_watched(run, target, phase):
+@pytest.mark.parametrize("watch", ["full", "light"])
+def test_a_loss_module_and_its_target_are_watched(run, target, phase, watch):
     targets, criterion = torch.zeros(8, 1), nn.MSELoss()
 
     def prepare(job, hook):
         hook.register_loss(criterion)
         job.loss = lambda output: criterion(output, targets)
 
-    finding = find(run, lambda _job: targets.fill_(target), prepare)
+    finding = find(run, lambda _job: targets.fill_(target), prepare, watch=watch)
     assert (finding.phase, finding.layer) == (phase, "MSELoss")
 
 
