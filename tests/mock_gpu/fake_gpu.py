@@ -8,6 +8,7 @@ import ctypes
 import dataclasses
 import functools
 import os
+import threading
 import types
 import weakref
 from pathlib import Path
@@ -68,6 +69,12 @@ def _library():
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         _is_in_bad_fork=lambda: False,
+        # FSDP needs these.
+        Stream=lambda priority=0: torch.Stream(NAME),
+        Event=lambda: torch.Event(NAME),
+        stream=lambda stream: stream,
+        current_stream=torch.accelerator.current_stream,
+        set_device=torch.accelerator.set_device_index,
     )
     torch._register_device_module(NAME, module)
     module.registrations = _register_autocast()
@@ -128,6 +135,8 @@ class Graph:
 
 class FakeGpu:
     Graph = Graph
+    is_real = False
+    has_driver = False
 
     def __init__(self):
         self._library = _library()
@@ -168,6 +177,22 @@ class FakeGpu:
 
     def release(self):
         self._library.mock_gpu_set_hung(False)
+
+    @contextlib.contextmanager
+    def never_waiting(self):
+        """Hangs the device for a block, and fails if the block cannot end without it."""
+        was_stuck = threading.Event()
+        rescue = threading.Timer(30, lambda: (was_stuck.set(), self.release()))
+        waits = self.counters.host_waits
+        self.hang()
+        rescue.start()
+        try:
+            yield
+        finally:
+            rescue.cancel()
+            self.release()
+        assert not was_stuck.is_set(), "the host waited for the device"
+        assert self.counters.host_waits == waits
 
     def fail(self):
         """A device-side assert. Earlier results still arrive, unless the device is hung."""
@@ -225,4 +250,7 @@ def load(with_driver):
         from tensortap import _capture
 
         _capture.use_cuda_driver_for_tests()
+        gpu.has_driver = True
+    elif gpu.has_driver:
+        raise RuntimeError("The mock driver is on. Run these tests in a session of their own.")
     return gpu

@@ -46,12 +46,20 @@ def attach(model, folder, optimizer, **options):
     return tt.attach(model, folder, optimizer=optimizer, **options)
 
 
-def train(model, optimizer, split=True, before_step=lambda _step: None, scaler=None):
+def train(
+    model,
+    optimizer,
+    split=True,
+    before_step=lambda _step: None,
+    scaler=None,
+    before_part=lambda _is_last: None,
+):
     """In two micro-batches. Each rank takes its half of both, if `split`."""
     for step in range(STEPS):
         before_step(step)
         optimizer.zero_grad()
-        for x in batch(step).chunk(2):
+        for part, x in enumerate(batch(step).chunk(2)):
+            before_part(part == 1)
             loss = loss_of(model(x.chunk(2)[dist.get_rank()] if split else x))
             (scaler.scale(loss) if scaler else loss).backward()
         if scaler:
@@ -126,6 +134,26 @@ def plant(model, fault, rank):
     return before_step
 
 
+def overlap_reductions(model):
+    """Gloo reduces at once. On a GPU a gradient is not ready until later, which a NaN imitates."""
+    weight, held = model.up.weight, []
+
+    def hide(weight):
+        if held == [None]:
+            held[0] = weight.grad.to_local().clone()
+            weight.grad.to_local().fill_(torch.nan)
+
+    def before_part(is_last):
+        model.set_is_last_backward(is_last)
+        if is_last:
+            weight.grad.to_local().copy_(held.pop())
+        else:
+            held.append(None)
+
+    weight.register_post_accumulate_grad_hook(hide)
+    return before_part
+
+
 def run_pipeline(folder, fault=None, rank=None):
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
@@ -171,6 +199,18 @@ def run_healthy(folder):
         train(model, optimizer)
     run_pipeline(folder / "pipeline")
 
+    for name in ("ddp", "fsdp"):
+        model = WAYS[name](build())
+        optimizer = optimizer_of(model)
+        with attach(model, folder / f"{name}-light", optimizer, watch="light"):
+            train(model, optimizer)
+
+    for watch in ("light", "full"):
+        model = fsdp(build())
+        optimizer = optimizer_of(model)
+        with attach(model, folder / f"fsdp-overlapped-{watch}", optimizer, watch=watch):
+            train(model, optimizer, before_part=overlap_reductions(model))
+
     model = ddp(build())
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1, momentum=0.9)
     with attach(model, folder / "zero", optimizer):
@@ -188,6 +228,23 @@ def run_broken(folder):
                 optimizer = optimizer_of(model)
                 with attach(model, folder / f"{name}-{fault}-{rank}", optimizer):
                     train(model, optimizer, name != "tp", before_step)
+
+
+def run_broken_lightly(folder):
+    for fault in ("forward", "backward"):
+        for rank in (0, 1):
+            for name in ("ddp", "fsdp"):
+                model = build()
+                before_step = plant(model, fault, rank)
+                model = WAYS[name](model)
+                optimizer = optimizer_of(model)
+                with tt.attach(
+                    model,
+                    folder / f"light-{name}-{fault}-{rank}",
+                    optimizer=optimizer,
+                    watch="light",
+                ):
+                    train(model, optimizer, before_step=before_step)
 
 
 def run_with_warnings(folder):
@@ -213,4 +270,5 @@ if __name__ == "__main__":
     run_with_warnings(Path(sys.argv[1]))
     warnings.filterwarnings("ignore", "tensortap: first non-finite")
     run_broken(Path(sys.argv[1]))
+    run_broken_lightly(Path(sys.argv[1]))
     dist.destroy_process_group()

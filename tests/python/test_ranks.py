@@ -13,6 +13,9 @@ from support import PlainHooks, reference
 import tensortap as tt
 
 LAST = ranks.STEPS - 1
+LIGHT = ["ddp-light", "fsdp-light"]
+# With set_is_last_backward(False), a backward pass returns before its gradients are reduced.
+OVERLAPPED = ["fsdp-overlapped-light", "fsdp-overlapped-full"]
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +66,7 @@ def assert_merged(trial, name, value):
     assert sum(trial.tensor(name).histogram(LAST, worker="all")[1]) == value.size, name
 
 
-@pytest.mark.parametrize("way", [*ranks.WAYS, "fsdp-later", "zero"])
+@pytest.mark.parametrize("way", [*ranks.WAYS, "fsdp-later", "zero", *LIGHT, *OVERLAPPED])
 def test_the_ranks_merge_to_the_statistics_of_one_process(runs, expected, way):
     trial = tt.create_trial(runs / way)
     assert trial.workers() == ["worker_0", "worker_1"]
@@ -124,3 +127,20 @@ def test_the_first_nan_names_the_rank_that_made_it(runs, way, fault, rank):
     assert (finding.phase, finding.layer) == (fault, layer)
     assert f"on worker_{rank}" in finding.message
     assert trial.check()[0].message == finding.message
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("way", ["ddp", "fsdp"])
+def test_the_light_watch_names_the_rank_whose_forward_made_a_nan(runs, way, rank):
+    finding = tt.create_trial(runs / f"light-{way}-forward-{rank}").first_nonfinite()
+    assert (finding.worker, finding.step, finding.phase) == (f"worker_{rank}", 1, "forward")
+    assert finding.layer in ("act", "Net")
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("way", ["ddp", "fsdp"])
+def test_the_light_watch_reads_only_reduced_gradients_and_says_so(runs, way, rank):
+    finding = tt.create_trial(runs / f"light-{way}-backward-{rank}").first_nonfinite()
+    assert (finding.step, finding.phase, finding.layer) == (1, "backward", "Net")
+    assert finding.tensor in ("gradient/up.weight", "gradient/up.bias")
+    assert "may have come from another rank" in finding.message

@@ -43,7 +43,11 @@ void Engine::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
       capturing_.load()->forward = coming_mode();
     }
   }
-  if (is_capturing()) return watch_lightly(layer, phase, tensors);
+  if (is_capturing()) {
+    // So it is not reported as never called.
+    layer.last_step = std::max<std::int64_t>(layer.last_step, 0);
+    return watch_lightly(layer, phase, tensors);
+  }
   if (needs().only_light && !gives_loss) {
     saw_call_ = true;
   } else {

@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "tensortap/capture/gate.h"
@@ -24,7 +25,7 @@ LightWatch::Sources Engine::light_sources() {
 }
 
 Trace* Engine::light_trace() {
-  if (CapturedGraph* graph = capturing_) return &graph->trace;
+  if (CapturedGraph* graph = capturing_) return watch_.is_armed() ? &graph->trace : nullptr;
   return clock_.open() ? watch_.light_trace() : nullptr;
 }
 
@@ -123,9 +124,8 @@ GraphNeeds Engine::graph_needs(bool training) {
 }
 
 bool Engine::notice_capture(const std::optional<c10::Device>& device) {
-  const auto number = device && (watch_.is_armed() || !graphs_.empty())
-                          ? journal_.reducer().capture_on(*device)
-                          : std::nullopt;
+  // Replays count as steps even if the watch is off.
+  const auto number = device ? journal_.reducer().capture_on(*device) : std::nullopt;
   CapturedGraph* graph = nullptr;
   if (number) graph = &graphs_.try_emplace(*number, CapturedGraph{*number, *device}).first->second;
   if (capturing_.exchange(graph) == graph) return graph != nullptr;
@@ -156,20 +156,25 @@ void Engine::on_replay(std::uint64_t number) {
   add_results_of(graph);
   for (const std::size_t optimizer : graph.optimizers) optimizers_.mark_done(optimizer);
   if (saving_calls_ && graph.forward) {
-    warnings_->once("replay",
-                    concat("step ", open->number,
-                           " is one to save, but it ran as a CUDA graph, so "
-                           "its layers and parameters are not saved. The watch goes on. To save a "
-                           "step, run it without the graph."));
+    warnings_->once("replay", concat("step ", open->number,
+                                     " is one to save, but it ran as a CUDA graph, so "
+                                     "its layers and parameters are not saved. To save a "
+                                     "step, run it without the graph."));
   }
-  watch_.check();
+  // An update that is a graph of its own tells us of itself only once it has been queued.
+  const bool update_is_unannounced =
+      optimizers_.empty() || optimizers_.any_stepping() ||
+      std::ranges::any_of(graphs_, [](const auto& one) { return !one.second.optimizers.empty(); });
+  const bool waits = watch_.guards_weights() && graph.optimizers.empty() && update_is_unannounced;
+  waits ? watch_.await_verdict() : watch_.check();
 }
 
 void Engine::add_results_of(const CapturedGraph& graph) {
   Trace* trace = watch_.trace_for_replay();
   if (trace == nullptr || graph.trace.events.empty()) return;
   optimizers_.loss_scale();
-  journal_.reducer().after_replay(graph.device, graph.number, trace->append(graph.trace));
+  journal_.reducer().after_replay(graph.device, graph.number, trace->append(graph.trace),
+                                  /*clears=*/setup_.looks_for_replays);
   optimizers_.end_backward();
 }
 

@@ -366,9 +366,10 @@ std::optional<Finding> Watch::take_alarm() {
 
 void Watch::write_kept_steps() {
   on_ = false;
-  for (Trace& trace : std::exchange(traces_, {})) {
-    if (trace.step.global <= finding_->global_step) write(trace);
-  }
+  // A device that lags leaves more steps here, both before the alarm's step and after it.
+  while (traces_.back().step.global > finding_->global_step) traces_.pop_back();
+  while (traces_.size() > kept_steps) traces_.pop_front();
+  for (Trace& trace : std::exchange(traces_, {})) write(trace);
   journal_.add(*finding_);
 }
 

@@ -248,11 +248,17 @@ at::Tensor Norms::stacked() const { return at::stack(all()); }
 
 void Norms::stack_into(const at::Tensor& bytes) const {
   at::Tensor out = bytes.view(real_);
-  if (out.numel() > 1) {
+  // The norms of a few tensors go straight to their places, which saves the op that stacks them.
+  constexpr std::size_t few = 4;
+  if (tensors_.size() > few) {
     at::stack_out(out, all());
-  } else {
-    out = out[0];
-    at::linalg_vector_norm_out(out, tensors_[0], HUGE_VAL, std::nullopt, false, computed_in_);
+    return;
+  }
+  const std::int64_t count = std::ssize(tensors_);
+  for (std::int64_t i = 0; i < out.numel(); ++i) {
+    at::Tensor place = out[i];
+    at::linalg_vector_norm_out(place, tensors_[i % count], i < count ? HUGE_VAL : 2, std::nullopt,
+                               false, computed_in_);
   }
 }
 

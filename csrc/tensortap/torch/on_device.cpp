@@ -275,10 +275,10 @@ std::optional<std::uint64_t> OnDevice::capture_on(c10::Device device) {
   return gpu != nullptr ? gpu->capture_on(stream_of(device)) : 0;
 }
 
-Staged OnDevice::after_replay(c10::Device device, std::uint64_t capture) {
+Staged OnDevice::after_replay(c10::Device device, std::uint64_t capture, bool clears) {
   cuda::Gpu& gpu = *known(device).gpu;
   try {
-    return gpu.after_replay(capture, stream_of(device));
+    return gpu.after_replay(capture, stream_of(device), clears);
   } catch (const Error&) {
     if (gpu.error().empty()) throw;
     return gpu.nothing();

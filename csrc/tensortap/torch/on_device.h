@@ -42,7 +42,7 @@ class OnDevice {
   void check(std::span<const Task> tasks, const Check& check);
 
   std::optional<std::uint64_t> capture_on(c10::Device device);
-  Staged after_replay(c10::Device device, std::uint64_t capture);
+  Staged after_replay(c10::Device device, std::uint64_t capture, bool clears);
 
   void commit() { staging_.commit(); }
 

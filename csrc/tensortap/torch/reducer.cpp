@@ -159,9 +159,9 @@ std::optional<std::uint64_t> Reducer::capture_on(c10::Device device) {
 }
 
 void Reducer::after_replay(c10::Device device, std::uint64_t capture,
-                           std::span<Measurement* const> measurements) {
+                           std::span<Measurement* const> measurements, bool clears) {
   if (std::ranges::none_of(measurements, [](auto* one) { return one->pending != nullptr; })) return;
-  const Staged results = state_->on_device.after_replay(device, capture);
+  const Staged results = state_->on_device.after_replay(device, capture, clears);
   for (Measurement* one : measurements) {
     if (!one->pending) continue;  // Only its shape was taken.
     one->pending = static_cast<const StagedMeasurement&>(*one->pending).of_replay(results);

@@ -65,9 +65,9 @@ class Reducer {
   /// The number of the CUDA graph that is being captured on the device's current stream, if one is.
   std::optional<std::uint64_t> capture_on(c10::Device device);
   /// Call this after each replay of a graph. `measurements` are copies of those that `check` gave
-  /// during its capture, and become those of the replay.
+  /// during its capture, and become those of the replay. See cuda::Gpu for `clears`.
   void after_replay(c10::Device device, std::uint64_t capture,
-                    std::span<Measurement* const> measurements);
+                    std::span<Measurement* const> measurements, bool clears = true);
 
   /// A short cut for an ordinary CPU tensor. Gives nothing for any other.
   std::optional<Summary> summarize_on_host(const at::Tensor& tensor) const;

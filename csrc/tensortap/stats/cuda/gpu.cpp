@@ -372,12 +372,11 @@ Staged Gpu::copy_to_host(const void* data, std::size_t bytes, Stream stream) {
   return queue_copy(data, bytes, stream);
 }
 
-Staged Gpu::after_replay(std::uint64_t capture, Stream stream) {
+Staged Gpu::after_replay(std::uint64_t capture, Stream stream, bool clears) {
   const Entered entered(*this);
   const CapturedRows& rows = captures_.at(capture);
   Staged staged = queue_copy(rows.memory, rows.used, stream);
-  // If the graph does not run before the next call, that call finds no results.
-  check(driver_.fill(rows.memory, 0, rows.used, stream));
+  if (clears) check(driver_.fill(rows.memory, 0, rows.used, stream));
   return staged;
 }
 

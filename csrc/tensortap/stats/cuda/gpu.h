@@ -70,8 +70,10 @@ class Gpu {
 
   /// The number of the CUDA graph that is being captured on the stream, if one is.
   std::optional<std::uint64_t> capture_on(Stream stream);
-  /// Fetches what our kernels wrote during the replay of that graph that was just queued.
-  Staged after_replay(std::uint64_t capture, Stream stream);
+  /// Fetches what our kernels wrote during the replay of that graph that was just queued. With
+  /// `clears`, a later call finds no results unless the graph has run again. That also takes them
+  /// from any other recorder in the graph, so it is for callers that are not told of replays.
+  Staged after_replay(std::uint64_t capture, Stream stream, bool clears = true);
 
   std::string name() const { return concat("cuda:", index_); }
   /// An error after which the GPU runs nothing more, if one is known. It does not call CUDA.
