@@ -234,6 +234,15 @@ def test_saved_steps_are_the_same_under_both_watches(tmp_path):
     assert tt.diff(light, full) is None
 
 
+def test_a_layer_that_cannot_make_a_nan_is_hooked_only_on_saved_steps(run):
+    model, hooked = mlp(), []
+    model[2].register_forward_hook(lambda *_: hooked.append(bool(model[1]._forward_hooks)))
+    with tt.attach(model, run, watch="light", save_config=tt.SaveConfig(save_interval=2)):
+        train(model, 4)
+    assert hooked == [True, False, True, False]
+    assert tt.create_trial(run).tensor("1_0/output_0").steps() == [0, 2]
+
+
 def test_it_keeps_no_output_alive(run):
     storages, alive = [], []
     model = nn.Sequential(nn.Linear(4, 4), Apply(), Apply(), nn.Linear(4, 4))

@@ -173,6 +173,8 @@ PYBIND11_MODULE(_capture, module) {
       .def("flush", method(&Recorder::flush))
       .def("close", method(&Recorder::close))
       .def("is_idle", [](const Session& session) { return session.recorder->is_idle(); })
+      .def("only_watches_lightly",
+           [](const Session& session) { return session.recorder->only_watches_lightly(); })
       .def("has_news", [](const Session& session) { return session.recorder->has_news(); })
       .def("warn", [](Session& session) { warn(session.recorder->take_warnings()); })
       .def("take_alarm", [](Session& session) -> py::object {

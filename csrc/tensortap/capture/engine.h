@@ -33,10 +33,11 @@ class Engine {
   const std::optional<Step>& open_step() const { return clock_.open(); }
   bool started() const { return started_; }
   const Options& options() const { return setup_.options; }
-  // These four need no lock.
+  // These five need no lock.
   bool is_capturing() const { return capturing_.load(std::memory_order_relaxed) != nullptr; }
   const Scheme& scheme() const { return setup_.scheme; }
   bool is_idle() const { return !needs().calls; }
+  bool only_watches_lightly() const { return needs().only_light; }
   Interest interest(const Layer& layer, Phase phase) const;
 
   GraphNeeds graph_needs(bool training);

@@ -54,6 +54,10 @@ Interest Recorder::interest(const Layer& layer, Phase phase) const {
 
 bool Recorder::is_idle() const { return !gate_->is_active() || gate_->unlocked().is_idle(); }
 
+bool Recorder::only_watches_lightly() const {
+  return gate_->is_active() && gate_->unlocked().only_watches_lightly();
+}
+
 bool Recorder::needs_every_before() {
   return gate_->request([](Engine& engine) {
     // A module may change its input, or its buffers, in place.

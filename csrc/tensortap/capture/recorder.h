@@ -88,6 +88,8 @@ class Recorder {
   Interest interest(const Layer& layer, Phase phase) const;
   /// Whether the open step needs only the calls of roots and loss modules. Takes no lock.
   bool is_idle() const;
+  /// Whether nothing but the light watch wants the other calls. Takes no lock.
+  bool only_watches_lightly() const;
   /// Whether the collections, as they now are, need `before` of every module.
   bool needs_every_before();
   /// Whether, as they now are, they or the watch need the calls of more than roots and losses.

@@ -23,7 +23,7 @@ from tensortap._glue.dynamo import guard_on_hooks, stop_guarding
 from tensortap._glue.module_hook import Entry, ModuleHooks, Reporter
 from tensortap._glue.resting import Rest
 from tensortap._glue.root import Root
-from tensortap._glue.walk import class_name, expects_calls, unwrap, walk
+from tensortap._glue.walk import class_name, expects_calls, keeps_values_finite, unwrap, walk
 
 if TYPE_CHECKING:
     from torch.utils.hooks import RemovableHandle
@@ -68,7 +68,7 @@ class Taps:
         self._roots: MutableMapping[nn.Module, Root] = WeakIdKeyDictionary()
         self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._handles: list[RemovableHandle] = []
-        self._rest = Rest(self._optional_entries)
+        self._rest = Rest()
         self._replays = Replays(recorder, deliver)
         self._of_first_root = NextForward(not is_full, self.prepare_next_calls)
         self._of_other_roots = NextForward(not is_full, self.prepare_next_calls)
@@ -113,7 +113,10 @@ class Taps:
 
     def prepare_next_calls(self, *_: object) -> None:
         """Lift the hooks that the open step does not need, and choose the graph that is to run."""
-        self._rest.set(self._recorder.is_idle())
+        if self._recorder.only_watches_lightly():
+            self._rest.lift(self._entries_of_safe_layers)
+        else:
+            self._rest.lift(self._optional_entries if self._recorder.is_idle() else None)
         self._replays.follow_if_capturing()
         self._choose_graphs()
 
@@ -176,6 +179,15 @@ class Taps:
     def _optional_entries(self) -> list[Entry]:
         optional = [one.hooks for one in self._modules.values() if not one.always_needed]
         return [entry for hooks in optional if hooks for entry in hooks.entries()]
+
+    def _entries_of_safe_layers(self) -> list[Entry]:
+        """The light watch sees their outputs anyway, as the inputs of the next layers."""
+        return [
+            entry
+            for module, tapped in self._modules.items()
+            if keeps_values_finite(module) and tapped.hooks and not tapped.always_needed
+            for entry in tapped.hooks.entries()
+        ]
 
     def _tapped(self, module: nn.Module) -> _Tapped:
         if module not in self._modules:

@@ -15,6 +15,10 @@ _WRAPPERS = {
 }
 # Lightning and torchmetrics enter these by other methods.
 _FORWARD_IS_OPTIONAL = ("LightningModule", "Metric", "MetricCollection")
+_ALWAYS_FINITE = {
+    *(nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
+    *(nn.Identity, nn.Flatten, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d),
+}
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -53,3 +57,8 @@ def expects_calls(module: nn.Module) -> bool:
     has_forward = "forward" in vars(module) or type(module).forward is not nn.Module.forward
     is_optional = any(base.__name__ in _FORWARD_IS_OPTIONAL for base in type(module).__mro__)
     return has_forward and not is_optional and not isinstance(module, never_called)
+
+
+def keeps_values_finite(module: nn.Module) -> bool:
+    """Whether it is one of torch's layers that cannot turn finite values into NaN or Inf."""
+    return type(module) in _ALWAYS_FINITE and "forward" not in vars(module)
