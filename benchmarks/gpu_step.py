@@ -68,8 +68,9 @@ def report(name: str, added: float, target: float | None, rehearse: bool) -> Non
 
 
 def measure(mode: str, folder: Path, rehearse: bool, lock: Path | None) -> None:
-    plain = trainer("nothing", mode, folder, rehearse)
+    # In this order, since attaching drops the graphs that were compiled before.
     recorded = trainer("tensortap-default", mode, folder, rehearse)
+    plain = trainer("nothing", mode, folder, rehearse)
     torch.cuda.empty_cache()
     with (lock or folder / "lock").open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
