@@ -9,9 +9,9 @@ get_property(_libraries GLOBAL PROPERTY tensortap_libraries)
 install(TARGETS tensortap tensortap_no_interception ${_libraries} EXPORT tensortap)
 
 set(_headers
-  tensortap.h error.h finding.h mode.h options.h api/hook.h api/trial.h
-  modules/calls.h modules/flatten.h modules/hooks.h modules/keyed_tensor.h modules/module_of.h
-  modules/traced.h)
+  tensortap.h base/error.h base/finding.h base/mode.h base/options.h torch/keyed_tensor.h
+  libtorch/calls.h libtorch/flatten.h libtorch/hook.h libtorch/hooks.h libtorch/module_of.h
+  libtorch/traced.h libtorch/trial.h)
 foreach(_header IN LISTS _headers)
   get_filename_component(_folder "${_header}" DIRECTORY)
   install(FILES "csrc/tensortap/${_header}" DESTINATION "include/tensortap/${_folder}")

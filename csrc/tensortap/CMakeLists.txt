@@ -1,7 +1,4 @@
-tensortap_library(base fork.cpp options.cpp pattern.cpp text.cpp)
-target_link_libraries(tensortap_base PUBLIC Threads::Threads)
-
-foreach(part stats store plan recorder torch capture modules api)
+foreach(part base stats store recorder torch libtorch)
   add_subdirectory(${part})
 endforeach()
 

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 from tensortap import _store
 from tensortap._config import Collection, ReductionConfig, SaveConfig
-from tensortap._diff import Difference, diff
 from tensortap._errors import NonFiniteError, TensortapError, TensortapWarning
 from tensortap._finding import Finding
-from tensortap._hook import Hook, attach
 from tensortap._modes import modes
+from tensortap._query.diff import Difference, diff
+from tensortap._query.tensor import Tensor
+from tensortap._query.trial import Trial, create_trial
+from tensortap._record.hook import Hook, attach
 from tensortap._rule import Rule
-from tensortap._tensor import Tensor
-from tensortap._trial import Trial, create_trial
 
 if TYPE_CHECKING:
     from tensortap import rules

@@ -7,7 +7,7 @@ import torch
 
 from tensortap._config import Collection
 from tensortap._finding import Finding
-from tensortap._options import Options
+from tensortap._record.options import Options
 
 def layer_handle(reporter: Callable[..., None], /) -> torch.Tensor: ...
 def use_cuda_driver_for_tests() -> None: ...

@@ -41,7 +41,8 @@ class NotFoundError(TensortapError, LookupError):
 
 
 class RunExistsError(TensortapError, FileExistsError):
-    pass
+    rank: int | None = None
+    """The rank whose earlier files are in the way. None for other causes, such as a live job."""
 
 
 class StorageError(TensortapError, OSError):

@@ -13,8 +13,8 @@ from tensortap._finding import Finding
 from tensortap._modes import ModeLike, as_mode, modes
 
 if TYPE_CHECKING:
-    from tensortap._tensor import Tensor
-    from tensortap._trial import Trial
+    from tensortap._query.tensor import Tensor
+    from tensortap._query.trial import Trial
 
 
 class MissingDataError(TensortapError, LookupError):

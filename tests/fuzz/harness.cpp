@@ -6,7 +6,7 @@
 #include <iterator>
 
 #include "scratch_folder.h"
-#include "tensortap/error.h"
+#include "tensortap/base/error.h"
 #include "tensortap/store/crc32c.h"
 #include "tensortap/store/tensor_reader.h"
 #include "tensortap/store/tensorboard/events.h"

@@ -213,6 +213,6 @@ def test_to_dataframe(trial):
 
 def test_to_dataframe_says_how_to_get_pandas(trial, monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
-    monkeypatch.delitem(sys.modules, "tensortap._dataframe", raising=False)
+    monkeypatch.delitem(sys.modules, "tensortap._query.dataframe", raising=False)
     with pytest.raises(ImportError, match="pip install pandas"):
         trial.to_dataframe()

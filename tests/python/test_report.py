@@ -13,7 +13,7 @@ from support import EVERY_STEP, PlainHooks, mlp, train
 from torch import nn
 
 import tensortap as tt
-from tensortap._report import write_report
+from tensortap._reporters.report import write_report
 
 SLOW = 90_000  # Milliseconds. Only a bound on a hang.
 

@@ -19,13 +19,13 @@ function(tensortap_python_module name)
 endfunction()
 
 tensortap_python_module(_store arrays.cpp store_module.cpp)
-target_link_libraries(_store PRIVATE tensortap_store tensortap_plan)
+target_link_libraries(_store PRIVATE tensortap_recorder)
 target_compile_definitions(_store PRIVATE
   TENSORTAP_VERSION="${PROJECT_VERSION}" TENSORTAP_TORCH_VERSION="${TENSORTAP_TORCH_VERSION}")
 
 tensortap_python_module(_capture
   capture_module.cpp compiled_calls.cpp module_hooks.cpp python_sources.cpp)
-target_link_libraries(_capture PRIVATE tensortap_capture "${TENSORTAP_TORCH_PYTHON}")
+target_link_libraries(_capture PRIVATE tensortap_torch "${TENSORTAP_TORCH_PYTHON}")
 
 if(TENSORTAP_PROTOBUF_LIBRARY MATCHES "\\.so")
   configure_file(bundle_protobuf.cmake bundle_protobuf.cmake @ONLY)

@@ -31,7 +31,8 @@ std::shared_ptr<Session> open_session(const std::filesystem::path& out_dir, py::
                                       const std::string& scheme, MaybeInt rank, MaybeInt world_size,
                                       py::object flatten, py::object deliver) {
   auto session = std::make_shared<Session>();
-  session->has_torch_tensors = flatten.is(py::module_::import("tensortap._glue").attr("flatten"));
+  session->has_torch_tensors =
+      flatten.is(py::module_::import("tensortap._record.flatten").attr("flatten"));
   session->flatten = std::move(flatten);
   session->deliver = std::move(deliver);
   RecorderSetup setup{.out_dir = out_dir,

@@ -3,7 +3,7 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
-#include "tensortap/error.h"
+#include "tensortap/base/error.h"
 
 namespace tensortap::detail {
 namespace {
@@ -56,6 +56,11 @@ void translate_errors() {
   py::register_local_exception_translator([](std::exception_ptr thrown) {  // NOLINT(performance-*)
     try {
       if (thrown) std::rethrow_exception(thrown);
+    } catch (const EarlierRunError& error) {
+      const py::object type = from_package("tensortap._errors", "RunExistsError");
+      const py::object raised = type(to_text(error.what()));
+      raised.attr("rank") = error.rank();
+      py::set_error(type, raised);
     } catch (const Error& error) {
       py::set_error(from_package("tensortap._errors", class_of(error.kind())),
                     to_text(error.what()));

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "tensortap/options.h"
+#include "tensortap/base/options.h"
 
 namespace tensortap::detail {
 

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "tensortap/capture/stand_in.h"
+#include "tensortap/torch/stand_in.h"
 
 namespace tensortap::detail {
 namespace {

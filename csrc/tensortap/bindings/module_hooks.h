@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "tensortap/bindings/common.h"
-#include "tensortap/capture/recorder.h"
+#include "tensortap/torch/recorder.h"
 
 namespace tensortap::detail {
 

@@ -8,7 +8,7 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "tensortap/capture/prefetch.h"
+#include "tensortap/torch/prefetch.h"
 
 namespace tensortap::detail {
 namespace {
@@ -167,7 +167,7 @@ py::object to_python(const at::Tensor& tensor) {
 static std::optional<Shard> find_python_shard(const at::Tensor& tensor) {
   const py::gil_scoped_acquire gil;
   const py::object found =
-      py::module_::import("tensortap._glue.shards").attr("find_shard")(to_python(tensor));
+      py::module_::import("tensortap._record.shards").attr("find_shard")(to_python(tensor));
   if (found.is_none()) return std::nullopt;
   Shard shard{.local = *as_tensor(found.attr("local")),
               .spans_all_ranks = found.attr("spans_all_ranks").cast<bool>(),
@@ -181,7 +181,7 @@ static std::optional<Shard> find_python_shard(const at::Tensor& tensor) {
 ShardFinder python_shard_finder() {
   return {find_python_shard, [](const at::Tensor& tensor) {
             const py::gil_scoped_acquire gil;
-            const auto shards = py::module_::import("tensortap._glue.shards");
+            const auto shards = py::module_::import("tensortap._record.shards");
             return shards.attr("is_in_flight")(to_python(tensor)).cast<bool>();
           }};
 }

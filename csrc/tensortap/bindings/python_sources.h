@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "tensortap/bindings/common.h"
-#include "tensortap/capture/sources.h"
+#include "tensortap/torch/sources.h"
 
 namespace tensortap::detail {
 

@@ -5,10 +5,10 @@
 
 #include <thread>
 
+#include "tensortap/base/text.h"
 #include "tensortap/bindings/arrays.h"
-#include "tensortap/plan/checks.h"
+#include "tensortap/recorder/checks.h"
 #include "tensortap/store/tensorboard/export.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {
@@ -123,6 +123,15 @@ void bind_tensor(py::module_& module) {
            [](const TensorReader& tensor, std::int64_t step, const Scope& scope, bool absolute) {
              const Histogram histogram = tensor.histogram(step, scope, absolute);
              return std::pair(to_array(histogram.edges), to_array(histogram.counts));
+           })
+      .def("holds_mask",
+           [](const TensorReader& tensor, bool is_loss, const std::vector<std::int64_t>& infs,
+              const std::vector<std::int64_t>& finite, const std::vector<std::int64_t>& zeros) {
+             std::vector<InfCounts> steps(infs.size());
+             for (std::size_t i = 0; i < steps.size(); ++i) {
+               steps[i] = {infs[i], finite.at(i), zeros.at(i)};
+             }
+             return holds_mask(tensor.info().kind, is_loss, steps);
            })
       .def("columns", to_columns);
 }

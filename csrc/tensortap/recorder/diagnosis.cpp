@@ -6,7 +6,7 @@
 #include <cmath>
 #include <iomanip>
 
-#include "tensortap/text.h"
+#include "tensortap/base/text.h"
 
 namespace tensortap::detail {
 namespace {

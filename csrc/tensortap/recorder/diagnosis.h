@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <deque>
 
-#include "tensortap/finding.h"
+#include "tensortap/base/finding.h"
 #include "tensortap/recorder/trace.h"
 
 namespace tensortap::detail {

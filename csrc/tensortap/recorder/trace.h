@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "tensortap/plan/catalog.h"
+#include "tensortap/recorder/catalog.h"
 #include "tensortap/store/records.h"
 
 namespace tensortap::detail {

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "tensortap/base/text.h"
 #include "tensortap/stats/cpu/kernels.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {

@@ -3,11 +3,11 @@
 #include <limits>
 #include <optional>
 
+#include "tensortap/base/text.h"
 #include "tensortap/stats/cpu/binning.h"
 #include "tensortap/stats/cpu/dead_units.h"
 #include "tensortap/stats/cpu/quantile.h"
 #include "tensortap/stats/cpu/summarize.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {

@@ -6,7 +6,7 @@
 #include <sstream>
 #include <utility>
 
-#include "tensortap/text.h"
+#include "tensortap/base/text.h"
 
 namespace tensortap::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "tensortap/text.h"
+#include "tensortap/base/text.h"
 
 namespace tensortap::detail {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <thread>
 
-#include "tensortap/text.h"
+#include "tensortap/base/text.h"
 
 namespace tensortap::detail {
 

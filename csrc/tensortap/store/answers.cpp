@@ -4,8 +4,8 @@
 #include <array>
 #include <limits>
 
+#include "tensortap/base/text.h"
 #include "tensortap/stats/reduce.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <functional>
 
+#include "tensortap/base/text.h"
 #include "tensortap/store/codec.h"
 #include "tensortap/store/limits.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {

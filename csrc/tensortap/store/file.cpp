@@ -8,7 +8,7 @@
 #include <system_error>
 #include <utility>
 
-#include "tensortap/text.h"
+#include "tensortap/base/text.h"
 
 namespace tensortap::detail {
 namespace {

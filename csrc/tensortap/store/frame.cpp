@@ -4,8 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "tensortap/base/text.h"
 #include "tensortap/store/crc32c.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {

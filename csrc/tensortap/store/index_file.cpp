@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "tensortap/error.h"
+#include "tensortap/base/error.h"
 #include "tensortap/store/codec.h"
 
 namespace tensortap::detail {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <system_error>
 
-#include "tensortap/text.h"
+#include "tensortap/base/text.h"
 
 namespace tensortap::detail {
 namespace {

@@ -8,8 +8,8 @@
 #include <mutex>
 #include <set>
 
+#include "tensortap/base/text.h"
 #include "tensortap/store/limits.h"
-#include "tensortap/text.h"
 
 // These are open-file-description locks: unlike flock, a reader can test one without taking it,
 // and unlike process locks, they also exclude a second writer in the same process.

@@ -5,8 +5,8 @@
 #include <system_error>
 #include <utility>
 
+#include "tensortap/base/text.h"
 #include "tensortap/store/worker_log.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {
@@ -39,10 +39,12 @@ LogWriter::LogWriter(LogOptions options, std::function<void()> on_progress)
   const auto segments = list_files(files_.folder, FileKind::segment)[files_.rank];
   const auto indexes = list_files(files_.folder, FileKind::index)[files_.rank];
   if (!segments.empty() && !options_.overwrite && !options_.resume_from_step) {
-    fail(Error::Kind::exists, quote(options_.folder.string()), " already holds a run of ",
-         worker_name(files_.rank),
-         ". Choose another out_dir, set overwrite to replace the run, or set resume_from_step to "
-         "continue it.");
+    throw EarlierRunError(concat(quote(options_.folder.string()), " already holds a run of ",
+                                 worker_name(files_.rank),
+                                 ". Choose another out_dir, set overwrite to replace the run, or "
+                                 "set resume_from_step to "
+                                 "continue it."),
+                          files_.rank);
   }
   for (const auto number : indexes) earlier_files_.push_back(files_.index(number));
   for (const auto number : segments) earlier_files_.push_back(files_.segment(number));

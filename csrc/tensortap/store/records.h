@@ -7,10 +7,10 @@
 #include <optional>
 #include <vector>
 
-#include "tensortap/finding.h"
-#include "tensortap/step.h"
+#include "tensortap/base/finding.h"
+#include "tensortap/base/step.h"
+#include "tensortap/base/tensor_info.h"
 #include "tensortap/store/measurement.h"
-#include "tensortap/tensor_info.h"
 
 namespace tensortap::detail {
 

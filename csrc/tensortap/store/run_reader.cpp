@@ -6,10 +6,10 @@
 #include <tuple>
 #include <utility>
 
-#include "tensortap/collections.h"
-#include "tensortap/pattern.h"
+#include "tensortap/base/collections.h"
+#include "tensortap/base/pattern.h"
+#include "tensortap/base/text.h"
 #include "tensortap/store/smdebug/folder.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {

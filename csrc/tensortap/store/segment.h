@@ -6,10 +6,10 @@
 #include <span>
 #include <string>
 
+#include "tensortap/base/warnings.h"
 #include "tensortap/store/frame.h"
 #include "tensortap/store/layout.h"
 #include "tensortap/store/source.h"
-#include "tensortap/warnings.h"
 
 namespace tensortap::detail {
 

@@ -4,9 +4,9 @@
 #include <random>
 #include <utility>
 
+#include "tensortap/base/text.h"
 #include "tensortap/store/codec.h"
 #include "tensortap/store/index_file.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "tensortap/step.h"
+#include "tensortap/base/step.h"
 
 namespace tensortap::detail {
 

@@ -5,9 +5,9 @@
 #include <ranges>
 #include <set>
 
+#include "tensortap/base/text.h"
 #include "tensortap/store/answers.h"
 #include "tensortap/store/replicas.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {

@@ -4,8 +4,8 @@
 #include <limits>
 #include <utility>
 
+#include "tensortap/base/text.h"
 #include "tensortap/store/lock.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {

@@ -10,9 +10,9 @@
 #include <mutex>
 #include <utility>
 
+#include "tensortap/base/text.h"
 #include "tensortap/store/limits.h"
 #include "tensortap/store/tensorboard/live_export.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {

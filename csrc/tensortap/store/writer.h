@@ -8,8 +8,8 @@
 #include <optional>
 #include <thread>
 
+#include "tensortap/base/warnings.h"
 #include "tensortap/store/log_writer.h"
-#include "tensortap/warnings.h"
 
 namespace tensortap::detail {
 

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "tensortap/text.h"
+#include "tensortap/base/text.h"
 #include "tensortap/torch/tensors.h"
 #include "tensortap/torch/transpose.h"
 

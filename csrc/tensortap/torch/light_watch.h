@@ -18,9 +18,9 @@
 #include <utility>
 #include <vector>
 
-#include "tensortap/modules/keyed_tensor.h"
 #include "tensortap/recorder/order.h"
 #include "tensortap/recorder/trace.h"
+#include "tensortap/torch/keyed_tensor.h"
 #include "tensortap/torch/reducer.h"
 #include "tensortap/torch/weak_tensor.h"
 

@@ -4,10 +4,10 @@
 #include <cstring>
 #include <utility>
 
+#include "tensortap/base/text.h"
 #include "tensortap/stats/cuda/compiler.h"
 #include "tensortap/stats/reduce.h"
 #include "tensortap/store/answers.h"
-#include "tensortap/text.h"
 #include "tensortap/torch/aten_reduce.h"
 #include "tensortap/torch/tensors.h"
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "tensortap/base/text.h"
 #include "tensortap/store/records.h"
-#include "tensortap/text.h"
 #include "tensortap/torch/buffer_pool.h"
 #include "tensortap/torch/host.h"
 #include "tensortap/torch/on_device.h"

@@ -6,7 +6,7 @@
 #include <array>
 #include <utility>
 
-#include "tensortap/text.h"
+#include "tensortap/base/text.h"
 
 namespace tensortap::detail {
 namespace {

@@ -14,9 +14,9 @@ from tensortap._cli.options import RUN_HELP
 from tensortap._cli.terminal import Progress, note, paragraph, print_json
 from tensortap._errors import ArgumentError, NotFoundError
 from tensortap._finding import Finding
+from tensortap._query.trial import Trial
 from tensortap._rule import Rule
 from tensortap._text import counted, some
-from tensortap._trial import Trial
 
 if TYPE_CHECKING:
     from tensortap.rules._check import Outcome

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from tensortap._diff.search import find_difference
+    from tensortap._query.diff.search import find_difference
 
     with Progress("comparing") as progress:
         found = find_difference(options.a, options.b, options.rtol, options.atol, progress)

@@ -10,7 +10,7 @@ from tensortap._cli.options import RUN_HELP, add_filters, chosen_names, default_
 from tensortap._cli.terminal import Progress, paragraph, print_json
 from tensortap._errors import ArgumentError, NotFoundError
 from tensortap._modes import as_mode
-from tensortap._trial import Trial
+from tensortap._query.trial import Trial
 
 SUMMARY = "Write a run as TensorBoard events, CSV, Parquet or npz"
 
@@ -62,7 +62,8 @@ def execute(options: argparse.Namespace) -> int:
     if not tensors:
         raise NotFoundError("the run has saved no tensor, so there is nothing to export.")
 
-    from tensortap import _export, _tensorboard
+    from tensortap._reporters import export as _export
+    from tensortap._reporters import tensorboard as _tensorboard
 
     for name, path in paths.items():
         with Progress(f"writing {name}") as progress:

@@ -9,9 +9,9 @@ from tensortap._cli.options import RUN_HELP, add_filters, chosen_names
 from tensortap._cli.terminal import Progress, paragraph, print_json, table
 from tensortap._errors import StorageError
 from tensortap._modes import modes
-from tensortap._tensor import Tensor
+from tensortap._query.tensor import Tensor
+from tensortap._query.trial import Trial
 from tensortap._text import counted, some
-from tensortap._trial import Trial
 
 SUMMARY = "List a run's tensors in execution order"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from tensortap import _arguments as check
 from tensortap._errors import ArgumentError, NotFoundError, RunExistsError
 from tensortap._modes import modes
-from tensortap._trial import Trial
+from tensortap._query.trial import Trial
 
 RUN_HELP = "the folder that the run was recorded to"
 

@@ -6,7 +6,7 @@ import argparse
 
 from tensortap._cli.options import RUN_HELP, default_output, output_file
 from tensortap._cli.terminal import Progress, paragraph, print_json
-from tensortap._trial import Trial
+from tensortap._query.trial import Trial
 
 SUMMARY = "Write one HTML file with the findings and the curves"
 
@@ -23,7 +23,7 @@ def execute(options: argparse.Namespace) -> int:
         path = output_file(default_output(trial, "report.html"), force=True)
     else:
         path = output_file(options.output, options.force)
-    from tensortap._report import write_report
+    from tensortap._reporters.report import write_report
 
     with Progress("writing the report") as progress:
         write_report(trial, path, progress)

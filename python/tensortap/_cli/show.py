@@ -11,9 +11,9 @@ from tensortap._cli.options import RUN_HELP, add_filters, chosen_names
 from tensortap._cli.terminal import Progress, cell, paragraph, print_json, table
 from tensortap._errors import ArgumentError, NotFoundError, StorageError, warn
 from tensortap._modes import as_mode, modes
-from tensortap._tensor import Tensor
+from tensortap._query.tensor import Tensor
+from tensortap._query.trial import Trial
 from tensortap._text import counted
-from tensortap._trial import Trial
 
 SUMMARY = "Show one tensor over its steps, or all tensors at one step"
 

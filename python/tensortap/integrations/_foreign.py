@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from tensortap import _glue
 from tensortap._errors import ArgumentError
-from tensortap._hook import Hook
-from tensortap._options import parse_options
+from tensortap._record import torch_api as _glue
+from tensortap._record.hook import Hook
+from tensortap._record.options import parse_options
 
 Reporters = tuple[Callable[..., None], Callable[..., None]]
 

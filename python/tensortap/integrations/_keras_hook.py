@@ -11,7 +11,7 @@ import keras
 import torch
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
-from tensortap import _glue
+from tensortap._record import torch_api as _glue
 from tensortap.integrations._foreign import ForeignHook, Layer, Patches, Reporters
 
 ON_TORCH = keras.backend.backend() == "torch"

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from tensortap import _arguments as check
 from tensortap._errors import ArgumentError, NonFiniteError, TensortapError, warn
-from tensortap._hook import Hook
-from tensortap._options import HookOptions, parse_options
+from tensortap._record.hook import Hook
+from tensortap._record.options import HookOptions, parse_options
 
 if TYPE_CHECKING:
     import torch

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from tensortap._arguments import PathLike
-    from tensortap._hook import Hook
-    from tensortap._options import HookOptions
+    from tensortap._record.hook import Hook
+    from tensortap._record.options import HookOptions
 
 __all__ = ["TensortapCallback"]
 

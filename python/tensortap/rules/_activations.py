@@ -9,7 +9,7 @@ import numpy as np
 
 from tensortap._errors import NotFoundError, StorageError
 from tensortap._finding import Finding
-from tensortap._tensor import Tensor
+from tensortap._query.tensor import Tensor
 from tensortap.rules._base import CurveRule
 from tensortap.rules._curve import Curve, numbers_at, onset
 from tensortap.rules._survey import Survey, is_loss

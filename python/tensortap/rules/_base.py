@@ -15,9 +15,9 @@ from tensortap import _arguments as check
 from tensortap._arguments import Regex
 from tensortap._errors import ArgumentError
 from tensortap._finding import Finding
+from tensortap._query.tensor import Tensor
+from tensortap._query.trial import Trial
 from tensortap._rule import MissingDataError, Rule
-from tensortap._tensor import Tensor
-from tensortap._trial import Trial
 from tensortap.rules._curve import Curve
 from tensortap.rules._survey import Survey
 

@@ -10,8 +10,8 @@ from tensortap import _store
 from tensortap import rules as built_in
 from tensortap._errors import ArgumentError, ArgumentTypeError
 from tensortap._finding import Finding
+from tensortap._query.trial import Trial
 from tensortap._rule import MissingDataError, Rule
-from tensortap._trial import Trial
 from tensortap.rules._base import CurveRule, Progress, scan
 from tensortap.rules._grouping import group
 from tensortap.rules._survey import Survey

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tensortap._errors import NotFoundError, StorageError
 from tensortap._modes import modes
-from tensortap._tensor import Tensor
+from tensortap._query.tensor import Tensor
 from tensortap._text import printable
 
 Numbers = NDArray[np.float64]

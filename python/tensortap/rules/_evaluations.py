@@ -10,8 +10,8 @@ import numpy as np
 
 from tensortap import _arguments as check
 from tensortap._modes import modes
+from tensortap._query.trial import Trial
 from tensortap._rule import MissingDataError
-from tensortap._trial import Trial
 from tensortap.rules._curve import Curve, Numbers, curves_of
 
 # Only the user's own word tells what a saved scalar measures.

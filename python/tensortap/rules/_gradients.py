@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensortap._finding import Finding
-from tensortap._tensor import Tensor
+from tensortap._query.tensor import Tensor
 from tensortap.rules._base import CurveRule
 from tensortap.rules._curve import Curve, mean_magnitude, mean_magnitude_at, onset
 from tensortap.rules._survey import Survey, is_bias

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from tensortap._finding import Finding
 from tensortap._modes import modes
+from tensortap._query.tensor import Tensor
+from tensortap._query.trial import Trial
 from tensortap._rule import MissingDataError
-from tensortap._tensor import Tensor
 from tensortap._text import printable
-from tensortap._trial import Trial
 from tensortap.rules._base import BuiltInRule
 from tensortap.rules._curve import numbers_at
 

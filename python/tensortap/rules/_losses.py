@@ -10,7 +10,7 @@ import numpy as np
 
 from tensortap._arguments import Regex
 from tensortap._finding import Finding
-from tensortap._trial import Trial
+from tensortap._query.trial import Trial
 from tensortap.rules._base import BuiltInRule
 from tensortap.rules._curve import Curve, onset
 from tensortap.rules._evaluations import evaluations, training_losses

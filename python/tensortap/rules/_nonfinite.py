@@ -8,8 +8,8 @@ import numpy as np
 
 from tensortap._finding import Finding
 from tensortap._modes import modes
+from tensortap._query.tensor import Tensor
 from tensortap._rule import MissingDataError
-from tensortap._tensor import Tensor
 from tensortap._text import printable
 from tensortap.rules._base import CurveRule
 from tensortap.rules._curve import Curve, numbers_at

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tensortap._arguments import PathLike, Regex
-from tensortap._diff.pairing import Pair, as_trial, pair_tensors, shared_rows
-from tensortap._diff.tolerance import Tolerance, first_difference
 from tensortap._finding import Finding
 from tensortap._modes import modes
+from tensortap._query.diff.pairing import Pair, as_trial, pair_tensors, shared_rows
+from tensortap._query.diff.tolerance import Tolerance, first_difference
+from tensortap._query.trial import Trial
 from tensortap._rule import MissingDataError
 from tensortap._text import counted, printable
-from tensortap._trial import Trial
 from tensortap.rules._base import BuiltInRule
 from tensortap.rules._survey import is_loss
 

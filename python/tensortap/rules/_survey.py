@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import cached_property
 
 from tensortap._modes import modes
-from tensortap._tensor import Tensor
-from tensortap._trial import Trial
+from tensortap._query.tensor import Tensor
+from tensortap._query.trial import Trial
 from tensortap.rules._curve import Curve, curves_of
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensortap._finding import Finding
-from tensortap._tensor import Tensor
+from tensortap._query.tensor import Tensor
 from tensortap.rules._base import CurveRule
 from tensortap.rules._curve import Curve, onset
 from tensortap.rules._survey import Survey, is_bias, is_loss

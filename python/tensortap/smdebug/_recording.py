@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensortap as tt
 from tensortap._errors import RunExistsError, warn
-from tensortap._hook import _open_hooks
+from tensortap._record.hook import _open_hooks
 from tensortap.smdebug.exceptions import SMDebugRuntimeError
 
 if TYPE_CHECKING:

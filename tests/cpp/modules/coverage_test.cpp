@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "tensortap/modules/hooks.h"
+#include "tensortap/libtorch/hooks.h"
 
 // After torch, whose logging defines CHECK too.
 #undef CHECK

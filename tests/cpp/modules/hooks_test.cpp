@@ -1,4 +1,4 @@
-#include "tensortap/modules/hooks.h"
+#include "tensortap/libtorch/hooks.h"
 
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/batchnorm.h>
@@ -13,8 +13,8 @@
 #include <sstream>
 #include <thread>
 
-#include "tensortap/modules/observe.h"
-#include "tensortap/modules/traced.h"
+#include "tensortap/libtorch/observe.h"
+#include "tensortap/libtorch/traced.h"
 
 // After torch, whose logging defines CHECK too.
 #undef CHECK

@@ -2,8 +2,8 @@
 
 #include <iostream>
 
-#include "tensortap/modules/hooks.h"
-#include "tensortap/modules/traced.h"
+#include "tensortap/libtorch/hooks.h"
+#include "tensortap/libtorch/traced.h"
 
 [[gnu::visibility("default")]] void probe() try {
   torch::nn::Linear fc(2, 2);

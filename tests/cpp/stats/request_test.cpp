@@ -1,6 +1,6 @@
 #include "catch.h"
 #include "reference.h"
-#include "tensortap/error.h"
+#include "tensortap/base/error.h"
 
 using namespace tensortap::detail;
 using tensortap::test::request_for;

@@ -14,7 +14,7 @@
 #include "catch.h"
 #include "sample_run.h"
 #include "scratch_folder.h"
-#include "tensortap/error.h"
+#include "tensortap/base/error.h"
 #include "tensortap/store/crc32c.h"
 
 namespace tensortap::detail {

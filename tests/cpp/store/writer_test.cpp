@@ -5,7 +5,7 @@
 #include "catch.h"
 #include "sample_run.h"
 #include "scratch_folder.h"
-#include "tensortap/error.h"
+#include "tensortap/base/error.h"
 
 namespace tensortap::detail {
 namespace {

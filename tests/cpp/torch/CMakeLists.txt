@@ -1,6 +1,6 @@
 add_library(test_tensors OBJECT gpu_test.cpp samples.cpp)
 target_compile_options(test_tensors PRIVATE -O0)
-target_link_libraries(test_tensors PUBLIC test_main tensortap_torch test_reference ${CMAKE_DL_LIBS})
+target_link_libraries(test_tensors PUBLIC test_main tensortap_reducer test_reference ${CMAKE_DL_LIBS})
 
 tensortap_test(torch SOURCES host_test.cpp tensors_test.cpp LIBRARIES test_tensors)
 

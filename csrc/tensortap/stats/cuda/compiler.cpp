@@ -12,8 +12,8 @@
 #include <sstream>
 #include <vector>
 
+#include "tensortap/base/text.h"
 #include "tensortap/stats/cuda/driver.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail::cuda {
 namespace {

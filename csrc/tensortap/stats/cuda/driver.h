@@ -9,7 +9,7 @@
 #include <cstdint>
 #include <string>
 
-#include "tensortap/text.h"
+#include "tensortap/base/text.h"
 
 namespace tensortap::detail::cuda {
 

@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "smdebug.pb.h"
+#include "tensortap/base/text.h"
 #include "tensortap/store/crc32c.h"
 #include "tensortap/store/limits.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail::smdebug {
 namespace {

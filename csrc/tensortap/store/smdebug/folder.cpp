@@ -5,8 +5,8 @@
 #include <chrono>
 #include <utility>
 
+#include "tensortap/base/text.h"
 #include "tensortap/store/limits.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail::smdebug {
 namespace {

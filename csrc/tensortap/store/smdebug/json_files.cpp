@@ -2,10 +2,10 @@
 
 #include <nlohmann/json.hpp>
 
-#include "tensortap/step.h"
+#include "tensortap/base/step.h"
+#include "tensortap/base/tensor_info.h"
+#include "tensortap/base/text.h"
 #include "tensortap/store/limits.h"
-#include "tensortap/tensor_info.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail::smdebug {
 namespace {

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "tensortap/mode.h"
+#include "tensortap/base/mode.h"
 
 namespace tensortap::detail::smdebug {
 

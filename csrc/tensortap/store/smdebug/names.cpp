@@ -4,9 +4,8 @@
 #include <array>
 #include <cctype>
 
-#include "tensortap/collections.h"
-#include "tensortap/error.h"
-#include "tensortap/plan/naming.h"
+#include "tensortap/base/collections.h"
+#include "tensortap/base/error.h"
 #include "tensortap/stats/request.h"
 
 namespace tensortap::detail::smdebug {

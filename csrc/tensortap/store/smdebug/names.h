@@ -8,9 +8,9 @@
 #include <unordered_set>
 #include <vector>
 
-#include "tensortap/pattern.h"
+#include "tensortap/base/pattern.h"
+#include "tensortap/base/tensor_info.h"
 #include "tensortap/store/smdebug/json_files.h"
-#include "tensortap/tensor_info.h"
 
 namespace tensortap::detail::smdebug {
 

@@ -4,9 +4,9 @@
 #include <limits>
 #include <utility>
 
+#include "tensortap/base/text.h"
 #include "tensortap/store/answers.h"
 #include "tensortap/store/smdebug/event.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail::smdebug {
 namespace {

@@ -5,8 +5,8 @@
 #include <system_error>
 #include <utility>
 
+#include "tensortap/base/text.h"
 #include "tensortap/store/crc32c.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {

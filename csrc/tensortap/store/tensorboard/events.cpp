@@ -5,11 +5,11 @@
 #include <variant>
 
 #include "tensorboard.pb.h"
-#include "tensortap/collections.h"
+#include "tensortap/base/collections.h"
+#include "tensortap/base/text.h"
 #include "tensortap/store/answers.h"
 #include "tensortap/store/crc32c.h"
 #include "tensortap/store/layout.h"
-#include "tensortap/text.h"
 
 namespace tensortap::detail {
 namespace {

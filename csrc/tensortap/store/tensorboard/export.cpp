@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "tensortap/text.h"
+#include "tensortap/base/text.h"
 
 namespace tensortap::detail {
 namespace {

@@ -4,7 +4,7 @@
 #include <iterator>
 #include <utility>
 
-#include "tensortap/text.h"
+#include "tensortap/base/text.h"
 
 namespace tensortap::detail {
 namespace {

@@ -9,7 +9,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.parallel import DistributedDataParallel
 
-from tensortap._glue.walk import class_name, unwrap, walk
+from tensortap._record.walk import class_name, unwrap, walk
 
 
 def wrapper_name(model: nn.Module) -> str | None:

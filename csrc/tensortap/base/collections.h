@@ -1,0 +1,37 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "tensortap/base/tensor_info.h"
+
+namespace tensortap::detail {
+
+/// A set of TensorKind.
+using Kinds = std::uint32_t;
+
+constexpr Kinds bit(TensorKind kind) { return Kinds{1} << static_cast<int>(kind); }
+
+struct BuiltInCollection {
+  std::string_view name;
+  Kinds kinds;  ///< Of the tensors that may join it by what they are.
+};
+
+constexpr std::array<BuiltInCollection, 13> built_in_collections{{
+    {"weights", bit(TensorKind::parameter)},
+    {"biases", bit(TensorKind::parameter)},
+    {"buffers", bit(TensorKind::buffer)},
+    {"gradients", bit(TensorKind::gradient)},
+    {"inputs", bit(TensorKind::input)},
+    {"outputs", bit(TensorKind::output)},
+    {"layers", bit(TensorKind::input) | bit(TensorKind::output)},
+    {"activation_gradients", bit(TensorKind::activation_gradient)},
+    {"optimizer_state", bit(TensorKind::optimizer_state)},
+    {"updates", bit(TensorKind::update)},
+    {"losses", 0},
+    {"scalars", bit(TensorKind::saved_scalar)},
+    {"default", 0},
+}};
+
+}  // namespace tensortap::detail

@@ -1,0 +1,103 @@
+#pragma once
+
+// The options of a recording. docs/recording.md describes them.
+
+#include <concepts>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensortap/base/finding.h"
+#include "tensortap/base/mode.h"
+
+namespace tensortap {
+
+/// A SaveConfig for one mode.
+struct ModeSaveConfig {
+  std::optional<std::int64_t> save_interval{};
+  std::int64_t start_step = 0;
+  std::optional<std::int64_t> end_step{};
+  std::optional<std::vector<std::int64_t>> save_steps{};
+};
+
+/// When to save: at `save_steps`, and at the multiples of `save_interval` from `start_step` up to
+/// but not including `end_step`. With neither steps nor an interval, the hook's schedule applies,
+/// and for the hook itself an interval of 100.
+struct SaveConfig {
+  std::optional<std::int64_t> save_interval{};
+  std::int64_t start_step = 0;
+  std::optional<std::int64_t> end_step{};
+  std::optional<std::vector<std::int64_t>> save_steps{};
+  std::map<Mode, ModeSaveConfig> mode_save_configs{};
+};
+
+/// What to save of a tensor. Its shape and dtype are always saved.
+struct ReductionConfig {
+  std::vector<std::string> reductions{};
+  bool save_raw_tensor = false;
+  bool save_shape = false;
+};
+
+/// A group of tensors, whose settings override the hook's.
+struct Collection {
+  std::string name{};
+  std::vector<std::string> include_regex{};
+  std::optional<ReductionConfig> reduction_config{};
+  std::optional<SaveConfig> save_config{};
+};
+
+enum class Workers : std::uint8_t { all, one };
+
+/// What the watch does at its first alarm, besides storing the finding.
+enum class OnNonFinite : std::uint8_t { warn, raise };
+
+/// How much the watch reads. Assign true, false, "light" or "full" to it. True means full on the
+/// CPU and light on an accelerator.
+class WatchOption {
+ public:
+  // NOLINTBEGIN(*-explicit-*): they let `.watch = false` and `.watch = "light"` compile.
+  constexpr WatchOption(bool on = true) : on_(on) {}
+  /// Throws an Error for any other word.
+  template <std::convertible_to<std::string_view> Text>
+  WatchOption(const Text& depth) : light_(names_light(depth)) {}
+  /// Whether the watch is on.
+  constexpr operator bool() const { return on_; }
+  // NOLINTEND(*-explicit-*)
+
+  constexpr bool is_light(bool on_accelerator) const { return light_.value_or(on_accelerator); }
+
+ private:
+  static bool names_light(std::string_view depth);
+
+  bool on_ = true;
+  std::optional<bool> light_{};
+};
+
+struct Options {
+  SaveConfig save_config{};
+  /// By default the ten statistics and a histogram, and dead_units of activation layers.
+  std::optional<ReductionConfig> reduction_config{};
+  std::vector<std::string> include_collections{"outputs", "weights", "biases", "gradients",
+                                               "activation_gradients"};
+  std::vector<std::string> include_regex{};
+  bool save_all = false;
+  WatchOption watch = true;
+  OnNonFinite on_nonfinite = OnNonFinite::warn;
+  /// If set, it is given the finding in place of `on_nonfinite`.
+  std::function<void(const Finding&)> nonfinite_callback{};
+  bool export_tensorboard = false;
+  std::optional<std::filesystem::path> tensorboard_dir{};
+  Workers include_workers = Workers::all;
+  bool overwrite = false;
+  std::optional<std::int64_t> resume_from_step{};
+  std::int64_t max_queue_bytes = std::int64_t{512} << 20;
+  std::optional<std::int64_t> max_bytes{};
+  bool dry_run = false;
+};
+
+}  // namespace tensortap

@@ -1,0 +1,80 @@
+#include "tensortap/libtorch/optimizer.h"
+
+#include <torch/optim.h>
+
+#include <utility>
+
+namespace tensortap::detail {
+namespace {
+
+namespace optim = torch::optim;
+using Entries = std::vector<std::pair<std::string_view, at::Tensor>>;
+
+at::Tensor count(std::int64_t steps) { return at::scalar_tensor(steps, at::kFloat); }
+
+template <typename State>
+Entries adam_entries(const State& state) {
+  return {{"step", count(state.step())},
+          {"exp_avg", state.exp_avg()},
+          {"exp_avg_sq", state.exp_avg_sq()},
+          {"max_exp_avg_sq", state.max_exp_avg_sq()}};
+}
+
+/// Under the keys, and with the dtypes, that Python's optimizers have.
+Entries entries_of(const optim::OptimizerParamState* state) {
+  if (const auto* adam = dynamic_cast<const optim::AdamParamState*>(state))
+    return adam_entries(*adam);
+  if (const auto* adam = dynamic_cast<const optim::AdamWParamState*>(state))
+    return adam_entries(*adam);
+  if (const auto* sgd = dynamic_cast<const optim::SGDParamState*>(state)) {
+    return {{"momentum_buffer", sgd->momentum_buffer()}};
+  }
+  if (const auto* adagrad = dynamic_cast<const optim::AdagradParamState*>(state)) {
+    return {{"step", count(adagrad->step())}, {"sum", adagrad->sum()}};
+  }
+  if (const auto* rms = dynamic_cast<const optim::RMSpropParamState*>(state)) {
+    return {{"step", count(rms->step())},
+            {"square_avg", rms->square_avg()},
+            {"momentum_buffer", rms->momentum_buffer()},
+            {"grad_avg", rms->grad_avg()}};
+  }
+  if (const auto* lbfgs = dynamic_cast<const optim::LBFGSParamState*>(state)) {
+    return {{"d", lbfgs->d()},
+            {"H_diag", lbfgs->H_diag()},
+            {"prev_flat_grad", lbfgs->prev_flat_grad()}};
+  }
+  return {};
+}
+
+class Source : public OptimizerSource {
+ public:
+  explicit Source(const optim::Optimizer& optimizer) : optimizer_(&optimizer) {}
+
+  void visit(const Visitor& visit) override {
+    for (const auto& group : optimizer_->param_groups()) {
+      for (const auto& parameter : group.params()) {
+        visit({}, parameter);
+        const auto state = optimizer_->state().find(parameter.unsafeGetTensorImpl());
+        if (state == optimizer_->state().end()) continue;
+        for (const auto& [key, tensor] : entries_of(state->second.get())) {
+          if (tensor.defined()) visit(key, tensor);
+        }
+      }
+    }
+  }
+
+ private:
+  const optim::Optimizer* optimizer_;
+};
+
+}  // namespace
+
+std::shared_ptr<OptimizerSource> source_of(optim::Optimizer& optimizer) {
+  return std::make_shared<Source>(optimizer);
+}
+
+at::Tensor run_step(optim::Optimizer& optimizer, const std::function<at::Tensor()>& closure) {
+  return optimizer.step(closure);
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,110 @@
+#pragma once
+
+// Reads a finished or a live run. docs/reading.md gives the meaning of each method.
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tensortap/base/finding.h"
+#include "tensortap/base/mode.h"
+
+namespace tensortap {
+
+namespace detail {
+class RunReader;
+class TensorReader;
+}  // namespace detail
+
+/// One tensor of a run, over its steps. The mode defaults to TRAIN, or else to the tensor's first.
+/// The worker defaults to the first; "all" merges the ranks' summaries.
+class TrialTensor {
+ public:
+  struct Histogram {
+    std::vector<double> edges;
+    std::vector<std::int64_t> counts;
+  };
+
+  std::string name() const;
+  std::string layer() const;
+  std::string layer_class() const;
+  std::optional<std::int64_t> call() const;
+  std::string kind() const;
+
+  std::vector<std::int64_t> steps(std::optional<Mode> mode = {}) const;
+  std::vector<std::string> workers(std::int64_t step, std::optional<Mode> mode = {}) const;
+
+  /// On the CPU, with the dtype that was saved.
+  at::Tensor value(std::int64_t step, std::optional<Mode> mode = {},
+                   const std::optional<std::string>& worker = {}) const;
+  std::map<std::int64_t, at::Tensor> values(std::optional<Mode> mode = {},
+                                            const std::optional<std::string>& worker = {}) const;
+  std::vector<std::int64_t> shape(std::int64_t step, std::optional<Mode> mode = {},
+                                  const std::optional<std::string>& worker = {}) const;
+
+  /// Torch's name of its type in training, such as "bfloat16".
+  std::string dtype(std::int64_t step, std::optional<Mode> mode = {},
+                    const std::optional<std::string>& worker = {}) const;
+
+  double reduction_value(std::int64_t step, const std::string& name, std::optional<Mode> mode = {},
+                         const std::optional<std::string>& worker = {}) const;
+  std::map<std::string, double> reduction_values(
+      std::int64_t step, std::optional<Mode> mode = {},
+      const std::optional<std::string>& worker = {}) const;
+  Histogram histogram(std::int64_t step, std::optional<Mode> mode = {},
+                      const std::optional<std::string>& worker = {}, bool absolute = false) const;
+
+ private:
+  friend class Trial;
+  explicit TrialTensor(std::shared_ptr<const detail::TensorReader> reader);
+
+  std::shared_ptr<const detail::TensorReader> reader_;
+};
+
+/// Narrows `Trial::tensor_names`.
+struct TensorFilter {
+  std::optional<std::int64_t> step{};
+  std::optional<Mode> mode{};
+  std::optional<std::string> regex{};
+  std::optional<std::string> collection{};
+};
+
+/// A trial, its copies and its tensors share one reader, which serves one thread at a time.
+class Trial {
+ public:
+  /// Throws at once if the folder holds no run.
+  explicit Trial(const std::filesystem::path& path);
+
+  /// In execution order.
+  std::vector<std::string> tensor_names(const TensorFilter& filter = {}) const;
+  bool has_tensor(const std::string& name) const;
+  TrialTensor tensor(const std::string& name) const;
+
+  std::vector<std::int64_t> steps(std::optional<Mode> mode = {}) const;
+  std::vector<Mode> modes() const;
+  Mode mode(std::int64_t global_step) const;
+  std::int64_t mode_step(std::int64_t global_step) const;
+  std::int64_t global_step(Mode mode, std::int64_t mode_step) const;
+  std::vector<std::string> workers() const;
+
+  /// The names of each collection's tensors.
+  std::map<std::string, std::vector<std::string>> collections() const;
+  std::vector<std::string> collection(const std::string& name) const;
+
+  /// Throws if the run ends before these steps do, or the time runs out.
+  void wait_for_steps(const std::vector<std::int64_t>& steps, std::optional<Mode> mode = {},
+                      std::optional<double> timeout_seconds = {}) const;
+
+  std::optional<Finding> first_nonfinite() const;
+
+ private:
+  std::shared_ptr<detail::RunReader> reader_;
+};
+
+}  // namespace tensortap

@@ -1,5 +1,0 @@
-#include "tensortap/modules/interception/anchor.h"
-
-extern "C" tensortap::detail::Interception tensortap_interception() {
-  return tensortap::detail::Interception::off;
-}

@@ -1,0 +1,189 @@
+#include "tensortap/recorder/selection.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "tensortap/base/text.h"
+#include "tensortap/recorder/checks.h"
+
+namespace tensortap::detail {
+namespace {
+
+constexpr std::int64_t default_interval = 100;
+
+bool contains(const std::vector<std::string>& items, const std::string& item) {
+  return std::ranges::find(items, item) != items.end();
+}
+
+ReductionConfig default_reductions(bool of_activation_layer) {
+  ReductionConfig config{{ten_statistics().begin(), ten_statistics().end()}};
+  config.reductions.emplace_back("histogram");
+  if (of_activation_layer) config.reductions.emplace_back("dead_units");
+  return config;
+}
+
+}  // namespace
+
+Selection::Selection(const Options& options, Scheme scheme)
+    : scheme_(std::move(scheme)),
+      schedule_(options.save_config),
+      reductions_(options.reduction_config),
+      included_(options.include_collections) {
+  for (const auto& [name, kinds] : built_in_collections) {
+    if (scheme_.collections_by_name) break;
+    const bool always = name == "losses" || name == "scalars" || name == "default";
+    entries_.push_back(
+        {.config = {std::string(name)},
+         .kinds = kinds,
+         .enabled = always || options.save_all || contains(included_, std::string(name)),
+         .built_in = true});
+  }
+  set({"default", options.include_regex}, true);
+}
+
+Collection Selection::get(const std::string& name) { return find_or_add(name).config; }
+
+void Selection::set(const Collection& collection, bool enable) {
+  check(collection);
+  Entry& entry = find_or_add(collection.name);
+  entry.config = collection;
+  entry.enabled |= enable;
+  entry.patterns =
+      std::vector<Pattern>(collection.include_regex.begin(), collection.include_regex.end());
+  entry.schedule =
+      collection.save_config ? std::optional(Schedule(*collection.save_config)) : std::nullopt;
+  demands_.clear();
+  ++version_;
+}
+
+Selection::Entry& Selection::find_or_add(const std::string& name) {
+  for (Entry& entry : entries_) {
+    if (entry.config.name == name) return entry;
+  }
+  check_name(name, "a collection");
+  return entries_.emplace_back(Entry{.config = {name}, .enabled = true});
+}
+
+std::vector<std::string> Selection::names() const {
+  std::vector<std::string> all;
+  all.reserve(entries_.size());
+  for (const Entry& entry : entries_) all.push_back(entry.config.name);
+  return all;
+}
+
+bool Selection::knows_all_names() const {
+  const auto known = names();
+  return std::ranges::all_of(included_, [&](const auto& name) { return contains(known, name); });
+}
+
+void Selection::check_names() const {
+  const auto known = names();
+  for (const auto& name : included_) {
+    if (contains(known, name)) continue;
+    fail(Error::Kind::argument, "include_collections names ", quote(name),
+         ", which is no collection.", suggestion(name, known), " There are ",
+         quote_some(known, known.size()),
+         ". Add one of your own with add_collection, before the first step.");
+  }
+}
+
+bool Selection::Entry::holds_by_kind(const TensorInfo& info, const Traits& traits) const {
+  if (!built_in || traits.only_by_regex) return false;
+  if (config.name == "losses") return traits.is_loss;
+  if ((kinds & bit(info.kind)) == 0) return false;
+  if (info.kind == TensorKind::output) return !traits.is_loss;
+  return info.kind != TensorKind::parameter || traits.is_bias == (config.name == "biases");
+}
+
+Route& Selection::classify(TensorInfo& info, const Traits& traits) {
+  const auto matches = [&](const Pattern& pattern) {
+    return pattern.matches(info.name) || std::ranges::any_of(info.aliases, [&](const auto& name) {
+             return pattern.matches(name);
+           });
+  };
+  info.collections.clear();
+  std::vector<std::size_t> enabled;
+  const bool may_join = (scheme_.kinds & bit(info.kind)) != 0;
+  for (std::size_t i = 0; may_join && i < entries_.size(); ++i) {
+    Entry& entry = entries_[i];
+    if (!entry.holds_by_kind(info, traits) && !contains(traits.collections, entry.config.name) &&
+        std::ranges::none_of(entry.patterns, matches)) {
+      continue;
+    }
+    entry.joined = true;
+    info.collections.push_back(entry.config.name);
+    if (entry.enabled) enabled.push_back(i);
+  }
+  const bool activation = traits.of_activation_layer;
+  return routes_.try_emplace({enabled, activation}, Route{enabled, activation}).first->second;
+}
+
+bool Selection::may_save(TensorKind kind) const {
+  return std::ranges::any_of(entries_, [&](const Entry& entry) {
+    return (entry.possible_kinds() & scheme_.kinds & bit(kind)) != 0;
+  });
+}
+
+bool Selection::asks_for_optimizer() const {
+  return contains(included_, "optimizer_state") || contains(included_, "updates");
+}
+
+std::vector<std::string> Selection::empty_collections() const {
+  std::vector<std::string> empty;
+  for (const Entry& entry : entries_) {
+    const bool expects_members = !entry.built_in || !entry.patterns.empty();
+    if (entry.enabled && expects_members && !entry.joined) empty.push_back(entry.config.name);
+  }
+  return empty;
+}
+
+bool Selection::is_due_by_hook(const Step& step) const {
+  return schedule_.is_due(step, step.number % default_interval == 0);
+}
+
+Kinds Selection::due_kinds(const Step& step) const {
+  const bool by_hook = is_due_by_hook(step);
+  Kinds kinds = 0;
+  for (const Entry& entry : entries_) {
+    if (entry.is_due(step, by_hook)) kinds |= entry.possible_kinds();
+  }
+  return kinds & scheme_.kinds;
+}
+
+void Selection::begin_step(const Step& step) {
+  const bool by_hook = is_due_by_hook(step);
+  for (Entry& entry : entries_) {
+    entry.due = entry.is_due(step, by_hook);
+    if (entry.config.name == "losses") keeps_losses_ = entry.due || !entry.schedule;
+  }
+  due_kinds_ = due_kinds(step);
+  step_ = step.global;
+  ++stamp_;
+}
+
+const Demand& Selection::demand(Route& route) {
+  if (std::exchange(route.stamp, stamp_) == stamp_) return route.demand;
+  Key key{{}, route.of_activation_layer};
+  for (const auto i : route.collections) {
+    if (entries_[i].due) key.first.push_back(i);
+  }
+  // Kept, so that equal demands share one Request, which a segment then stores once.
+  auto known = demands_.find(key);
+  if (known == demands_.end()) known = demands_.emplace(key, combine(key.first, key.second)).first;
+  return route.demand = known->second;
+}
+
+Demand Selection::combine(const std::vector<std::size_t>& due, bool of_activation_layer) const {
+  Demand demand{.due = !due.empty()};
+  std::vector<std::string> names;
+  for (const auto i : due) {
+    const auto config = entries_[i].config.reduction_config.value_or(
+        reductions_.value_or(default_reductions(of_activation_layer)));
+    demand.raw |= config.save_raw_tensor;
+    names.insert(names.end(), config.reductions.begin(), config.reductions.end());
+  }
+  if (!names.empty()) demand.request = std::make_shared<const Request>(names);
+  return demand;
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,1 @@
+"""Reads runs: Trial, Tensor and diff. It never imports torch."""

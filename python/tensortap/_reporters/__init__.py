@@ -1,0 +1,1 @@
+"""Turns a run into files: the HTML report, tables, arrays and TensorBoard events."""
