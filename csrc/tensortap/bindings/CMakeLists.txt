@@ -24,7 +24,8 @@ target_compile_definitions(_store PRIVATE
   TENSORTAP_VERSION="${PROJECT_VERSION}" TENSORTAP_TORCH_VERSION="${TENSORTAP_TORCH_VERSION}")
 
 tensortap_python_module(_capture
-  capture_module.cpp compiled_calls.cpp module_hooks.cpp python_sources.cpp)
+  capture_module.cpp compiled_calls.cpp python_recorder.cpp python_sources.cpp
+  smdebug_conventions.cpp)
 target_link_libraries(_capture PRIVATE tensortap_torch "${TENSORTAP_TORCH_PYTHON}")
 
 if(TENSORTAP_PROTOBUF_LIBRARY MATCHES "\\.so")

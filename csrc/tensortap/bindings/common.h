@@ -1,6 +1,6 @@
 #pragma once
 
-// What both Python modules need: errors, warnings and the configs.
+// Converts errors, warnings and configs between C++ and Python, for both Python modules.
 
 #include <pybind11/pybind11.h>
 
@@ -17,11 +17,11 @@ namespace py = pybind11;
 void translate_errors();
 /// Gives each message to `warnings.warn`.
 void warn(const std::vector<std::string>& messages);
-/// Never fails: bytes that are not UTF-8, as a path may hold, are escaped.
+/// Escapes any bytes that are not UTF-8, such as a path may hold.
 py::str to_text(const std::string& text);
 py::object to_python(const Finding& finding);
 
-// From the Python classes of the same names, whose types are already checked.
+// These take the Python classes of the same names, whose fields have been checked already.
 SaveConfig to_save_config(py::handle config);
 ReductionConfig to_reduction_config(py::handle config);
 Collection to_collection(py::handle collection);

@@ -8,22 +8,23 @@
 #include <utility>
 #include <vector>
 
-#include "tensortap/torch/stand_in.h"
+#include "tensortap/torch/proxy_tensor.h"
 
 namespace tensortap::detail {
 namespace {
 
-/// Graphs carry only tensors, so an object of ours travels as the owner of a tensor's memory.
+/// A graph can pass only tensors from op to op. So we hide an object of ours in a tensor, as the
+/// owner of that tensor's memory.
 template <typename Content>
-struct Parcel {
+struct OpaqueHandle {
   alignas(64) std::int64_t element = 0;
   Content content;
 
-  static void destroy(void* parcel) { delete static_cast<Parcel*>(parcel); }
+  static void destroy(void* handle) { delete static_cast<OpaqueHandle*>(handle); }
 
   static at::Tensor pack(Content content) {
-    auto* parcel = new Parcel{0, std::move(content)};
-    c10::Storage storage({}, sizeof element, {&parcel->element, parcel, destroy, at::kCPU});
+    auto* handle = new OpaqueHandle{0, std::move(content)};
+    c10::Storage storage({}, sizeof element, {&handle->element, handle, destroy, at::kCPU});
     at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
         std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
         caffe2::TypeMeta::Make<std::int64_t>());
@@ -31,98 +32,98 @@ struct Parcel {
     return tensor;
   }
 
-  /// Null if the tensor was copied on its way.
+  /// Returns null if the tensor is a copy of the one that `pack` made.
   static Content* unpack(const at::Tensor& tensor) {
-    auto* parcel = tensor.storage().data_ptr().cast_context<Parcel>(destroy);
-    return parcel != nullptr ? &parcel->content : nullptr;
+    auto* handle = tensor.storage().data_ptr().cast_context<OpaqueHandle>(destroy);
+    return handle != nullptr ? &handle->content : nullptr;
   }
 };
 
-struct Site {
-  std::weak_ptr<Session> session;  // A graph may keep its inputs for ever.
+struct LayerOfRecorder {
+  std::weak_ptr<PythonRecorder> owner;  // A graph may keep its inputs for ever.
   Layer* layer;
 };
 
-/// The stand-ins of one call's distinct tensors.
-using Ticket = Parcel<std::vector<StandIn>>;
+/// What `report` returns: the proxies of the call's distinct tensors. See Note [Proxy tensors].
+using Proxies = OpaqueHandle<std::vector<ProxyTensor>>;
 
-/// What `facts` says of each tensor.
+/// The four numbers that the argument `facts` has for each tensor.
 struct Facts {
   std::int64_t awaits_gradient;
-  std::int64_t earlier_ticket;  // -1 if the graph has not reported it before.
-  std::int64_t earlier_place;
-  std::int64_t changes;
+  std::int64_t earlier_report;  // An index into `earlier_reports`, or -1 for a new tensor.
+  std::int64_t earlier_place;  // Its index among the tensors of that report.
+  std::int64_t changes;  // How often it was changed in place since.
 };
 
-StandIn stand_in_for(const at::Tensor& value, const Facts& facts, at::TensorList tickets) {
+ProxyTensor proxy_for(const at::Tensor& value, const Facts& facts, at::TensorList earlier_reports) {
   const auto* earlier =
-      facts.earlier_ticket < 0 ? nullptr : Ticket::unpack(tickets[facts.earlier_ticket]);
-  StandIn stand_in = earlier != nullptr && facts.earlier_place < std::ssize(*earlier)
-                         ? StandIn((*earlier)[facts.earlier_place], value, facts.changes)
-                         : StandIn(value);
-  if (facts.awaits_gradient != 0) stand_in.await_gradient();
-  return stand_in;
+      facts.earlier_report < 0 ? nullptr : Proxies::unpack(earlier_reports[facts.earlier_report]);
+  ProxyTensor proxy = earlier != nullptr && facts.earlier_place < std::ssize(*earlier)
+                         ? ProxyTensor((*earlier)[facts.earlier_place], value, facts.changes)
+                         : ProxyTensor(value);
+  if (facts.awaits_gradient != 0) proxy.await_gradient();
+  return proxy;
 }
 
 /// `keys` and `places` name the inputs and then the outputs, as indices of `tensors`.
 at::Tensor report(const at::Tensor& handle, bool after, bool grad_enabled, at::TensorList tensors,
-                  at::IntArrayRef facts, at::TensorList tickets,
+                  at::IntArrayRef facts, at::TensorList earlier_reports,
                   const std::vector<std::string>& keys, at::IntArrayRef places,
                   std::int64_t input_count) {
-  const Site* site = Parcel<Site>::unpack(handle);
-  const auto session = site != nullptr ? site->session.lock() : nullptr;
-  if (!session) return Ticket::pack({});
+  const auto* site = OpaqueHandle<LayerOfRecorder>::unpack(handle);
+  const auto owner = site != nullptr ? site->owner.lock() : nullptr;
+  if (!owner) return Proxies::pack({});
 
   const Phase phase = after ? Phase::after : Phase::before;
-  const Interest interest = session->interest(*site->layer, phase);
-  std::vector<StandIn> stand_ins;
-  if (interest.call) {
+  const CallNeeds needs = owner->needs_of(*site->layer, phase);
+  std::vector<ProxyTensor> proxies;
+  if (needs.call) {
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       const auto own = facts.slice(4 * i, 4);
-      stand_ins.push_back(stand_in_for(tensors[i], {own[0], own[1], own[2], own[3]}, tickets));
+      proxies.push_back(proxy_for(tensors[i], {own[0], own[1], own[2], own[3]}, earlier_reports));
     }
     KeyedTensors inputs;
     KeyedTensors outputs;
     for (std::int64_t i = 0; i < std::ssize(keys); ++i) {
       const bool is_input = i < input_count;
-      if (!(is_input ? interest.inputs : interest.outputs)) continue;
-      (is_input ? inputs : outputs).push_back({keys[i], stand_ins.at(places.at(i)).tensor()});
+      if (!(is_input ? needs.inputs : needs.outputs)) continue;
+      (is_input ? inputs : outputs).push_back({keys[i], proxies.at(places.at(i)).tensor()});
     }
     const c10::AutoGradMode as_traced(grad_enabled);
-    Session::without_gil([&] {
-      session->recorder->on_call(*site->layer, phase, inputs, outputs, /*in_graph=*/true);
+    PythonRecorder::without_gil([&] {
+      owner->recorder->on_call(*site->layer, phase, {inputs, outputs, /*in_graph=*/true});
     });
-    for (StandIn& stand_in : stand_ins) stand_in.release();
+    for (ProxyTensor& proxy : proxies) proxy.release();
   }
-  if (session->recorder->has_news()) {
+  if (owner->recorder->has_pending_messages()) {
     const py::gil_scoped_acquire gil;
-    session->deliver();
+    owner->deliver();
   }
-  return Ticket::pack(std::move(stand_ins));
+  return Proxies::pack(std::move(proxies));
 }
 
-void report_gradient(const at::Tensor& ticket, std::int64_t place, const at::Tensor& gradient) {
-  const auto* stand_ins = Ticket::unpack(ticket);
-  if (stand_ins == nullptr || place >= std::ssize(*stand_ins)) return;
-  Session::without_gil([&] { (*stand_ins)[place].pass_gradient(gradient); });
+void report_gradient(const at::Tensor& of_report, std::int64_t place, const at::Tensor& gradient) {
+  const auto* proxies = Proxies::unpack(of_report);
+  if (proxies == nullptr || place >= std::ssize(*proxies)) return;
+  PythonRecorder::without_gil([&] { (*proxies)[place].pass_gradient(gradient); });
 }
 
 }  // namespace
 
-at::Tensor make_layer_handle(const std::shared_ptr<Session>& session, Layer& layer) {
+at::Tensor make_layer_handle(const Reporter& reporter) {
   const c10::InferenceMode ordinary(false);
-  return Parcel<Site>::pack({session, &layer});
+  return OpaqueHandle<LayerOfRecorder>::pack({reporter.owner, reporter.layer});
 }
 
 // NOLINTNEXTLINE(bugprone-*,performance-*)
 TORCH_LIBRARY_FRAGMENT(tensortap, library) {
-  // A CUDA graph would replay the kernels without the op that decides on them.
+  // A CUDA graph would replay our kernels without running the op that decides whether to launch them.
   const std::vector tags{at::Tag::cudagraph_unsafe};
   library.def(
       "report(Tensor handle, bool after, bool grad_enabled, Tensor[] tensors, int[] facts, "
-      "Tensor[] tickets, str[] keys, int[] places, int input_count) -> Tensor",
+      "Tensor[] earlier_reports, str[] keys, int[] places, int input_count) -> Tensor",
       tags);
-  library.def("report_gradient(Tensor ticket, int place, Tensor gradient) -> ()", tags);
+  library.def("report_gradient(Tensor report, int place, Tensor gradient) -> ()", tags);
   library.impl("report", c10::DispatchKey::CompositeExplicitAutograd, report);
   library.impl("report_gradient", c10::DispatchKey::CompositeExplicitAutograd, report_gradient);
   for (const char* name : {"report", "report_gradient"}) {

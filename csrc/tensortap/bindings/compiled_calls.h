@@ -1,18 +1,18 @@
 #pragma once
 
 // The ops through which a compiled graph reports module calls and gradients.
-// python/tensortap/_glue/compiled.py puts them into the graph.
+// python/tensortap/_record/compiled.py puts them into the graph.
 
 #include <ATen/core/Tensor.h>
 
 #include <memory>
 
-#include "tensortap/bindings/module_hooks.h"
+#include "tensortap/bindings/python_recorder.h"
 
 namespace tensortap::detail {
 
-/// Names a layer to the ops. As a tensor it is an input of the graph, which all blocks of one class
-/// can thus share.
-at::Tensor make_layer_handle(const std::shared_ptr<Session>& session, Layer& layer);
+/// Returns a tensor that tells the ops which layer a call is of. It is an input of the graph and not
+/// a constant in it, so that all blocks of one class can share a graph.
+at::Tensor make_layer_handle(const Reporter& reporter);
 
 }  // namespace tensortap::detail

@@ -8,14 +8,13 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "tensortap/torch/prefetch.h"
 
 namespace tensortap::detail {
 namespace {
 
 py::handle interned(const char* text) { return PyUnicode_InternFromString(text); }
 
-// None once its target is gone.
+// Returns None once the target of the weak reference is gone.
 py::object target_of(py::handle weak) {
   return py::reinterpret_steal<py::object>(PyObject_CallNoArgs(weak.ptr()));
 }
@@ -27,85 +26,83 @@ std::string_view view_of(py::handle text) {
   return {data, static_cast<std::size_t>(size)};
 }
 
-/// A source may be destroyed on a thread that does not hold the GIL.
-template <typename Source, typename... Arguments>
-std::shared_ptr<Source> make_source(Arguments&&... arguments) {
-  return {new Source(std::forward<Arguments>(arguments)...), [](Source* source) {
-            if (Py_IsInitialized() == 0) return;
-            const py::gil_scoped_acquire gil;
-            delete source;
-          }};
-}
-
 class PythonModel final : public ModelSource {
  public:
-  explicit PythonModel(py::list modules) : modules_(std::move(modules)) {}
+  explicit PythonModel(py::handle source)
+      : modules_(source.attr("modules")),
+        read_state_(source.attr("read_state")),
+        is_training_(source.attr("is_training")),
+        is_reentered_(source.attr("is_reentered")),
+        is_reducing_gradients_(source.attr("is_reducing_gradients")) {}
 
   bool is_training() override {
-    static const py::handle training = interned("training");
     const py::gil_scoped_acquire gil;
+    static const py::handle training = interned("training");
+    if (!is_training_.is_none()) return py::bool_(is_training_());
     if (const py::object root = target_of(modules_[0]); !root.is_none()) {
       was_training_ = py::bool_(root.attr(training));
     }
     return was_training_;
   }
 
-  void visit_state(const StateVisitor& visit) override { visit_tables(visit, 2); }
-  void visit_parameters(const StateVisitor& visit) override { visit_tables(visit, 1); }
-
-  // Torch tells hooks of no KeyboardInterrupt, so the Python stack is the only sure witness.
-  bool is_reentered() override {
+  void visit_state(const StateVisitor& visit, bool needs_buffers) override {
     const py::gil_scoped_acquire gil;
-    const py::object root = target_of(modules_[0]);
-    int calls = 0;
-    auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-    for (; frame && !frame.is_none(); frame = frame.attr("f_back")) {
-      if (view_of(frame.attr("f_code").attr("co_name")) != "_call_impl") continue;
-      calls += frame.attr("f_locals").attr("get")("self").is(root) ? 1 : 0;
+    if (read_state_.is_none()) return visit_modules(visit, needs_buffers);
+    using Item = std::tuple<std::size_t, bool, py::str, py::object>;
+    for (const auto& [layer, is_buffer, key, tensor] : read_state_().cast<std::vector<Item>>()) {
+      visit(layer, is_buffer ? TensorKind::buffer : TensorKind::parameter, view_of(key), tensor_of(tensor));
     }
-    return calls > 1;
   }
 
+  bool is_reentered() override { return ask(is_reentered_); }
+  bool is_reducing_gradients() override { return ask(is_reducing_gradients_); }
+
  private:
-  void visit_tables(const StateVisitor& visit, std::size_t count) {
+  static bool ask(const py::object& function) {
+    if (function.is_none()) return false;
     const py::gil_scoped_acquire gil;
+    return py::bool_(function());
+  }
+
+  // This runs at every step, and is several times as fast as a loop in Python.
+  void visit_modules(const StateVisitor& visit, bool needs_buffers) const {
     static const std::array<std::pair<py::handle, TensorKind>, 2> tables{
         {{interned("_parameters"), TensorKind::parameter},
          {interned("_buffers"), TensorKind::buffer}}};
-    // Each loop's cache misses overlap, which those of one loop over all the work would not.
-    std::vector<py::object> modules;
-    modules.reserve(modules_.size());
-    for (const py::handle weak : modules_) prefetch(weak.ptr());
-    for (const py::handle weak : modules_) modules.push_back(target_of(weak));
-    for (std::size_t spec = 0; spec < modules.size(); ++spec) {
-      if (modules[spec].is_none()) continue;
-      for (const auto& [attribute, kind] : std::span(tables).first(count)) {
-        py::object table = modules[spec].attr(attribute);
-        // A scripted module has a stand-in for the dictionary.
+    for (std::size_t layer = 0; layer < modules_.size(); ++layer) {
+      const py::object module = target_of(modules_[layer]);
+      if (module.is_none()) continue;
+      for (const auto& [attribute, kind] : std::span(tables).first(needs_buffers ? 2 : 1)) {
+        py::object table = module.attr(attribute);
+        // A scripted module has a wrapper in place of the dictionary.
         if (!PyDict_Check(table.ptr())) table = py::dict(table.attr("items")());
         for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(table)) {
-          if (const auto* tensor = as_tensor(value)) visit(spec, kind, view_of(key), *tensor);
+          if (const auto* tensor = as_tensor(value)) visit(layer, kind, view_of(key), *tensor);
         }
       }
     }
   }
 
   py::list modules_;
+  py::object read_state_;
+  py::object is_training_;
+  py::object is_reentered_;
+  py::object is_reducing_gradients_;
   bool was_training_ = true;
 };
 
 class PythonOptimizer final : public OptimizerSource {
  public:
   PythonOptimizer(py::object optimizer, py::object scaler)
-      : optimizer_(std::move(optimizer)),
-        scaler_(std::move(scaler)),
-        has_scaler_(!scaler_.is_none()) {}
+      : optimizer_(std::move(optimizer)), scaler_(std::move(scaler)) {}
+
+  bool has_scaler() const override { return !scaler_.is_none(); }
 
   void visit(const Visitor& visit) override {
     const py::gil_scoped_acquire gil;
-    const py::object optimizer = target_of(optimizer_);
+    const py::object optimizer = optimizer_.is_none() ? optimizer_ : target_of(optimizer_);
     if (optimizer.is_none()) return;
-    // By identity, since hashing a tensor runs Python code.
+    // Parameters are looked up by their address, since hashing a tensor runs Python code.
     std::unordered_map<PyObject*, py::handle> states;
     const py::dict all_states(optimizer.attr("state"));
     for (const auto& [parameter, state] : all_states) states.emplace(parameter.ptr(), state);
@@ -124,16 +121,16 @@ class PythonOptimizer final : public OptimizerSource {
   }
 
   at::Tensor loss_scale() override {
-    if (!has_scaler_) return {};
+    if (!has_scaler()) return {};
     const py::gil_scoped_acquire gil;
     const py::object scale = py::getattr(scaler_, "_scale", py::none());
     const auto* tensor = as_tensor(scale);
     return tensor != nullptr ? *tensor : at::Tensor();
   }
 
-  // GradScaler.update() starts a new table of these, whether or not it let the optimizer step.
+  // GradScaler.update() replaces this dictionary, whether or not it has let the optimizer step.
   bool take_scaler_update() override {
-    if (!has_scaler_) return false;
+    if (!has_scaler()) return false;
     const py::gil_scoped_acquire gil;
     const py::object table = py::getattr(scaler_, "_per_optimizer_states", py::none());
     const py::object last = std::exchange(last_table_, table);
@@ -143,7 +140,6 @@ class PythonOptimizer final : public OptimizerSource {
  private:
   py::object optimizer_;
   py::object scaler_;
-  bool has_scaler_;
   py::object last_table_;
 };
 
@@ -160,46 +156,38 @@ const at::Tensor* as_plain_tensor(py::handle object) {
   return is_plain ? &THPVariable_Unpack(object.ptr()) : nullptr;
 }
 
+at::Tensor tensor_of(py::handle object) {
+  const auto* tensor = as_tensor(object);
+  if (tensor == nullptr) throw py::type_error("expected a tensor");
+  return *tensor;
+}
+
 py::object to_python(const at::Tensor& tensor) {
   return py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor));
 }
 
-static std::optional<Shard> find_python_shard(const at::Tensor& tensor) {
-  const py::gil_scoped_acquire gil;
-  const py::object found =
-      py::module_::import("tensortap._record.shards").attr("find_shard")(to_python(tensor));
-  if (found.is_none()) return std::nullopt;
-  Shard shard{.local = *as_tensor(found.attr("local")),
-              .spans_all_ranks = found.attr("spans_all_ranks").cast<bool>(),
-              .is_addend = found.attr("is_addend").cast<bool>()};
-  if (const auto parts = found.attr("parts").cast<std::int64_t>(); parts > 0) {
-    shard.placement = {found.attr("part").cast<std::int64_t>(), parts, tensor.sizes().vec()};
-  }
-  return shard;
-}
-
-ShardFinder python_shard_finder() {
-  return {find_python_shard, [](const at::Tensor& tensor) {
-            const py::gil_scoped_acquire gil;
-            const auto shards = py::module_::import("tensortap._record.shards");
-            return shards.attr("is_in_flight")(to_python(tensor)).cast<bool>();
-          }};
-}
-
-std::function<bool()> python_question(py::object function) {
-  if (function.is_none()) return {};
-  return [held = make_source<py::object>(std::move(function))] {
+ShardFinder python_shard_finder(py::object find_shard) {
+  return [find = make_shared_with_gil<py::object>(std::move(find_shard))](const at::Tensor& tensor) -> std::optional<Shard> {
     const py::gil_scoped_acquire gil;
-    return (*held)().cast<bool>();
+    const py::object found = (*find)(to_python(tensor));
+    if (found.is_none()) return std::nullopt;
+    Shard shard{.local = tensor_of(found.attr("local")),
+                .place = {.spans_all_ranks = found.attr("spans_all_ranks").cast<bool>(),
+                          .is_addend = found.attr("is_addend").cast<bool>()},
+                .is_in_flight = found.attr("is_in_flight").cast<bool>()};
+    if (const auto parts = found.attr("parts").cast<std::int64_t>(); parts > 0) {
+      shard.place.placement = {found.attr("part").cast<std::int64_t>(), parts, tensor.sizes().vec()};
+    }
+    return shard;
   };
 }
 
-std::shared_ptr<ModelSource> python_model(const py::list& modules) {
-  return make_source<PythonModel>(modules);
+std::shared_ptr<ModelSource> python_model(py::handle source) {
+  return make_shared_with_gil<PythonModel>(source);
 }
 
 std::shared_ptr<OptimizerSource> python_optimizer(py::object optimizer, py::object scaler) {
-  return make_source<PythonOptimizer>(std::move(optimizer), std::move(scaler));
+  return make_shared_with_gil<PythonOptimizer>(std::move(optimizer), std::move(scaler));
 }
 
 }  // namespace tensortap::detail

@@ -1,35 +1,43 @@
 #pragma once
 
-// Python modules and optimizers, as the recorder sees them. They look into dictionaries and run no
-// Python code where they can help it: it would run under the recorder's lock, and a signal handler
-// or a KeyboardInterrupt could strike there.
+// Reads Python's modules, optimizers and tensor subclasses for the recorder. Each source takes the
+// GIL by itself. See Note [No user code under the lock].
 
 #include <ATen/core/Tensor.h>
 
 #include <memory>
-#include <vector>
 
 #include "tensortap/bindings/common.h"
-#include "tensortap/torch/sources.h"
+#include "tensortap/torch/program.h"
 
 namespace tensortap::detail {
 
-/// Null if the object is no tensor.
+/// Returns null if the object is not a tensor.
 const at::Tensor* as_tensor(py::handle object);
-/// Null for a subclass too.
+/// Returns null for a subclass too.
 const at::Tensor* as_plain_tensor(py::handle object);
-
+/// Throws a TypeError if the object is not a tensor.
+at::Tensor tensor_of(py::handle object);
 py::object to_python(const at::Tensor& tensor);
 
-/// Knows DTensor, and the results of collectives.
-ShardFinder python_shard_finder();
-/// Calls a Python function from any thread. It is empty for None.
-std::function<bool()> python_question(py::object function);
+/// Makes a Python object that may be destroyed on any thread, with or without the GIL.
+template <typename Object, typename... Arguments>
+std::shared_ptr<Object> make_shared_with_gil(Arguments&&... arguments) {
+  return {new Object(std::forward<Arguments>(arguments)...), [](Object* object) {
+            if (Py_IsInitialized() == 0) return;
+            const py::gil_scoped_acquire gil;
+            delete object;
+          }};
+}
 
-/// `modules` holds a weak reference for each LayerSpec.
-std::shared_ptr<ModelSource> python_model(const py::list& modules);
+/// `source` is a `ModelSource` of tensortap._record.sources.
+std::shared_ptr<ModelSource> python_model(py::handle source);
 
-/// `optimizer` is a weak reference; `scaler` is a GradScaler or None.
+/// `optimizer` is a weak reference to a torch optimizer, and `scaler` is a GradScaler. Either may be
+/// None.
 std::shared_ptr<OptimizerSource> python_optimizer(py::object optimizer, py::object scaler);
+
+/// `find_shard` takes a tensor, and returns a `Shard` of tensortap._record.sources or None.
+ShardFinder python_shard_finder(py::object find_shard);
 
 }  // namespace tensortap::detail

@@ -1,4 +1,4 @@
 tensortap_library(recorder
-  catalog.cpp catalog_layers.cpp cause.cpp checks.cpp diagnosis.cpp light_cause.cpp naming.cpp
-  schedule.cpp scheme.cpp selection.cpp smdebug.cpp trace.cpp)
+  catalog.cpp cause.cpp checks.cpp diagnosis.cpp light_cause.cpp naming.cpp omissions.cpp
+  run_sink.cpp selection.cpp setup.cpp step_tracker.cpp trace.cpp watch.cpp)
 target_link_libraries(tensortap_recorder PUBLIC tensortap_store)

@@ -1,6 +1,7 @@
 #include "tensortap/recorder/catalog.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "tensortap/base/text.h"
 #include "tensortap/recorder/checks.h"
@@ -8,26 +9,92 @@
 namespace tensortap::detail {
 namespace {
 
-Slot* find(const KeyedSlots& slots, std::string_view key) {
-  for (const auto& [known, slot] : slots) {
-    if (known == key) return slot;
+TensorEntry* find(const KeyedEntries& entries, std::string_view key) {
+  for (const auto& [known, entry] : entries) {
+    if (known == key) return entry;
   }
   return nullptr;
 }
 
-TensorInfo renamed(TensorInfo info, std::string name, TensorKind kind) {
-  info.name = std::move(name);
-  info.kind = kind;
-  return info;
+ModulePath path_of(ModulePath root, const LayerSpec& spec) {
+  root.path = spec.path;
+  return root;
+}
+
+// Keras separates the parts of a path with slashes.
+bool is_below(const std::string& path, const std::string& parent) {
+  return path.starts_with(parent + '.') || path.starts_with(parent + '/');
 }
 
 }  // namespace
 
-Slot& Catalog::add(TensorInfo info, Layer* layer, Slot* source) {
+void Catalog::check_names_are_free(const ModulePath& root, std::span<const LayerSpec> specs,
+                                   std::span<const StateKey> state) const {
+  const auto refuse = [&](const std::string& name) {
+    if (!naming_->alternative(name, 2)) return;  // This naming lets tensors share a name.
+    fail(Error::Kind::argument, "the name ", quote(name),
+         " is taken already. Give this module a name of its own, as the second argument of "
+         "register_module.");
+  };
+  std::unordered_set<std::string> new_names;
+  for (const auto& spec : specs) {
+    const std::string name = naming_->layer(path_of(root, spec));
+    check_name(name, "a module");
+    if (by_identity_.contains(spec.identity)) continue;
+    if (by_name_.contains(name) || !new_names.insert(name).second) refuse(name);
+  }
+  for (const auto& [spec, key] : state) {
+    const std::string name = naming_->of_state(path_of(root, specs[spec]), key);
+    if (!by_identity_.contains(specs[spec].identity) && names_.contains(name)) refuse(name);
+  }
+}
+
+std::vector<Layer*> Catalog::add_model(const std::string& name, std::span<const LayerSpec> specs,
+                                       std::span<const StateKey> state) {
+  if (!name.empty()) check_name(name, "a module");
+  const ModulePath root{name, specs.front().class_name};
+  check_names_are_free(root, specs, state);
+
+  std::vector<Layer*> added;
+  std::vector<std::size_t> parents;  // The indices of the specs from the root down to this one.
+  for (const auto& spec : specs) {
+    while (parents.size() > 1 && !is_below(spec.path, specs[parents.back()].path)) {
+      parents.pop_back();
+    }
+    Layer* parent = parents.empty() ? nullptr : added[parents.back()];
+    parents.push_back(added.size());
+    if (parent != nullptr) parent->has_children = true;
+
+    const ModulePath path = path_of(root, spec);
+    const std::string layer_name = naming_->layer(path);
+    Layer*& layer = by_identity_[spec.identity];
+    if (layer == nullptr) {
+      layer = &layers_.emplace_back();
+      layer->name = layer_name;
+      layer->root = added.empty() ? layer : added.front();
+      layer->parent = parent;
+      layer->class_name = spec.class_name;
+      layer->expects_calls = spec.expects_calls;
+      layer->is_activation = is_activation(spec.class_name);
+    }
+    const bool is_new_name = by_name_.try_emplace(layer_name, layer).second;
+    if (is_new_name || layer->paths.empty()) layer->paths.push_back(path);
+    layer->is_loss = layer->is_loss || spec.is_loss;
+    added.push_back(layer);
+  }
+  added.front()->is_root = true;
+  ++alias_version_;
+  return added;
+}
+
+TensorEntry& Catalog::add(TensorInfo info, Layer* layer, TensorEntry* source,
+                          const Traits& traits) {
   const std::string wanted = info.name;
   if (wanted.size() > max_name_bytes) check_name(wanted, "a tensor");
-  for (int suffix = 2; !scheme_.shares_names && names_.contains(info.name); ++suffix) {
-    info.name = concat(wanted, "~", suffix);
+  for (int attempt = 2; names_.contains(info.name); ++attempt) {
+    auto other = naming_->alternative(wanted, attempt);
+    if (!other) break;
+    info.name = std::move(*other);
   }
   if (info.name != wanted) {
     warnings_.once("clash " + wanted, concat("two different tensors are named ", quote(wanted),
@@ -38,177 +105,167 @@ Slot& Catalog::add(TensorInfo info, Layer* layer, Slot* source) {
     info.layer = layer->name;
     info.layer_class = layer->class_name;
   }
-  Slot& slot = slots_.emplace_back(Slot{.layer = layer, .base = std::move(info), .source = source});
-  const auto [first, is_new] = names_.try_emplace(slot.base.name, &slot);
-  if (!is_new) slot.namesake = first->second;
-  return slot;
+  TensorEntry& entry = entries_.emplace_back();
+  entry.kind_ = info.kind;
+  entry.is_loss_ = traits.is_loss;
+  entry.layer_ = layer;
+  entry.source_ = source;
+  entry.base_ = std::move(info);
+  entry.traits_ = traits;
+  const auto [first, is_new] = names_.try_emplace(entry.name(), &entry);
+  if (!is_new) entry.namesake_ = first->second;
+  return entry;
 }
 
-Slot& Catalog::add_of_call(Layer& layer, std::int64_t call, TensorKind kind, std::string_view key) {
-  const bool is_output = kind == TensorKind::output;
-  const std::string full_key = concat(name_of(kind), "_", key);
-  const std::string name = scheme_.naming->of_call(layer.paths.front(), call, full_key);
-  Slot& slot = add({.name = name, .kind = kind, .call = call, .key = full_key}, &layer, nullptr);
-  slot.traits.is_loss = is_output && (layer.is_loss || (layer.is_root && key == "loss"));
-  slot.traits.of_activation_layer = is_output && layer.is_activation;
-  return slot;
+TensorEntry& Catalog::add_derived(TensorEntry& source, TensorKind kind, std::string name,
+                                  std::string_view key) {
+  TensorInfo info = source.base_;
+  info.name = std::move(name);
+  info.kind = kind;
+  if (!key.empty()) info.key += concat("/", key);
+  return add(std::move(info), source.layer_, &source);
 }
 
-Slot& Catalog::of_call(Layer& layer, std::int64_t call, TensorKind kind, std::string_view key) {
+TensorEntry& Catalog::of_call(Layer& layer, std::int64_t call, TensorKind kind,
+                              std::string_view key) {
   const bool is_output = kind == TensorKind::output;
   const bool is_first = is_output && call == 0 && key == "0";
   if (is_first && layer.first_output != nullptr) return *layer.first_output;
-  if (scheme_.index_runs_on) {
-    auto& [index, slots] = layer.numbered[is_output ? 1 : 0];
-    const std::size_t number = index.of(layer.last_step, call, key);
-    if (number == slots.size()) slots.push_back(&add_of_call(layer, call, kind, concat(number)));
-    return *slots[number];
-  }
-  if (call >= std::ssize(layer.calls)) layer.calls.resize(call + 1);
-  KeyedSlots& slots = is_output ? layer.calls[call].outputs : layer.calls[call].inputs;
-  if (Slot* known = find(slots, key)) return *known;
 
-  Slot& slot = add_of_call(layer, call, kind, key);
-  if (is_first) layer.first_output = &slot;
-  return *slots.emplace_back(key, &slot).second;
+  const auto shared_key = naming_->key_across_calls(layer, call, kind, key);
+  if (shared_key) key = *shared_key;
+  const std::int64_t list = shared_key ? 0 : call;
+  if (list >= std::ssize(layer.calls)) layer.calls.resize(list + 1);
+  KeyedEntries& entries = is_output ? layer.calls[list].outputs : layer.calls[list].inputs;
+  if (TensorEntry* known = find(entries, key)) return *known;
+
+  const std::string full_key = concat(name_of(kind), "_", key);
+  const std::string name = naming_->of_call(layer.paths.front(), call, full_key);
+  TensorEntry& entry = add({.name = name, .kind = kind, .call = call, .key = full_key}, &layer,
+                           nullptr,
+                           {.is_loss = is_output && layer.gives_loss(key),
+                            .of_activation_layer = is_output && layer.is_activation});
+  if (is_first && !shared_key) layer.first_output = &entry;
+  return *entries.emplace_back(key, &entry).second;
 }
 
-Slot& Catalog::of_state(Layer& layer, TensorKind kind, std::string_view key, Slot* first) {
+TensorEntry& Catalog::of_state(Layer& layer, TensorKind kind, std::string_view key,
+                               TensorEntry* first) {
   if (first != nullptr) {
-    const auto is_here = [&](const auto& place) {
-      return place.first == &layer && place.second == key;
-    };
-    if (first->layer != &layer || first->base.key != key) {
-      if (std::ranges::none_of(first->tied, is_here)) {
-        first->tied.emplace_back(&layer, key);
-        ++alias_version_;
-      }
+    const std::pair place(&layer, std::string(key));
+    const bool is_own_place = first->layer_ == &layer && first->key() == key;
+    if (!is_own_place && std::ranges::find(first->tied_, place) == first->tied_.end()) {
+      first->tied_.push_back(place);
+      ++alias_version_;
     }
     return *first;
   }
-  if (Slot* known = find(layer.state, key)) return *known;
-  const std::string name = scheme_.naming->of_state(layer.paths.front(), key);
-  Slot& slot = add({.name = name, .kind = kind, .key = std::string(key)}, &layer, nullptr);
-  slot.traits.is_bias = is_bias(key);
-  return *layer.state.emplace_back(key, &slot).second;
+  if (TensorEntry* known = find(layer.state, key)) return *known;
+  const std::string name = naming_->of_state(layer.paths.front(), key);
+  TensorEntry& entry = add({.name = name, .kind = kind, .key = std::string(key)}, &layer, nullptr,
+                           {.is_bias = is_bias(key)});
+  return *layer.state.emplace_back(key, &entry).second;
 }
 
-Slot& Catalog::gradient_of(Slot& source) {
-  if (source.gradient == nullptr) {
-    const auto kind = source.base.kind == TensorKind::parameter ? TensorKind::gradient
-                                                                : TensorKind::activation_gradient;
-    const std::string name = scheme_.naming->derived(kind, source.base.name, {});
-    source.gradient = &add(renamed(source.base, name, kind), source.layer, &source);
+TensorEntry& Catalog::gradient_of(TensorEntry& source) {
+  if (source.gradient_ == nullptr) {
+    using enum TensorKind;
+    const TensorKind kind = source.kind() == parameter ? gradient : activation_gradient;
+    source.gradient_ = &add_derived(source, kind, naming_->derived(kind, source.name(), {}));
   }
-  return *source.gradient;
+  return *source.gradient_;
 }
 
-Slot& Catalog::derived_from(Slot& parameter, TensorKind kind, std::string_view key) {
-  const std::string entry = std::string(name_of(kind)).append(key);
-  if (Slot* known = find(parameter.derived, entry)) return *known;
-  TensorInfo info =
-      renamed(parameter.base, scheme_.naming->derived(kind, parameter.base.name, key), kind);
-  if (!key.empty()) info.key += concat("/", key);
-  Slot& slot = add(std::move(info), parameter.layer, &parameter);
-  return *parameter.derived.emplace_back(entry, &slot).second;
+TensorEntry& Catalog::derived_from(TensorEntry& parameter, TensorKind kind, std::string_view key) {
+  const std::string kind_and_key = std::string(name_of(kind)).append(key);
+  if (TensorEntry* known = find(parameter.derived_, kind_and_key)) return *known;
+  TensorEntry& entry =
+      add_derived(parameter, kind, naming_->derived(kind, parameter.name(), key), key);
+  return *parameter.derived_.emplace_back(kind_and_key, &entry).second;
 }
 
-Slot& Catalog::saved(TensorKind kind, const std::string& name,
-                     std::span<const std::string> collections, bool step_is_open) {
+TensorEntry& Catalog::saved(TensorKind kind, const std::string& name,
+                            std::span<const std::string> collections) {
   for (const auto& collection : collections) selection_.get(collection);
-  const std::string full_name = scheme_.naming->saved(kind, name);
-  Slot*& slot = saved_[full_name];
-  if (slot == nullptr) {
-    slot = &add({.name = full_name, .kind = kind}, nullptr, nullptr);
-    slot->traits.is_loss = kind == TensorKind::saved_scalar && names_a_loss(name);
-    slot->leads_step = !step_is_open;
+  const std::string full_name = naming_->saved(kind, name);
+  TensorEntry*& entry = saved_[full_name];
+  if (entry == nullptr) {
+    entry = &add({.name = full_name, .kind = kind}, nullptr, nullptr,
+                 {.is_loss = kind == TensorKind::saved_scalar && names_a_loss(name)});
   }
-  auto& own = slot->traits.collections;
+  auto& own = entry->traits_.collections;
   for (const auto& collection : collections) {
     if (std::ranges::find(own, collection) != own.end()) continue;
     own.push_back(collection);
-    slot->version = 0;
-    for (Slot* repeat : slot->repeats) repeat->version = 0;
+    entry->version_ = 0;
+    for (TensorEntry* repeat : entry->repeats_) repeat->version_ = 0;
   }
-  return *slot;
+  return *entry;
 }
 
-Slot& Catalog::use(Slot& slot, std::int64_t global_step) {
-  if (std::exchange(slot.last_step, global_step) != global_step) slot.uses = 0;
-  if (slot.namesake != nullptr) return use(*slot.namesake, global_step);
-  const std::size_t count = slot.uses++;
-  if (count == 0) return slot;
-  if (count > slot.repeats.size()) {
-    const std::string name =
-        scheme_.naming->repeated(slot.base.name, static_cast<std::int64_t>(count));
-    Slot& repeat = add(renamed(slot.base, name, slot.base.kind), slot.layer, &slot);
-    repeat.is_repeat = true;
-    slot.repeats.push_back(&repeat);
+TensorEntry& Catalog::use(TensorEntry& entry, std::int64_t global_step) {
+  if (std::exchange(entry.last_step_, global_step) != global_step) entry.times_saved_ = 0;
+  if (entry.namesake_ != nullptr) return use(*entry.namesake_, global_step);
+  const std::uint32_t count = entry.times_saved_++;
+  if (count == 0) return entry;
+  if (count > entry.repeats_.size()) {
+    TensorEntry& repeat = add_derived(entry, entry.kind(), naming_->repeated(entry.name(), count));
+    repeat.is_repeat_ = true;
+    entry.repeats_.push_back(&repeat);
   }
-  Slot& repeat = *slot.repeats[count - 1];
-  // Another tensor may have, or later get, the repeat's name.
-  return scheme_.shares_names ? use(repeat, global_step) : repeat;
+  // Another tensor may share the repeat's name, so the repeat is counted too.
+  return use(*entry.repeats_[count - 1], global_step);
 }
 
-bool Catalog::is_of_idle_root(const Slot& slot) const {
-  return slot.base.kind == TensorKind::parameter &&
-         slot.layer->root->last_step != selection_.step();
+void Catalog::place(TensorEntry& entry, const std::optional<Placement>& placement) {
+  if (entry.base_.placement == placement) return;
+  entry.base_.placement = placement;
+  entry.version_ = 0;
+  for (TensorEntry* repeat : entry.repeats_) place(*repeat, placement);
 }
 
-const Demand& Catalog::demand_of_loss(Slot& slot) {
-  if (scheme_.collections_by_name) return demand(slot);
-  return selection_.keeps_losses() ? raw_ : nothing_;
-}
-
-void Catalog::place(Slot& slot, const std::optional<Placement>& placement) {
-  if (slot.base.placement == placement) return;
-  slot.base.placement = placement;
-  slot.version = 0;
-  for (Slot* repeat : slot.repeats) place(*repeat, placement);
-}
-
-std::vector<std::string> Catalog::aliases_of(Slot& slot) {
+std::vector<std::string> Catalog::aliases_of(TensorEntry& entry) {
   std::vector<std::string> aliases;
-  if (slot.layer == nullptr) return aliases;
-  if (slot.source != nullptr) {
-    const auto slash = slot.base.key.find('/');
-    const std::string key = slash == std::string::npos ? "" : slot.base.key.substr(slash + 1);
-    for (const auto& alias : current(*slot.source).info->aliases) {
-      aliases.push_back(scheme_.naming->derived(slot.base.kind, alias, key));
+  if (entry.layer_ == nullptr) return aliases;
+  if (entry.source_ != nullptr) {
+    const auto slash = entry.key().find('/');
+    const std::string key = slash == std::string::npos ? "" : entry.key().substr(slash + 1);
+    for (const auto& alias : info(*entry.source_)->aliases) {
+      aliases.push_back(naming_->derived(entry.kind(), alias, key));
     }
     return aliases;
   }
   const auto add_names = [&](const Layer& layer, const std::string& key) {
     for (const auto& path : layer.paths) {
-      auto name = slot.base.call ? scheme_.naming->of_call(path, *slot.base.call, key)
-                                 : scheme_.naming->of_state(path, key);
-      if (name != slot.base.name) aliases.push_back(std::move(name));
+      const auto& call = entry.base_.call;
+      auto name = call ? naming_->of_call(path, *call, key) : naming_->of_state(path, key);
+      if (name != entry.name()) aliases.push_back(std::move(name));
     }
   };
-  add_names(*slot.layer, slot.base.key);
-  for (const auto& [layer, key] : slot.tied) add_names(*layer, key);
+  add_names(*entry.layer_, entry.key());
+  for (const auto& [layer, key] : entry.tied_) add_names(*layer, key);
   return aliases;
 }
 
-void Catalog::classify(Slot& slot) {
-  TensorInfo info = slot.base;
-  if (slot.is_repeat) {
-    slot.traits = current(*slot.source).traits;
-    slot.route = slot.source->route;
-    info.collections = slot.source->info->collections;
+void Catalog::classify(TensorEntry& entry) {
+  TensorInfo fresh = entry.base_;
+  TensorEntry* source = entry.source_;
+  if (entry.is_repeat_) {
+    fresh.collections = info(*source)->collections;
+    entry.collections_ = source->collections_;
   } else {
-    // An input's gradient is saved along with the input.
-    slot.traits.only_by_regex = slot.source != nullptr &&
-                                slot.source->base.kind == TensorKind::input &&
-                                current(*slot.source).route->collections.empty();
-    info.aliases = aliases_of(slot);
-    slot.route = &selection_.classify(info, slot.traits);
+    // The gradient of an input is saved only along with that input.
+    entry.traits_.only_by_regex =
+        source != nullptr && source->kind() == TensorKind::input && !is_selected(*source);
+    fresh.aliases = aliases_of(entry);
+    entry.collections_ = &selection_.classify(fresh, entry.traits_);
   }
-  if (!slot.info || slot.info->collections != info.collections ||
-      slot.info->aliases != info.aliases || slot.info->placement != info.placement) {
-    slot.info = {infos_, &infos_->emplace_back(std::move(info))};
+  const TensorInfo* old = entry.info_.get();
+  if (old == nullptr || old->collections != fresh.collections || old->aliases != fresh.aliases ||
+      old->placement != fresh.placement) {
+    entry.info_ = {infos_, &infos_->emplace_back(std::move(fresh))};
   }
-  slot.version = selection_.version() + alias_version_;
+  entry.version_ = selection_.version() + alias_version_;
 }
 
 }  // namespace tensortap::detail

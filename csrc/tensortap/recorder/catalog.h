@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <cstdint>
 #include <deque>
@@ -13,152 +12,185 @@
 #include <vector>
 
 #include "tensortap/base/warnings.h"
-#include "tensortap/recorder/running_index.h"
-#include "tensortap/recorder/scheme.h"
+#include "tensortap/recorder/naming.h"
 #include "tensortap/recorder/selection.h"
 
 namespace tensortap::detail {
 
-/// One module of a model that is being registered.
+/// Describes one module of a model that is being registered.
 struct LayerSpec {
-  std::string path;  ///< Empty for the root.
+  std::string path;  ///< It is empty for the root.
   std::string class_name;
-  /// The same for each path to one module, and never used again for another module.
+  /// The same for every path to one module, and never used again for another module.
   std::uint64_t identity = 0;
   bool is_loss = false;
-  /// False for a module that is never called, such as a ModuleList.
-  bool expects_calls = true;
+  bool expects_calls = true;  ///< False for a module that is never called, such as a ModuleList.
 };
 
-struct Layer;
-struct Slot;
-using KeyedSlots = std::vector<std::pair<std::string, Slot*>>;
-
-/// One name, which takes at most one value a step. Hot paths hold slots, and build no string.
-/// The fields that each step touches come first, to share a cache line.
-struct alignas(64) Slot {
-  std::uint64_t version = 0;
-  Route* route = nullptr;
-  Slot* gradient = nullptr;
-  std::int64_t followed_step = -1;  ///< The last global step that looked at it, saved or not.
-  std::int64_t last_step = -1;      ///< The last global step that it had a value in.
-  std::size_t uses = 0;             ///< In that step.
-  std::shared_ptr<const TensorInfo> info;
-
-  Layer* layer = nullptr;
-  std::int64_t last_stretch = 0;
-  TensorInfo base;  ///< `info` without its collections and aliases.
-  Traits traits;
-  /// What a gradient, an update, an optimizer's state or a repeat belongs to.
-  Slot* source = nullptr;
-  Slot* namesake = nullptr;  ///< The earlier slot whose name it shares, if the scheme allows that.
-  bool is_repeat = false;
-  bool leads_step = false;  ///< A saved name that was first saved with no step open.
-  std::vector<std::pair<Layer*, std::string>> tied;  ///< Other places of a parameter or buffer.
-  KeyedSlots derived;
-  std::vector<Slot*> repeats;
+/// How a model is split across ranks, apart from their batches.
+struct Parallelism {
+  bool splits_layers = false;    ///< It uses tensor parallelism.
+  bool receives_inputs = false;  ///< It is a pipeline stage other than the first.
+  bool sends_outputs = false;    ///< It is a pipeline stage other than the last.
 };
 
+class TensorEntry;
+using KeyedEntries = std::vector<std::pair<std::string, TensorEntry*>>;
+
+/// A registered module. The fields that every step uses come first, so that they share a cache line.
 struct alignas(64) Layer {
-  // Read without a lock, to skip calls that matter to no one.
+  // These two are read without the recorder's lock.
   std::atomic<bool> is_root = false;
   std::atomic<bool> is_loss = false;
-  std::int64_t last_step = -1;   ///< The last global step that it was seen in.
-  std::int64_t call_count = 0;   ///< In that step.
-  Slot* first_output = nullptr;  ///< `output_0` of call 0, which is all that most layers have.
-  Layer* next = nullptr;         ///< The one whose call began after its own, the last time.
 
-  // These three are the light watch's, which also counts the calls in a CUDA graph.
+  std::int64_t last_step = -1;          ///< The last global step in which it was called.
+  std::int64_t call_count = 0;          ///< Its calls in that step.
+  TensorEntry* first_output = nullptr;  ///< `output_0` of call 0, which is all that most have.
+
+  // The light watch counts calls by itself, since it also counts those in a CUDA graph.
   std::uint64_t counted_in = 0;  ///< The step or graph that `light_calls` is about.
   std::int64_t light_calls = 0;
-  std::int64_t position = -1;  ///< Of its first call among those of the last step that had one.
+  std::int64_t position = -1;  ///< How many other layers were called before it in that step.
 
   bool expects_calls = true;
   bool is_activation = false;
   bool has_children = false;
+  Parallelism parallelism;  ///< Only a root has one.
   std::string name;
   std::string class_name;
-  const Layer* root = nullptr;    ///< Of the model that it was first registered in.
-  const Layer* parent = nullptr;  ///< On its first path. Null for that root.
-  std::vector<ModulePath> paths;  ///< The first names it, and the others are aliases.
+  const Layer* root = nullptr;    ///< The root of the model that it was first registered in.
+  const Layer* parent = nullptr;  ///< Its parent in that model, or null for the root.
+  std::vector<ModulePath> paths;  ///< The first path names it, and the others are aliases.
 
-  struct CallSlots {
-    KeyedSlots inputs;
-    KeyedSlots outputs;
+  struct CallEntries {
+    KeyedEntries inputs;
+    KeyedEntries outputs;
   };
-  std::vector<CallSlots> calls;
-  KeyedSlots state;
+  std::vector<CallEntries> calls;
+  KeyedEntries state;  ///< Its own parameters and buffers.
 
-  /// In place of `calls`, for a scheme whose index runs on: the inputs, and the outputs.
-  struct Numbered {
-    RunningIndex index;
-    std::vector<Slot*> slots;
-  };
-  std::array<Numbered, 2> numbered;
+  /// Whether its output with this key is a loss.
+  bool gives_loss(std::string_view key) const { return is_loss || (is_root && key == "loss"); }
 };
 
-/// All layers and all names of a recording.
-class Catalog {
+/// One tensor name, which gets at most one value in a step. Code that runs at every step holds
+/// entries, so that it builds no strings. Only the Catalog changes an entry.
+class alignas(64) TensorEntry {
  public:
-  Catalog(const Scheme& scheme, Selection& selection, Warnings& warnings)
-      : scheme_(scheme), selection_(selection), warnings_(warnings) {}
-
-  /// Gives a layer for each spec, the first of which is the root's. `state` lists the parameters
-  /// and buffers as (index of the spec, key). Throws on a clash of names, having changed nothing.
-  std::vector<Layer*> add_model(const std::string& name, std::span<const LayerSpec> specs,
-                                std::span<const std::pair<std::size_t, std::string>> state);
-  std::deque<Layer>& layers() { return layers_; }
-
-  /// `kind` is input or output, and `key` such as "0" or "logits".
-  Slot& of_call(Layer& layer, std::int64_t call, TensorKind kind, std::string_view key);
-  /// `first` is the slot of the same tensor at an earlier place, if there is one.
-  Slot& of_state(Layer& layer, TensorKind kind, std::string_view key, Slot* first);
-  Slot& gradient_of(Slot& source);
-  /// `kind` is optimizer_state or update.
-  Slot& derived_from(Slot& parameter, TensorKind kind, std::string_view key);
-  /// `step_is_open` matters only for a new name.
-  Slot& saved(TensorKind kind, const std::string& name, std::span<const std::string> collections,
-              bool step_is_open);
-  /// The slot itself on its first use in a step, and then its repeats.
-  Slot& use(Slot& slot, std::int64_t global_step);
-
-  /// Says where the slot's next values, and those of its repeats, lie among the ranks.
-  static void place(Slot& slot, const std::optional<Placement>& placement);
-
-  /// Brings `slot.info` and `slot.route` up to date.
-  Slot& current(Slot& slot) {
-    if (slot.version != selection_.version() + alias_version_) classify(slot);
-    return slot;
-  }
-  const Demand& demand(Slot& slot) {
-    if (scheme_.state_of_called_root && is_of_idle_root(slot)) return nothing_;
-    return selection_.demand(*current(slot).route);
-  }
-  /// For a loss of one element.
-  const Demand& demand_of_loss(Slot& slot);
+  const std::string& name() const { return base_.name; }
+  TensorKind kind() const { return kind_; }
+  /// Its name within the layer or the call, such as "weight" or "output_0".
+  const std::string& key() const { return base_.key; }
+  bool is_loss() const { return is_loss_; }
+  bool has_placement() const { return base_.placement.has_value(); }
+  /// Null for a value that the user saved.
+  const Layer* layer() const { return layer_; }
+  /// The tensor that a gradient, an update or an optimizer's state belongs to.
+  const TensorEntry* source() const { return source_; }
+  /// Null until its gradient is first followed.
+  TensorEntry* gradient() const { return gradient_; }
+  /// The other layers and keys under which a tied parameter is registered.
+  const std::vector<std::pair<Layer*, std::string>>& tied() const { return tied_; }
+  /// The last global step in which it was saved, or -1.
+  std::int64_t last_step() const { return last_step_; }
+  /// How often it was saved in that step.
+  std::uint32_t times_saved() const { return times_saved_; }
+  /// The last global step that was given to Catalog::visit_once.
+  std::int64_t visited_step() const { return visited_step_; }
 
  private:
-  void check_for_clashes(const ModulePath& root, std::span<const LayerSpec> specs,
-                         std::span<const std::pair<std::size_t, std::string>> state) const;
-  Slot& add(TensorInfo info, Layer* layer, Slot* source);
-  Slot& add_of_call(Layer& layer, std::int64_t call, TensorKind kind, std::string_view key);
-  bool is_of_idle_root(const Slot& slot) const;
-  std::vector<std::string> aliases_of(Slot& slot);
-  void classify(Slot& slot);
+  friend class Catalog;
 
-  Scheme scheme_;
-  const Demand nothing_;
-  const Demand raw_{.due = true, .raw = true};
+  // The fields that every step uses come first, so that they share a cache line.
+  std::uint64_t version_ = 0;
+  CollectionSet* collections_ = nullptr;
+  TensorEntry* gradient_ = nullptr;
+  std::int64_t visited_step_ = -1;
+  std::int64_t last_step_ = -1;
+  std::uint32_t times_saved_ = 0;
+  TensorKind kind_ = TensorKind::saved_tensor;
+  bool is_loss_ = false;
+  bool is_repeat_ = false;
+  std::shared_ptr<const TensorInfo> info_;
+
+  Layer* layer_ = nullptr;
+  TensorEntry* namesake_ = nullptr;  // The earlier entry with the same name, if Naming allows one.
+  TensorEntry* source_ = nullptr;
+  TensorInfo base_;  // It is `info_` without the collections and the aliases.
+  Traits traits_;
+  std::vector<std::pair<Layer*, std::string>> tied_;
+  KeyedEntries derived_;
+  std::vector<TensorEntry*> repeats_;
+};
+
+/// Owns all layers and all tensor entries of a recording. Their addresses never change.
+class Catalog {
+ public:
+  /// The index of a LayerSpec, and the key of one of that layer's parameters or buffers.
+  using StateKey = std::pair<std::size_t, std::string>;
+
+  Catalog(std::shared_ptr<Naming> naming, Selection& selection, Warnings& warnings)
+      : naming_(std::move(naming)), selection_(selection), warnings_(warnings) {}
+
+  /// Returns a layer for each spec. The root comes first, and each parent before its children.
+  /// If a name is taken already, it throws and changes nothing.
+  std::vector<Layer*> add_model(const std::string& name, std::span<const LayerSpec> specs,
+                                std::span<const StateKey> state);
+  std::deque<Layer>& layers() { return layers_; }
+
+  // These five return an entry, and create it the first time.
+
+  /// `kind` is input or output, and `key` is such as "0" or "logits".
+  TensorEntry& of_call(Layer& layer, std::int64_t call, TensorKind kind, std::string_view key);
+  /// For a tied tensor, `first` is the entry under which it was met before. Otherwise it is null.
+  TensorEntry& of_state(Layer& layer, TensorKind kind, std::string_view key, TensorEntry* first);
+  TensorEntry& gradient_of(TensorEntry& source);
+  /// `kind` is optimizer_state or update.
+  TensorEntry& derived_from(TensorEntry& parameter, TensorKind kind, std::string_view key);
+  /// The entry of a value that the user saves. It also joins `collections`.
+  TensorEntry& saved(TensorKind kind, const std::string& name,
+                     std::span<const std::string> collections);
+
+  /// Counts a value of the entry, and returns the entry to store that value under: the entry itself
+  /// the first time in a step, and then its repeats, such as "x#1".
+  TensorEntry& use(TensorEntry& entry, std::int64_t global_step);
+  /// Returns true the first time that it is called for an entry in a step.
+  static bool visit_once(TensorEntry& entry, std::int64_t global_step) {
+    return std::exchange(entry.visited_step_, global_step) != global_step;
+  }
+  /// Says which part of a distributed tensor the entry's next values are.
+  static void place(TensorEntry& entry, const std::optional<Placement>& placement);
+
+  const std::shared_ptr<const TensorInfo>& info(TensorEntry& entry) { return current(entry).info_; }
+  /// Whether the entry is in an enabled collection.
+  bool is_selected(TensorEntry& entry) { return !current(entry).collections_->collections.empty(); }
+  /// What to save of the entry at the current step.
+  const SaveSpec& spec(TensorEntry& entry) { return selection_.spec(*current(entry).collections_); }
+
+ private:
+  TensorEntry& current(TensorEntry& entry) {
+    if (entry.version_ != selection_.version() + alias_version_) classify(entry);
+    return entry;
+  }
+  void check_names_are_free(const ModulePath& root, std::span<const LayerSpec> specs,
+                            std::span<const StateKey> state) const;
+  TensorEntry& add(TensorInfo info, Layer* layer, TensorEntry* source, const Traits& traits = {});
+  TensorEntry& add_derived(TensorEntry& source, TensorKind kind, std::string name,
+                           std::string_view key = {});
+  std::vector<std::string> aliases_of(TensorEntry& entry);
+  void classify(TensorEntry& entry);
+
+  std::shared_ptr<Naming> naming_;
   Selection& selection_;
   Warnings& warnings_;
   std::deque<Layer> layers_;
-  std::deque<Slot> slots_;
-  // All share one reference count, which thus stays in the cache.
+  std::deque<TensorEntry> entries_;
+  // All infos share one reference count, which therefore stays in the cache.
   std::shared_ptr<std::deque<TensorInfo>> infos_ = std::make_shared<std::deque<TensorInfo>>();
   std::unordered_map<std::uint64_t, Layer*> by_identity_;
   std::unordered_map<std::string, Layer*> by_name_;
-  std::unordered_map<std::string, Slot*> saved_;
-  std::unordered_map<std::string, Slot*> names_;
+  std::unordered_map<std::string, TensorEntry*> saved_;
+  std::unordered_map<std::string, TensorEntry*> names_;
   std::uint64_t alias_version_ = 0;
 };
 

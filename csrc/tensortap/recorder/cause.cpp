@@ -1,9 +1,10 @@
-// Walks back from the alarm, along the non-finite values, to the call that made them. Walking back
-// passes by those that did no harm, such as a NaN that the model replaced.
+// The search for a cause when every tensor was read. It follows the non-finite values back from the
+// alarm to the call that made them. So it ignores those that did no harm, such as a NaN that the
+// model replaced.
 
 #include <algorithm>
 
-#include "tensortap/recorder/diagnosis.h"
+#include "tensortap/recorder/cause.h"
 
 namespace tensortap::detail {
 namespace {
@@ -20,7 +21,7 @@ class Search {
     // An Inf in the model's output raises no alarm until it spoils a gradient.
     for (std::int32_t i = alarm; i-- > 0;) {
       if (event(i).kind() == TensorKind::output && call(event(i).call).parent < 0 &&
-          is_unsound(i)) {
+          is_suspect(i)) {
         return forward_from(i);
       }
     }
@@ -36,20 +37,20 @@ class Search {
     return inner == outer;
   }
 
-  bool is_unsound(std::int32_t index) const { return is_suspect(traces_, index_, event(index)); }
+  bool is_suspect(std::int32_t index) const { return detail::is_suspect(traces_, index_, event(index)); }
 
-  // The latest unsound tensor that the code of `scope` had at hand before event `end`.
-  std::int32_t latest_unsound(std::int32_t scope, std::int32_t end) const {
+  // Returns the latest suspect tensor that the forward method of call `scope` had received, from its caller or from a child, before event `end`.
+  std::int32_t latest_suspect(std::int32_t scope, std::int32_t end) const {
     for (std::int32_t i = end; i-- > (scope < 0 ? 0 : call(scope).first_event);) {
       const Event& candidate = event(i);
       if (candidate.kind() == TensorKind::output && candidate.call != scope &&
-          call(candidate.call).parent == scope && is_unsound(i)) {
+          call(candidate.call).parent == scope && is_suspect(i)) {
         return i;
       }
     }
     if (scope < 0) return -1;
     for (const auto input : trace_.inputs_of(call(scope))) {
-      if (input < end && is_unsound(input)) return input;
+      if (input < end && is_suspect(input)) return input;
     }
     return -1;
   }
@@ -66,27 +67,26 @@ class Search {
           here.kind() == TensorKind::input || (here.call >= 0 && call(here.call).lost_input);
       const std::int32_t scope = is_input ? call(here.call).parent : here.call;
       const bool is_batch = is_input && scope < 0;
-      // A batch is blamed on an earlier output only where that may have been fed to it.
+      // The input of a second model or of a loss may be the first model's output. Its own is not.
       const bool follows_output = !is_batch || call(here.call).layer != trace_.calls.front().layer;
-      const std::int32_t earlier = follows_output ? latest_unsound(scope, index) : -1;
+      const std::int32_t earlier = follows_output ? latest_suspect(scope, index) : -1;
       if (earlier >= 0) {
         index = earlier;
       } else if (is_batch) {
-        // What needs a gradient came from the model, by way of the user's own loss code.
-        const bool computed = call(here.call).layer->is_loss && here.slot->gradient != nullptr;
+        // An input that requires a gradient came from the model, through the user's own loss code.
+        const bool computed = call(here.call).layer->is_loss && here.entry->gradient() != nullptr;
         return blame(computed ? Phase::loss : Phase::input, here.call, here);
-      } else if (const Event* parameter = bad_state_of(scope)) {
-        return {Phase::parameter, parameter->slot->layer, std::nullopt, parameter};
+      } else if (const Event* parameter = suspect_state_of(scope)) {
+        return {Phase::parameter, parameter->entry->layer(), std::nullopt, parameter};
       } else {
-        return blame(here.slot->traits.is_loss || scope < 0 ? Phase::loss : Phase::forward, scope,
+        return blame(here.entry->is_loss() || scope < 0 ? Phase::loss : Phase::forward, scope,
                      here);
       }
     }
   }
 
-  // A module also uses the parameters of children that it never calls. Buffers may hold masks, and
-  // in training they follow the batch, so there they are no cause.
-  const Event* bad_state_of(std::int32_t scope) const {
+  // A module may also use the parameters of children that it never calls.
+  const Event* suspect_state_of(std::int32_t scope) const {
     if (scope < 0) return nullptr;
     const Layer* layer = call(scope).layer;
     const auto is_used = [&](const Layer* holder) {
@@ -95,12 +95,9 @@ class Search {
       return below && holder->last_step < trace_.step.global;
     };
     for (const Event& state : trace_.events) {
-      const bool counts = state.kind() == TensorKind::parameter ||
-                          (state.kind() == TensorKind::buffer && state.summary().nans > 0 &&
-                           !trains(trace_.step.mode));
-      if (!counts || state.pending || state.is_finite()) continue;
-      const auto& tied = state.slot->tied;
-      if (is_used(state.slot->layer) ||
+      if (!is_suspect_state(trace_, state)) continue;
+      const auto& tied = state.entry->tied();
+      if (is_used(state.entry->layer()) ||
           std::ranges::any_of(tied, [&](const auto& place) { return is_used(place.first); })) {
         return &state;
       }
@@ -115,7 +112,7 @@ class Search {
     }
     const Event& gradient = event(first);
     if (gradient.origin < 0) {
-      const Layer* owner = gradient.slot->layer;
+      const Layer* owner = gradient.entry->layer();
       const auto is_owner = [&](const TracedCall& one) { return one.layer == owner; };
       const bool once = std::ranges::count_if(trace_.calls, is_owner) == 1;
       return {Phase::backward, owner, once ? std::optional<std::int64_t>(0) : std::nullopt,
@@ -126,7 +123,7 @@ class Search {
     return blame(in_loss ? Phase::loss : Phase::backward, consumer, gradient);
   }
 
-  // The innermost call that took the tensor, or else the outermost code that it was returned to.
+  // Returns the innermost call that took the tensor, or else the outermost one it was returned to.
   std::int32_t consumer_of(std::int32_t tensor) const {
     for (auto index = static_cast<std::int32_t>(trace_.calls.size()); index-- > 0;) {
       const auto inputs = trace_.inputs_of(call(index));
@@ -155,24 +152,32 @@ class Search {
 }  // namespace
 
 bool is_suspect(const std::deque<Trace>& traces, std::size_t trace, const Event& event) {
-  const Summary& summary = event.summary();
+  const Summary& summary = event.summary;
   if (event.is_finite()) return false;
   const bool is_constant =
-      traces[trace].is_light ? !event.needs_gradient : event.slot->gradient == nullptr;
-  // Without counts, only its place tells a mask from a batch or a result.
+      traces[trace].is_light ? !event.needs_gradient : event.entry->gradient() == nullptr;
+  // Without counts, only the tensor's position among the arguments tells a mask from a batch.
+  const InfCounts counts{summary.infs, summary.finite, summary.zeros};
   const bool has_mask_values =
-      event.has_counts() ? summary.finite > 0 && summary.zeros == summary.finite
-                         : event.kind() == TensorKind::input && event.slot->base.key != "input_0";
+      event.has_counts() ? holds_mask(event.kind(), event.entry->is_loss(), {&counts, 1})
+                         : event.kind() == TensorKind::input && event.entry->key() != "input_0";
   if (is_constant && summary.nans == 0 && has_mask_values) return false;
   bool seen_before = false;
   for (std::size_t t = 0; t < trace; ++t) {
     for (const Event& earlier : traces[t].events) {
-      if (earlier.slot != event.slot || !earlier.was_read()) continue;
-      if (earlier.is_finite() || (summary.nans > 0 && earlier.summary().nans == 0)) return true;
+      if (earlier.entry != event.entry || !earlier.was_read()) continue;
+      if (earlier.is_finite() || (summary.nans > 0 && earlier.summary.nans == 0)) return true;
       seen_before = true;
     }
   }
   return !seen_before;
+}
+
+bool is_suspect_state(const Trace& trace, const Event& event) {
+  if (event.kind() == TensorKind::parameter) return !event.is_finite();
+  // A buffer may hold a mask. In training it also follows the batch, as BatchNorm's statistics do,
+  // so there a NaN in it is an effect and not a cause.
+  return event.kind() == TensorKind::buffer && event.summary.nans > 0 && !trains(trace.step.mode);
 }
 
 Cause find_cause(const std::deque<Trace>& traces, std::size_t trace, std::size_t alarm) {

@@ -3,7 +3,7 @@
 #include "tensortap/base/pattern.h"
 #include "tensortap/base/tensor_info.h"
 #include "tensortap/base/text.h"
-#include "tensortap/recorder/schedule.h"
+#include "tensortap/recorder/selection.h"
 #include "tensortap/stats/request.h"
 
 namespace tensortap::detail {
@@ -24,7 +24,7 @@ void check_at_least(std::int64_t least, std::optional<std::int64_t> value, std::
 }  // namespace
 
 void check_name(std::string_view name, std::string_view what) {
-  // Room is left for the prefixes and suffixes that are added to it.
+  // This leaves room for the prefixes and suffixes that are added to a name.
   constexpr std::size_t longest = max_name_bytes / 2;
   if (name.empty()) fail(argument, "the name of ", what, " is empty. Give it one.");
   if (name.size() > longest) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Each of these throws an argument error that names the cause and the remedy.
+// Checks of the user's arguments. Each throws an argument error that names the cause and the remedy.
 
 #include <string_view>
 
@@ -8,7 +8,7 @@
 
 namespace tensortap::detail {
 
-/// `what` is the kind of thing that is named: "a tensor".
+/// `what` says what is being named, such as "a tensor".
 void check_name(std::string_view name, std::string_view what);
 void check(const ReductionConfig& config);
 void check(const SaveConfig& config);

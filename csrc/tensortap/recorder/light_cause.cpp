@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <span>
 
-#include "tensortap/recorder/diagnosis.h"
+#include "tensortap/recorder/cause.h"
 
 namespace tensortap::detail {
 namespace {
@@ -16,22 +16,22 @@ bool is_within(const Layer* inner, const Layer* outer) {
   return inner != nullptr;
 }
 
-/// Null for layers of two models.
+/// Returns null for layers of two different models.
 const Layer* common_parent(const Layer* a, const Layer* b) {
   while (a != nullptr && !(a->expects_calls && is_within(b, a))) a = a->parent;
   return a;
 }
 
-/// A module also uses the parameters of children that it never calls.
+/// A module that is never called has its parameters used by the nearest ancestor that is.
 const Layer* user_of(const Layer* holder) {
   while (holder->position < 0 && holder->parent != nullptr) holder = holder->parent;
   return holder;
 }
 
 /// The layer that uses a parameter first in the forward pass.
-const Layer* first_user(const Slot& parameter) {
-  const Layer* first = user_of(parameter.layer);
-  for (const auto& [holder, key] : parameter.tied) {
+const Layer* first_user(const TensorEntry& parameter) {
+  const Layer* first = user_of(parameter.layer());
+  for (const auto& [holder, key] : parameter.tied()) {
     if (user_of(holder)->position < first->position) first = user_of(holder);
   }
   return first;
@@ -72,7 +72,7 @@ class Search {
   bool had_finite_outputs(std::int32_t of) const {
     return call(of).has_outputs && std::ranges::all_of(trace_.events, [&](const Event& one) {
              return one.call != of || one.kind() != TensorKind::output || one.was_read() ||
-                    one.slot->traits.is_loss;
+                    one.entry->is_loss();
            });
   }
 
@@ -135,13 +135,13 @@ class Search {
       return cause;
     }
     const bool in_loss_module = cause.layer != nullptr && cause.layer->is_loss;
-    const bool follows_model = in_loss_module ? scope < 0 : here.slot->traits.is_loss;
+    const bool follows_model = in_loss_module ? scope < 0 : here.entry->is_loss();
     if ((in_loss_module && scope >= 0) || (follows_model && model_outputs_were_read(index))) {
       cause.phase = Phase::loss;
       return cause;
     }
-    if (const Event* parameter = bad_state_of(in_loss_module ? nullptr : cause.layer)) {
-      return {Phase::parameter, parameter->slot->layer, std::nullopt, parameter};
+    if (const Event* parameter = suspect_state_of(in_loss_module ? nullptr : cause.layer)) {
+      return {Phase::parameter, parameter->entry->layer(), std::nullopt, parameter};
     }
 
     cause.is_exact = false;
@@ -153,7 +153,7 @@ class Search {
       }
       return cause;
     }
-    if (!here.slot->traits.is_loss) cause.phase = Phase::forward;
+    if (!here.entry->is_loss()) cause.phase = Phase::forward;
     cause.parameters_are_unread = std::ranges::none_of(trace_.events, [](const Event& one) {
       return one.kind() == TensorKind::parameter && one.was_read();
     });
@@ -173,43 +173,40 @@ class Search {
     return inputs.empty() ? nullptr : &event(inputs.front());
   }
 
-  // Of any layer if `layer` is null. Buffers may hold masks, and in training they follow the batch.
-  const Event* bad_state_of(const Layer* layer) const {
+  // Searches within `layer`, or in all layers if that is null.
+  const Event* suspect_state_of(const Layer* layer) const {
     const Event* first = nullptr;
     for (const Event& state : trace_.events) {
-      const bool counts = state.kind() == TensorKind::parameter ||
-                          (state.kind() == TensorKind::buffer && state.summary().nans > 0 &&
-                           !trains(trace_.step.mode));
-      if (!counts || state.is_finite()) continue;
+      if (!is_suspect_state(trace_, state)) continue;
       const auto is_used = [&](const auto& place) { return is_within(place.first, layer); };
-      if (layer != nullptr && !is_within(state.slot->layer, layer) &&
-          std::ranges::none_of(state.slot->tied, is_used)) {
+      if (layer != nullptr && !is_within(state.entry->layer(), layer) &&
+          std::ranges::none_of(state.entry->tied(), is_used)) {
         continue;
       }
       if (first == nullptr ||
-          first_user(*state.slot)->position < first_user(*first->slot)->position) {
+          first_user(*state.entry)->position < first_user(*first->entry)->position) {
         first = &state;
       }
     }
     return first;
   }
 
-  // The fault lies between the last layer whose gradient is bad, and the next whose is finite.
+  // The fault lies between the last layer with a non-finite gradient and the next with a finite one.
   Cause backward_from(std::int32_t alarm) const {
     std::int32_t begin = alarm;
     std::int32_t end = alarm;
     while (begin > 0 && event(begin - 1).is_gradient()) --begin;
     while (end < std::ssize(trace_.events) && event(end).is_gradient()) ++end;
     const auto gradients = std::span(trace_.events).subspan(begin, end - begin);
-    const auto user = [](const Event& gradient) { return first_user(*gradient.slot->source); };
+    const auto user = [](const Event& gradient) { return first_user(*gradient.entry->source()); };
 
     const Event* bad = &event(alarm);
     const Event* of_output = nullptr;
     for (const Event& one : gradients) {
       if (one.kind() == TensorKind::activation_gradient && one.was_read()) {
         if (!one.is_finite()) return blame_loss(one);
-        // That of a loss is 1, and says nothing about the loss's own backward.
-        if (!one.slot->source->traits.is_loss) of_output = &one;
+        // The gradient of a loss is 1, and says nothing about the loss's own backward pass.
+        if (!one.entry->source()->is_loss()) of_output = &one;
       } else if (!one.is_finite() && user(one)->position > user(*bad)->position) {
         bad = &one;
       }
@@ -218,7 +215,7 @@ class Search {
     for (const Event& one : gradients) {
       if (one.kind() != TensorKind::gradient || !one.was_read() || !one.is_finite()) continue;
       // A layer whose gradient is all zeros may not be in the graph at all.
-      if (one.summary().min == 0 && one.summary().max == 0) continue;
+      if (one.summary.min == 0 && one.summary.max == 0) continue;
       const std::int64_t position = user(one)->position;
       if (position > user(*bad)->position &&
           (finite == nullptr || position < user(*finite)->position)) {
@@ -228,7 +225,7 @@ class Search {
     Cause cause{.phase = Phase::backward, .evidence = bad, .is_exact = false};
     cause.last_finite = finite != nullptr ? finite : of_output;
     cause.layer = finite != nullptr ? common_parent(user(*bad), user(*finite)) : nullptr;
-    if (cause.layer == nullptr && finite == nullptr) cause.layer = bad->slot->layer->root;
+    if (cause.layer == nullptr && finite == nullptr) cause.layer = bad->entry->layer()->root;
     // With two heads, a fault in the loss may spoil the gradients of just one.
     const bool may_be_loss = cause.layer == nullptr || cause.layer->parent == nullptr;
     if (may_be_loss && of_output == nullptr) cause.phase = Phase::unknown;
@@ -238,10 +235,10 @@ class Search {
   Cause blame_loss(const Event& gradient) const {
     // The output may have gone through another model on its way to the loss.
     const bool feeds_model = std::ranges::any_of(trace_.calls, [&](const TracedCall& other) {
-      return other.parent < 0 && !other.layer->is_loss && other.layer != gradient.slot->layer &&
-             other.layer->position > gradient.slot->layer->position;
+      return other.parent < 0 && !other.layer->is_loss && other.layer != gradient.entry->layer() &&
+             other.layer->position > gradient.entry->layer()->position;
     });
-    const bool is_loss = !feeds_model && gradient.slot->layer->is_root;
+    const bool is_loss = !feeds_model && gradient.entry->layer()->is_root;
     return {.phase = is_loss ? Phase::loss : Phase::unknown,
             .evidence = &gradient,
             .is_exact = is_loss};

@@ -36,4 +36,13 @@ std::string Naming::repeated(const std::string& name, std::int64_t count) const 
   return name + "#" + std::to_string(count);
 }
 
+std::optional<std::string> Naming::alternative(const std::string& taken, int attempt) const {
+  return taken + "~" + std::to_string(attempt);
+}
+
+std::optional<std::string> Naming::key_across_calls(const Layer& /*layer*/, std::int64_t /*call*/,
+                                                    TensorKind /*kind*/, std::string_view /*key*/) {
+  return std::nullopt;
+}
+
 }  // namespace tensortap::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -8,30 +9,43 @@
 
 namespace tensortap::detail {
 
-/// Where a module stands in its model.
+struct Layer;
+
+/// Where a module is in its model.
 struct ModulePath {
-  std::string model_name;  ///< As given on registering, or empty.
+  std::string model_name;  ///< The name that the model was registered with, or empty.
   std::string root_class;
-  std::string path;  ///< Empty for the root.
+  std::string path;  ///< Such as "blocks.0.fc". It is empty for the root.
 };
 
-/// How tensors are named. docs/recording.md gives this scheme; a subclass may replace it.
+/// Gives layers and tensors the names that docs/recording.md describes. A frontend that needs
+/// other names derives from it.
 class Naming {
  public:
   virtual ~Naming() = default;
 
   virtual std::string layer(const ModulePath& module) const;
-  /// `key` is such as "output_0" or "input_mask".
+  /// Names an input or an output. `key` is such as "output_0" or "input_mask".
   virtual std::string of_call(const ModulePath& module, std::int64_t call,
                               std::string_view key) const;
-  /// Of a parameter or a buffer.
+  /// Names a parameter or a buffer.
   virtual std::string of_state(const ModulePath& module, std::string_view key) const;
-  /// Of a gradient, an update or an optimizer's state, from the name of what it belongs to.
+  /// Names a gradient, an update or an optimizer's state after the tensor that it belongs to.
   virtual std::string derived(TensorKind kind, const std::string& source,
                               std::string_view key) const;
+  /// Names a value that the user saves.
   virtual std::string saved(TensorKind kind, const std::string& given) const;
-  /// For a name that comes again in one step; `count` starts at 1.
+  /// Names the second and later values of one tensor in a step. `count` starts at 1.
   virtual std::string repeated(const std::string& name, std::int64_t count) const;
+
+  /// Offers another name for a tensor whose name is taken. `attempt` starts at 2. If it offers
+  /// none, the two tensors share the name.
+  virtual std::optional<std::string> alternative(const std::string& taken, int attempt) const;
+
+  /// May replace the key of an input or an output by one that is unique among all of the layer's
+  /// calls in the current step. By default, each call has keys of its own.
+  virtual std::optional<std::string> key_across_calls(const Layer& layer, std::int64_t call,
+                                                      TensorKind kind, std::string_view key);
 };
 
 }  // namespace tensortap::detail

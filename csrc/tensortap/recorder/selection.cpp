@@ -11,6 +11,34 @@ namespace {
 
 constexpr std::int64_t default_interval = 100;
 
+constexpr auto argument = Error::Kind::argument;
+
+ModeSaveConfig checked(ModeSaveConfig config) {
+  if (config.save_interval.value_or(1) < 1) {
+    fail(argument, "save_interval must be 1 or more, not ", *config.save_interval,
+         ". Use 1 to save at every step.");
+  }
+  if (config.start_step < 0)
+    fail(argument, "start_step must be 0 or more, not ", config.start_step, ".");
+  if (config.end_step && *config.end_step <= config.start_step) {
+    fail(argument, "end_step (", *config.end_step, ") must be above start_step (",
+         config.start_step, "), since end_step itself is not saved.");
+  }
+  if (auto& steps = config.save_steps; steps && !steps->empty()) {
+    std::ranges::sort(*steps);
+    if (steps->front() < 0)
+      fail(argument, "save_steps must be 0 or more, not ", steps->front(), ".");
+  }
+  return config;
+}
+
+bool is_due_by(const ModeSaveConfig& config, std::int64_t step, bool inherited) {
+  if (config.save_steps && std::ranges::binary_search(*config.save_steps, step)) return true;
+  if (step < config.start_step || (config.end_step && step >= *config.end_step)) return false;
+  if (config.save_interval) return step % *config.save_interval == 0;
+  return inherited && !config.save_steps;
+}
+
 bool contains(const std::vector<std::string>& items, const std::string& item) {
   return std::ranges::find(items, item) != items.end();
 }
@@ -24,13 +52,31 @@ ReductionConfig default_reductions(bool of_activation_layer) {
 
 }  // namespace
 
-Selection::Selection(const Options& options, Scheme scheme)
-    : scheme_(std::move(scheme)),
+Schedule::Schedule(const SaveConfig& config)
+    : all_modes_(
+          checked({config.save_interval, config.start_step, config.end_step, config.save_steps})) {
+  for (const auto& [mode, own] : config.mode_save_configs) {
+    if (mode == Mode::GLOBAL) {
+      fail(argument,
+           "mode_save_configs takes TRAIN, EVAL and PREDICT. For all modes, set the "
+           "fields of the SaveConfig itself.");
+    }
+    by_mode_[index_of(mode)] = checked(own);
+  }
+}
+
+bool Schedule::is_due(const Step& step, bool inherited) const {
+  const bool due = is_due_by(all_modes_, step.number, inherited);
+  const auto& own = by_mode_[index_of(step.mode)];
+  return own ? is_due_by(*own, step.number, due) : due;
+}
+
+Selection::Selection(const Options& options, std::shared_ptr<const SavePolicy> policy)
+    : policy_(std::move(policy)),
       schedule_(options.save_config),
       reductions_(options.reduction_config),
       included_(options.include_collections) {
-  for (const auto& [name, kinds] : built_in_collections) {
-    if (scheme_.collections_by_name) break;
+  for (const auto& [name, kinds] : policy_->built_in()) {
     const bool always = name == "losses" || name == "scalars" || name == "default";
     entries_.push_back(
         {.config = {std::string(name)},
@@ -52,7 +98,7 @@ void Selection::set(const Collection& collection, bool enable) {
       std::vector<Pattern>(collection.include_regex.begin(), collection.include_regex.end());
   entry.schedule =
       collection.save_config ? std::optional(Schedule(*collection.save_config)) : std::nullopt;
-  demands_.clear();
+  specs_.clear();
   ++version_;
 }
 
@@ -95,7 +141,7 @@ bool Selection::Entry::holds_by_kind(const TensorInfo& info, const Traits& trait
   return info.kind != TensorKind::parameter || traits.is_bias == (config.name == "biases");
 }
 
-Route& Selection::classify(TensorInfo& info, const Traits& traits) {
+CollectionSet& Selection::classify(TensorInfo& info, const Traits& traits) {
   const auto matches = [&](const Pattern& pattern) {
     return pattern.matches(info.name) || std::ranges::any_of(info.aliases, [&](const auto& name) {
              return pattern.matches(name);
@@ -103,7 +149,7 @@ Route& Selection::classify(TensorInfo& info, const Traits& traits) {
   };
   info.collections.clear();
   std::vector<std::size_t> enabled;
-  const bool may_join = (scheme_.kinds & bit(info.kind)) != 0;
+  const bool may_join = (policy_->kinds() & bit(info.kind)) != 0;
   for (std::size_t i = 0; may_join && i < entries_.size(); ++i) {
     Entry& entry = entries_[i];
     if (!entry.holds_by_kind(info, traits) && !contains(traits.collections, entry.config.name) &&
@@ -115,12 +161,12 @@ Route& Selection::classify(TensorInfo& info, const Traits& traits) {
     if (entry.enabled) enabled.push_back(i);
   }
   const bool activation = traits.of_activation_layer;
-  return routes_.try_emplace({enabled, activation}, Route{enabled, activation}).first->second;
+  return sets_.try_emplace({enabled, activation}, CollectionSet{enabled, activation}).first->second;
 }
 
 bool Selection::may_save(TensorKind kind) const {
   return std::ranges::any_of(entries_, [&](const Entry& entry) {
-    return (entry.possible_kinds() & scheme_.kinds & bit(kind)) != 0;
+    return (entry.possible_kinds() & policy_->kinds() & bit(kind)) != 0;
   });
 }
 
@@ -147,43 +193,44 @@ Kinds Selection::due_kinds(const Step& step) const {
   for (const Entry& entry : entries_) {
     if (entry.is_due(step, by_hook)) kinds |= entry.possible_kinds();
   }
-  return kinds & scheme_.kinds;
+  return kinds & policy_->kinds();
 }
 
 void Selection::begin_step(const Step& step) {
   const bool by_hook = is_due_by_hook(step);
   for (Entry& entry : entries_) {
     entry.due = entry.is_due(step, by_hook);
-    if (entry.config.name == "losses") keeps_losses_ = entry.due || !entry.schedule;
+    if (entry.built_in && entry.config.name == "losses") {
+ losses_ = {.due = entry.due || !entry.schedule, .raw = true};
+}
   }
   due_kinds_ = due_kinds(step);
-  step_ = step.global;
-  ++stamp_;
+  ++step_;
 }
 
-const Demand& Selection::demand(Route& route) {
-  if (std::exchange(route.stamp, stamp_) == stamp_) return route.demand;
-  Key key{{}, route.of_activation_layer};
-  for (const auto i : route.collections) {
+const SaveSpec& Selection::spec(CollectionSet& set) {
+  if (std::exchange(set.spec_step, step_) == step_) return set.spec;
+  Key key{{}, set.of_activation_layer};
+  for (const auto i : set.collections) {
     if (entries_[i].due) key.first.push_back(i);
   }
-  // Kept, so that equal demands share one Request, which a segment then stores once.
-  auto known = demands_.find(key);
-  if (known == demands_.end()) known = demands_.emplace(key, combine(key.first, key.second)).first;
-  return route.demand = known->second;
+  // Equal specs share one Request, so that a segment stores it only once.
+  auto known = specs_.find(key);
+  if (known == specs_.end()) known = specs_.emplace(key, combine(key.first, key.second)).first;
+  return set.spec = known->second;
 }
 
-Demand Selection::combine(const std::vector<std::size_t>& due, bool of_activation_layer) const {
-  Demand demand{.due = !due.empty()};
+SaveSpec Selection::combine(const std::vector<std::size_t>& due, bool of_activation_layer) const {
+  SaveSpec spec{.due = !due.empty()};
   std::vector<std::string> names;
   for (const auto i : due) {
     const auto config = entries_[i].config.reduction_config.value_or(
         reductions_.value_or(default_reductions(of_activation_layer)));
-    demand.raw |= config.save_raw_tensor;
+    spec.raw |= config.save_raw_tensor;
     names.insert(names.end(), config.reductions.begin(), config.reductions.end());
   }
-  if (!names.empty()) demand.request = std::make_shared<const Request>(names);
-  return demand;
+  if (!names.empty()) spec.request = std::make_shared<const Request>(names);
+  return spec;
 }
 
 }  // namespace tensortap::detail

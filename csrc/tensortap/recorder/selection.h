@@ -1,9 +1,13 @@
 #pragma once
 
+// Decides which tensors are saved, at which steps, and with which reductions.
+
+#include <array>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,77 +15,115 @@
 #include "tensortap/base/collections.h"
 #include "tensortap/base/options.h"
 #include "tensortap/base/pattern.h"
-#include "tensortap/base/tensor_info.h"
-#include "tensortap/recorder/schedule.h"
-#include "tensortap/recorder/scheme.h"
+#include "tensortap/recorder/step_tracker.h"
 #include "tensortap/stats/request.h"
 
 namespace tensortap::detail {
 
-/// What to save of a tensor at one step.
-struct Demand {
-  bool due = false;
-  bool raw = false;
-  std::shared_ptr<const Request> request;  ///< Null for no reduction.
+/// The steps that a SaveConfig selects.
+class Schedule {
+ public:
+  /// Throws an argument error if the config is not valid.
+  explicit Schedule(const SaveConfig& config);
+  /// `inherited` is the answer for a config that gives neither an interval nor steps.
+  bool is_due(const Step& step, bool inherited) const;
+
+ private:
+  ModeSaveConfig all_modes_;
+  std::array<std::optional<ModeSaveConfig>, 4> by_mode_;
 };
 
-/// What decides a tensor's collections, beside its name and kind.
+/// What is known about a parameter or a buffer at a step that is scheduled for saving.
+struct StateFacts {
+  Mode mode = Mode::TRAIN;
+  bool saved_since_mode_changed = false;
+  bool model_was_called = true;  ///< Its own model has run in this step.
+};
+
+/// The parts of the selection that no option changes. A frontend may derive from it.
+class SavePolicy {
+ public:
+  virtual ~SavePolicy() = default;
+
+  virtual std::span<const BuiltInCollection> built_in() const { return built_in_collections; }
+  /// The kinds of tensor that can join a collection.
+  virtual Kinds kinds() const { return ~Kinds{0}; }
+  /// Parameters do not change during an evaluation, so only its first saved step has them.
+  virtual bool saves_state(const StateFacts& facts) const {
+    return trains(facts.mode) || !facts.saved_since_mode_changed;
+  }
+};
+
+/// What to save of a tensor at one step. Its shape and dtype are saved whenever it is due.
+struct SaveSpec {
+  bool due = false;
+  bool raw = false;
+  std::shared_ptr<const Request> request;  ///< The reductions, or null for none.
+};
+
+/// What decides a tensor's collections, besides its name and its kind.
 struct Traits {
   bool is_bias = false;
   bool is_loss = false;
   bool of_activation_layer = false;
-  bool only_by_regex = false;
-  std::vector<std::string> collections;  ///< Those that the user named for it.
+  bool only_by_regex = false;            ///< It joins no built-in collection by its kind.
+  std::vector<std::string> collections;  ///< The collections that the user saved it to.
 };
 
-/// The enabled collections that some tensors share. Their demand is worked out once a step.
-struct Route {
+/// The enabled collections of a tensor. All tensors with the same collections share one set, so
+/// that their SaveSpec is worked out once a step.
+struct CollectionSet {
   std::vector<std::size_t> collections;
   bool of_activation_layer = false;
-  std::uint64_t stamp = 0;
-  Demand demand;
+  std::uint64_t spec_step = 0;  ///< The step that `spec` was worked out for, as Selection counts.
+  SaveSpec spec;
 };
 
-/// The collections: which tensors are saved, when, and how.
+/// The collections of one recording.
 class Selection {
  public:
-  explicit Selection(const Options& options, Scheme scheme = {});
+  explicit Selection(const Options& options,
+                     std::shared_ptr<const SavePolicy> policy = std::make_shared<SavePolicy>());
 
-  const Scheme& scheme() const { return scheme_; }
+  const SavePolicy& policy() const { return *policy_; }
 
-  /// Creates it if it is new.
+  /// Returns a collection's settings, and creates the collection if it is new.
   Collection get(const std::string& name);
-  /// Replaces the collection's settings, from the next step on. A new one is enabled.
+  /// Replaces a collection's settings from the next step on. A new collection is enabled.
   void set(const Collection& collection, bool enable);
-  /// Whether all of `include_collections` exist; `check_names` throws if not.
-  bool knows_all_names() const;
-  void check_names() const;
-  /// Rises whenever a tensor's collections may have changed.
-  std::uint64_t version() const { return version_; }
 
-  /// Fills `info.collections`.
-  Route& classify(TensorInfo& info, const Traits& traits);
+  /// Whether every name in `include_collections` is a collection by now.
+  bool knows_all_names() const;
+  /// Throws an argument error if not.
+  void check_names() const;
+
+  /// Increases whenever the collections of a tensor may have changed.
+  std::uint64_t version() const { return version_; }
+  /// Fills in `info.collections`, and returns those of them that are enabled.
+  CollectionSet& classify(TensorInfo& info, const Traits& traits);
+
   /// Whether any step may save a tensor of this kind.
   bool may_save(TensorKind kind) const;
-  /// Whether `include_collections` names one that only an optimizer can fill.
+  /// Whether `include_collections` names a collection that only an optimizer can fill.
   bool asks_for_optimizer() const;
-  /// The enabled collections of the user's own that no tensor has joined.
+  /// The user's own enabled collections that no tensor has joined.
   std::vector<std::string> empty_collections() const;
-
-  /// The kinds of tensor that this step saves, or will save when it comes.
+  /// The kinds of tensor that a step saves. It need not have begun.
   Kinds due_kinds(const Step& step) const;
+
+  /// The methods below are about the step that was last given here.
   void begin_step(const Step& step);
-  /// The global number of the step that began last.
-  std::int64_t step() const { return step_; }
   bool is_due(TensorKind kind) const { return (due_kinds_ & bit(kind)) != 0; }
-  /// Whether one-element losses are kept at this step.
-  bool keeps_losses() const { return keeps_losses_; }
-  const Demand& demand(Route& route);
+  /// A tensor in several collections is saved with the reductions of each one that is due.
+  const SaveSpec& spec(CollectionSet& set);
+  /// A loss of one element is saved raw, at every step unless the built-in collection "losses" has
+  /// a schedule. Returns null if the policy has no such collection.
+  const SaveSpec* spec_of_single_losses() const { return losses_ ? &*losses_ : nullptr; }
 
  private:
   struct Entry {
     Collection config;
-    Kinds kinds = 0;  // Of the tensors that join it by what they are.
+    Kinds kinds = 0;  // Tensors of these kinds may join it without matching a pattern.
     bool enabled = false;
     bool built_in = false;
     bool joined = false;
@@ -99,21 +141,21 @@ class Selection {
   bool is_due_by_hook(const Step& step) const;
   Entry& find_or_add(const std::string& name);
   std::vector<std::string> names() const;
-  Demand combine(const std::vector<std::size_t>& due, bool of_activation_layer) const;
+  SaveSpec combine(const std::vector<std::size_t>& due, bool of_activation_layer) const;
 
-  Scheme scheme_;
+  std::shared_ptr<const SavePolicy> policy_;
   Schedule schedule_;
   std::optional<ReductionConfig> reductions_;
   std::vector<std::string> included_;
   std::vector<Entry> entries_;
+
   using Key = std::pair<std::vector<std::size_t>, bool>;
-  std::map<Key, Route> routes_;
-  std::map<Key, Demand> demands_;
+  std::map<Key, CollectionSet> sets_;
+  std::map<Key, SaveSpec> specs_;
   std::uint64_t version_ = 1;
-  std::uint64_t stamp_ = 1;
-  std::int64_t step_ = -1;
+  std::uint64_t step_ = 1;  // It counts the calls of `begin_step`.
   Kinds due_kinds_ = 0;
-  bool keeps_losses_ = true;
+  std::optional<SaveSpec> losses_;
 };
 
 }  // namespace tensortap::detail

@@ -13,11 +13,11 @@ void Event::take(const Measurement& measurement) {
     pending = std::make_shared<Measurement>(measurement);
     request = nullptr;
   } else if (request != nullptr) {
-    numbers = measurement.result.summary;
+    summary = measurement.result.summary;
     const bool has_only_norms = request == &norms_request(true) || request == &norms_request(false);
     if (!has_only_norms) request = &plain_request();
   } else if (is_single(measurement)) {
-    numbers = computed_answer(measurement, {}).summary;
+    summary = computed_answer(measurement, {}).summary;
     request = &plain_request();
   }
 }
@@ -41,8 +41,19 @@ void Trace::restart(const Step& next, bool light) {
   calls.clear();
   inputs.clear();
   sizes.clear();
-  saved_gradients.clear();
+  saved.clear();
   loss_scale.reset();
+}
+
+std::int32_t Trace::add_call(Layer& layer, std::int64_t index, std::int32_t parent) {
+  const auto first_input = static_cast<std::int32_t>(inputs.size());
+  calls.push_back({&layer, index, parent, static_cast<std::int32_t>(events.size()), first_input, first_input});
+  return static_cast<std::int32_t>(calls.size() - 1);
+}
+
+void Trace::add_input(std::int32_t call, std::int32_t event) {
+  inputs.push_back(event);
+  ++calls[call].end_input;
 }
 
 void Trace::set_shape(Event& event, DType dtype, std::span<const std::int64_t> shape) {

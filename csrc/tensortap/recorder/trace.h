@@ -1,6 +1,6 @@
 #pragma once
 
-// What the watch keeps of one step. Events and calls refer to each other by index; -1 is none.
+// What the watch keeps of one step. Events and calls refer to each other by index, and -1 is none.
 
 #include <cstdint>
 #include <memory>
@@ -13,82 +13,89 @@
 
 namespace tensortap::detail {
 
-/// The most calls and tensors that the watch follows in a step, which may never end.
-constexpr std::size_t most_events = 100'000;
+/// The watch follows at most this many calls and tensors in a step, since a step may never end.
+constexpr std::size_t max_events = 100'000;
 
-/// One tensor's summary, in execution order.
+/// The summary of one tensor, and where in the step it was seen.
 struct Event {
-  Slot* slot = nullptr;
+  TensorEntry* entry = nullptr;
   std::uint64_t order = 0;
-  std::int32_t call = -1;  ///< Whose input or output it is.
+  std::int32_t call = -1;  ///< The call whose input or output it is.
   /// For an output that only passes a tensor on, and for a gradient: the event of that tensor.
   std::int32_t origin = -1;
-  bool saved = false;           ///< The run has a value of it already.
-  bool scaled = false;          ///< A gradient under a loss scaler.
-  bool divided = false;         ///< Measured with the scale taken out.
-  bool reduced = false;         ///< A gradient that other ranks have added to.
-  bool needs_gradient = false;  ///< Set by the light watch alone.
+  bool scaled = false;          ///< It is a gradient that a loss scaler has multiplied.
+  bool divided = false;         ///< The summary has that factor taken out already.
+  bool reduced = false;         ///< It is a gradient that other ranks have added to.
+  bool needs_gradient = false;  ///< The tensor requires a gradient. Only the light watch sets it.
   bool postponed = false;       ///< The tensor will be read later in the step.
-  // Not a Measurement, which is several times as large: each step writes hundreds of these.
+
+  // A Measurement would be several times as large, and each step writes hundreds of events.
   DType dtype = DType::unknown;
-  std::int32_t first_size = 0;  ///< Its shape is this range of Trace::sizes.
+  std::int32_t first_size = 0;  ///< The tensor's shape is this range of Trace::sizes.
   std::int32_t end_size = 0;
-  /// What `numbers` can answer. Null if the tensor was not read, and then they count as finite.
+  /// The reductions that `summary` holds. It is null if the tensor was not read, and then the
+  /// tensor counts as finite.
   const Request* request = nullptr;
-  Summary numbers;
-  std::shared_ptr<Measurement> pending;  ///< Until `numbers` have come from the device.
+  Summary summary;
+  std::shared_ptr<Measurement> pending;  ///< It is set until the summary has come from the device.
 
   void take(const Measurement& measurement);
-  /// Takes the numbers if they have come. It never waits.
+  /// Takes the summary from the device if it has arrived, and returns whether the event now has it.
+  /// It never waits.
   bool settle();
 
-  TensorKind kind() const { return slot->base.kind; }
-  const Summary& summary() const { return numbers; }
+  TensorKind kind() const { return entry->kind(); }
   bool was_read() const { return request != nullptr; }
-  /// If not, the summary tells only whether there is a NaN or an Inf.
+  /// If not, the summary tells only whether there is a NaN or an Inf, and not how many.
   bool has_counts() const;
-  bool is_finite() const { return summary().nans == 0 && summary().infs == 0; }
+  bool is_finite() const { return summary.nans == 0 && summary.infs == 0; }
   bool is_gradient() const {
     return kind() == TensorKind::gradient || kind() == TensorKind::activation_gradient;
   }
 };
 
+/// One module call.
 struct TracedCall {
   Layer* layer = nullptr;
-  std::int64_t index = 0;
+  std::int64_t index = 0;  ///< It counts the layer's calls in the step.
   std::int32_t parent = -1;
   std::int32_t first_event = 0;
-  /// Its range of Trace::inputs.
-  std::int32_t first_input = 0;
+  std::int32_t first_input = 0;  ///< Its inputs are this range of Trace::inputs.
   std::int32_t end_input = 0;
-  /// The watch could not see one of its inputs, for example because the call changed it in place.
+  /// The watch could not read one of its inputs, for example because the call changed it in place.
   bool lost_input = false;
   /// The light watch has an event for each output other than a loss, and there is at least one.
   bool has_outputs = false;
-  /// If the light watch lost just one input: the first event within the call that has its shape and
-  /// needs a gradient. In a block that is the residual stream, which would show a bad input.
+  /// If the light watch lost just one input, this is the first event within the call that has the
+  /// same shape and requires a gradient. In a transformer block that is the residual stream, which
+  /// is non-finite whenever the input is.
   std::int32_t like_input = -1;
 };
 
+/// The calls and events of one step, each in execution order.
 struct Trace {
   Step step;
   bool is_light = false;
   std::vector<Event> events;
   std::vector<TracedCall> calls;
-  /// Events. An input that is an earlier call's output has no event of its own.
+  /// Indices of events. An input that is an earlier call's output has no event of its own.
   std::vector<std::int32_t> inputs;
   std::vector<std::int64_t> sizes;
   std::optional<Measurement> loss_scale;
-  std::vector<const Slot*> saved_gradients;
-  std::size_t checked = 0;  ///< How many events have been looked at.
+  std::vector<const TensorEntry*> saved;  ///< The tensors that the run has at this step already.
+  std::size_t checked = 0;                ///< How many of the events the watch has checked.
 
-  /// Empties it, and keeps its memory for the next step.
+  /// Empties the trace for another step, and keeps its memory.
   void restart(const Step& next, bool light);
-  void set_shape(Event& event, DType dtype, std::span<const std::int64_t> shape);
+  /// Returns the call's index.
+  std::int32_t add_call(Layer& layer, std::int64_t index, std::int32_t parent);
+  /// Makes an event the next input of a call, which must be the latest one to have inputs.
+  void add_input(std::int32_t call, std::int32_t event);
   Event& add(Event event, DType dtype, std::span<const std::int64_t> shape);
   Event& add(Event event, const Measurement& measurement);
-  /// Adds the calls and events of another trace. They get copies of its pending measurements,
-  /// which are returned.
+  void set_shape(Event& event, DType dtype, std::span<const std::int64_t> shape);
+  /// Adds the calls and events of another trace. The new events get copies of its pending
+  /// measurements, which are returned.
   std::vector<Measurement*> append(const Trace& other);
 
   bool is_checked() const { return checked == events.size(); }

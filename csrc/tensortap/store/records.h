@@ -67,4 +67,8 @@ std::size_t bytes_held(const Measurement& measurement);
 /// Waits for whatever is still on its way from a device.
 void settle(Measurement& measurement);
 
+/// The measurement of a tensor over `divisor`, which is the summary of one number. The division
+/// happens on the host, so the tensor needs no copy. The request must not hold prod.
+Measurement divided(Measurement measurement, Measurement divisor);
+
 }  // namespace tensortap::detail

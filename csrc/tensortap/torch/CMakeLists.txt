@@ -7,7 +7,6 @@ target_link_libraries(tensortap_reducer
 
 # Follows a training loop, and hands its tensors to the reducer.
 tensortap_library(torch
-  autograd.cpp engine_calls.cpp engine_light.cpp engine_steps.cpp gate.cpp gradients.cpp journal.cpp
-  light_watch.cpp models.cpp omissions.cpp optimizers.cpp ranks.cpp recorder.cpp stand_in.cpp
-  watch.cpp watch_full.cpp weak_tensor.cpp)
+  autograd.cpp gradients.cpp light_watch.cpp model_state.cpp module_calls.cpp observer.cpp
+  optimizer_state.cpp program.cpp proxy_tensor.cpp recorder.cpp recording.cpp weak_tensor.cpp)
 target_link_libraries(tensortap_torch PUBLIC tensortap_recorder tensortap_reducer)

@@ -115,7 +115,7 @@ void on_gradient(const at::Tensor& tensor, GradientCallback callback) {
 }
 
 struct LeafHooks::State {
-  // A leaf holds its node weakly. Unless we hold it, the forward would make another.
+  // A leaf holds its node weakly. Unless we hold the node, the forward pass would make a new one.
   std::vector<std::pair<ag::Edge, LeafHook*>> held;
 };
 

@@ -4,118 +4,125 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
-#include <set>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
+#include "tensortap/recorder/omissions.h"
 #include "tensortap/torch/autograd.h"
-#include "tensortap/torch/measure_group.h"
-#include "tensortap/torch/omissions.h"
-#include "tensortap/torch/optimizers.h"
-#include "tensortap/torch/watch.h"
+#include "tensortap/torch/observer.h"
 
 namespace tensortap::detail {
 
-class Gate;
+/// Says which gradient an autograd hook delivers. The gradient may come after its step has ended.
+struct AwaitedGradient {
+  enum class Of : std::uint8_t {
+    activation,
+    parameter,
+    gathered_parameter,  ///< The whole parameter that FSDP uses in place of a shard.
+    light_watch,         ///< A tensor that tells the light watch of a backward pass.
+  };
 
-/// A gradient that is waited for. It may come after its step has ended.
-struct Tap {
-  Slot* slot = nullptr;
+  Of of = Of::activation;
+  TensorEntry* entry = nullptr;
   Step step;
-  Demand demand;
-  std::int32_t event = -1;  ///< Of its tensor in the watch's trace, if the watch wants it.
+  SaveSpec spec;
+  /// For an activation, its event in the watch's trace or -1. For a parameter, its number.
+  std::int32_t index = -1;
 };
 
-/// Follows the gradients of activations and parameters through backward passes.
+/// Receives what autograd's hooks report. It is called on autograd's threads, with no lock held.
+class BackwardListener {
+ public:
+  virtual ~BackwardListener() = default;
+  virtual void on_gradient(const AwaitedGradient& awaited, const at::Tensor& gradient) = 0;
+  virtual void on_backward_end(int pass) = 0;
+};
+
+/// Returns a callback that hands a gradient to the listener, if that still exists.
+GradientCallback report_to(std::weak_ptr<BackwardListener> listener, AwaitedGradient awaited);
+
+/// Which gradient of a parameter is saved when a step has several backward passes.
+enum class ParameterGradient : std::uint8_t { accumulated, of_last_pass };
+
+/// Puts hooks on activations and parameters, and observes the gradients that they deliver.
 class Gradients {
  public:
-  Gradients(std::weak_ptr<Gate> gate, const Scheme& scheme, Catalog& catalog, Models& models,
-            Journal& journal, Optimizers& optimizers, Watch& watch, Omissions& omissions)
-      : gate_(std::move(gate)),
-        keeps_last_share_(scheme.gradient_is_last_share),
-        catalog_(catalog),
-        models_(models),
-        journal_(journal),
-        optimizers_(optimizers),
-        watch_(watch),
-        omissions_(omissions) {}
+  Gradients(Catalog& catalog, Observer& observer, Omissions& omissions,
+            std::weak_ptr<BackwardListener> listener, ParameterGradient saved)
+      : catalog_(catalog),
+        observer_(observer),
+        omissions_(omissions),
+        listener_(std::move(listener)),
+        saves_last_pass_(saved == ParameterGradient::of_last_pass) {}
 
-  void begin_step(const Step& step) { step_ = step; }
-  /// Gives the parameters' gradients to the journal. Returns whether a backward pass was seen.
-  bool end_step();
-  /// The parameters' hooks outlast their step, since renewing them would cost more than all the
-  /// rest of following them. This drops those that `follow_parameter` has not asked for again.
+  /// `entry` is that of a layer's input or output, and `event` is what Observer::observe returned.
+  void follow_activation(TensorEntry& entry, const KeyedTensor& keyed, std::int32_t event);
+  /// Call it for the tensors of a module call that a checkpoint repeats during backward.
+  void follow_recomputed(const Layer& layer, TensorKind kind, const KeyedTensor& keyed);
+  void follow_parameter(TensorEntry& entry, const at::Tensor& parameter);
+  /// `whole` stands in for the sharded parameter `entry`, and gets this rank's own gradient.
+  void follow_gathered(TensorEntry& entry, const at::Tensor& whole);
+  /// The hooks on parameters outlast their step, since making them anew would be our largest cost.
+  /// This removes those that `follow_parameter` has not asked for again since the step ended.
   void release_parameters();
+  /// Whether the methods below need the shards of the parameters' gradients.
+  bool follows_subclasses() const { return follows_subclasses_; }
 
-  /// `slot` is that of a layer's input or output, and `event` as in Tap.
-  void follow_activation(Slot& slot, std::string_view key, const at::Tensor& tensor,
-                         std::int32_t event);
-  /// For a call that a checkpoint repeats during backward.
-  void follow_recomputed(const Layer& layer, TensorKind kind, std::string_view key,
-                         const at::Tensor& tensor);
-  void follow_parameter(Slot& slot, const at::Tensor& parameter);
-  /// `whole` gets this rank's own gradient, which is then reduced into that of the parameter
-  /// `slot`.
-  void follow_gathered(Slot& slot, const at::Tensor& whole);
-  /// Before an update: takes the gradients that were set outside any backward pass that we saw.
-  void take_unseen();
-  /// Takes a gradient of the parameter `slot` that no hook has seen.
-  void take_given(Slot& slot, const at::Tensor& gradient);
-  /// Within a backward pass: has `end_backward` and then Engine::after_backward called at its end.
-  void await_backward_end();
-  /// Reads the parameters' gradients. Says whether this was the outermost pass.
-  bool end_backward(int id);
+  /// Observes a gradient that a hook has delivered. `open` is the open step, if there is one.
+  void on_gradient(const AwaitedGradient& awaited, const at::Tensor& gradient,
+                   const std::optional<Step>& open);
+  /// Observes a gradient of the parameter `entry` that did not come through autograd.
+  void observe_given(TensorEntry& entry, const at::Tensor& gradient);
+  /// Reads the parameters' `.grad`, unless a collective is still writing them.
+  void end_backward(bool is_reducing);
+  /// Reads each `.grad` that was set outside the backward passes that our hooks saw. Returns whether
+  /// there was one.
+  bool before_update();
+  void end_step();
 
  private:
   struct Parameter {
-    Slot* slot;                                 // Of the gradient.
-    c10::TensorImpl* tensor;                    // Which `parameter_leaves_` keeps alive.
-    std::pair<const void*, std::int64_t> seen;  // `.grad` and its version, when last looked at.
+    TensorEntry* entry;       // That of its gradient.
+    c10::TensorImpl* tensor;  // `parameter_hooks_` keeps it alive.
+    // The address and the version that `.grad` had when we last looked.
+    std::pair<const void*, std::int64_t> seen;
     bool is_due = false;
-    bool fresh = false;
-    std::uint64_t order = 0;
-    std::unique_ptr<Measurement> latest;
-    bool measured = false;
-    std::int32_t event = -1;  // In the watch's trace, if that waits for the end of the pass.
+    bool hook_has_run = false;  // In the current backward pass.
+    std::uint64_t order = 0;    // It is 0 until the step's first gradient comes.
+    std::int32_t reserved_event = -1;
   };
-  /// Reentrant checkpoints run their first forward with no graph, so these wait for the second.
-  /// So do those of a compiled graph within the other kind, which drops their stand-ins.
+
+  // A reentrant checkpoint runs its first forward pass without a graph, so the hook must wait for
+  // the second pass. So must that of a compiled graph within a non-reentrant checkpoint, since the
+  // checkpoint drops the graph's proxy tensors.
   struct Deferred {
     TensorKind kind;
     std::string key;
     std::uint64_t node_number;
-    Tap tap;
+    AwaitedGradient awaited;
     bool is_compiled = false;
   };
 
-  void attach(const at::Tensor& tensor, const Tap& tap);
-  void take_activation(const Tap& tap, const at::Tensor& gradient);
-  void take_share(std::size_t index, const at::Tensor& share);
-  void measure(MeasureGroup& group, Parameter& parameter, const at::Tensor& gradient);
-  void measure(Parameter& parameter, const at::Tensor& gradient);
+  void attach(const at::Tensor& tensor, AwaitedGradient awaited);
+  void on_parameter_gradient(Parameter& parameter, const at::Tensor& of_this_pass);
+  Observation observation_of(Parameter& parameter, bool reduced);
 
-  std::weak_ptr<Gate> gate_;
-  bool keeps_last_share_;
   Catalog& catalog_;
-  Models& models_;
-  Journal& journal_;
-  Optimizers& optimizers_;
-  Watch& watch_;
+  Observer& observer_;
   Omissions& omissions_;
+  std::weak_ptr<BackwardListener> listener_;
+  bool saves_last_pass_;
 
-  std::optional<Step> step_;
-  LeafHooks leaves_;
-  LeafHooks parameter_leaves_;
+  LeafHooks leaf_hooks_;
+  LeafHooks parameter_hooks_;
   std::vector<Parameter> parameters_;
-  std::size_t followed_ = 0;  // How many of them belong to the open step.
+  std::size_t followed_ = 0;  // How many of `parameters_` belong to the open step.
+  bool follows_subclasses_ = false;
+  bool was_reducing_ = false;  // The last pass ended too early for its gradients to be read.
   std::unordered_map<const Layer*, std::vector<Deferred>> deferred_;
-  std::set<int> backward_passes_;  // Those whose end is waited for.
-  std::unordered_set<const Slot*> gathered_;
-  bool had_backward_ = false;
-  bool was_reducing_ = false;  // As the last pass ended, so that its gradients are still unread.
+  std::unordered_set<const TensorEntry*> gathered_;
 };
 
 }  // namespace tensortap::detail

@@ -1,5 +1,7 @@
 #include "tensortap/torch/light_watch.h"
 
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 #include <ranges>
 
@@ -14,13 +16,8 @@ constexpr std::size_t recalled_tensors = 12;
 /// The gradient of a larger output, such as a language model's logits, is not worth its read.
 constexpr std::int64_t largest_output_gradient = std::int64_t{1} << 22U;
 
-bool gives_loss(const Layer& layer, const KeyedTensor& output) {
-  return layer.is_loss || (layer.is_root && output.key == "loss");
-}
-
-std::span<const std::int64_t> sizes_of(const at::Tensor& tensor) {
-  return {tensor.sizes().data(), tensor.sizes().size()};
-}
+/// It equals no real step. A forward pass has no step while it is captured into a CUDA graph.
+constexpr Step no_step{.global = -1};
 
 }  // namespace
 
@@ -52,23 +49,23 @@ LightWatch::Forward& LightWatch::forward() {
 void LightWatch::restart() {
   ++round_;
   next_position_ = 0;
-  offered_.clear();
+  expects_gradients_ = false;
   for (Forward& one : forwards_) one.clear();
 }
 
 bool LightWatch::is_within_call() { return !forward().stack.empty(); }
 
-void LightWatch::offer(const at::Tensor& tensor, const Measurement& measurement) {
-  const bool has_summary = measurement.raw ? is_single(measurement) : bool(measurement.request);
-  if (has_summary) offered_.emplace_back(tensor.unsafeGetTensorImpl(), measurement);
+bool LightWatch::is_outermost(const Layer& layer) {
+  const Forward& now = forward();
+  const auto is_its = [&](std::int32_t call) { return now.calls[call].layer == &layer; };
+  return now.calls.empty() || (std::ranges::count_if(now.stack, is_its) == 1 && is_its(0));
 }
 
 void LightWatch::begin_call(Layer& layer, const CallTensors& tensors) {
   Forward& now = forward();
   // Python does not report a call that throws.
   if (layer.is_root) abandon_call(layer);
-  if (now.calls.size() < most_events) now.stack.push_back(add_call(now, layer, tensors));
-  offered_.clear();
+  if (now.calls.size() < max_events) now.stack.push_back(add_call(now, layer, tensors));
 }
 
 void LightWatch::abandon_call(const Layer& layer) {
@@ -78,32 +75,50 @@ void LightWatch::abandon_call(const Layer& layer) {
   if (now.stack.empty()) now.clear();
 }
 
-bool LightWatch::end_call(Layer& layer, const CallTensors& tensors, Trace& trace,
-                          std::vector<Output>& outputs) {
+void LightWatch::end_call(Layer& layer, const CallTensors& tensors, Trace& trace, const std::optional<Step>& step) {
   Forward& now = forward();
   std::size_t depth = now.stack.size();
   while (depth > 0 && now.calls[now.stack[depth - 1]].layer != &layer) --depth;
-  if (depth == 0 && now.calls.size() >= most_events) return false;
+  if (depth == 0 && now.calls.size() >= max_events) return;
   // A module without children is reported only once it has run.
   const std::int32_t call = depth > 0 ? now.stack[depth - 1] : add_call(now, layer, tensors);
   if (depth > 0) now.stack.resize(depth - 1);
   add_outputs(now, call, tensors, trace);
-  offered_.clear();
-  if (call > 0) return false;
+  if (call > 0) return;
 
   add_events(now, trace);
-  for (const auto& [key, tensor] : tensors.outputs) {
-    if (!tensor.requires_grad() || tensor.is_leaf()) continue;
-    outputs.push_back(
-        {tensor, &catalog_.of_call(layer, now.calls[0].index, TensorKind::output, key)});
-  }
-  // One of several outputs may also be used within the model, as an encoder's is. Its gradient then
-  // does not tell a fault in the loss from one in the model.
-  if (outputs.size() > 1) {
-    for (Output& output : outputs) output.slot = nullptr;
-  }
+  const std::int64_t index = now.calls[0].index;
   now.clear();
-  return true;
+  if (c10::GradMode::is_enabled()) await_backward(layer, index, tensors.outputs, step);
+}
+
+void LightWatch::await_backward(Layer& layer, std::int64_t call, std::span<const KeyedTensor> outputs, const std::optional<Step>& step) {
+  expects_gradients_ = true;
+  const auto has_node = [](const KeyedTensor& output) {
+    return output.tensor.requires_grad() && !output.tensor.is_leaf();
+  };
+  const auto count = std::ranges::count_if(outputs, has_node);
+  // A compiled function may keep the model's outputs to itself.
+  needs_parameter_hook_ = count == 0 && parameter_hook_.empty();
+  for (const auto& [key, tensor] : outputs | std::views::filter(has_node)) {
+    // One of several outputs may also be used within the model, as an encoder's is. Its gradient
+    // then does not tell a fault in the loss from one in the model, so it is not read.
+    TensorEntry* entry = count == 1 ? &catalog_.of_call(layer, call, TensorKind::output, key) : nullptr;
+    on_gradient(tensor, report_to(listener_, {AwaitedGradient::Of::light_watch, entry, step.value_or(no_step)}));
+  }
+}
+
+void LightWatch::add_parameter_hook() {
+  needs_parameter_hook_ = false;
+  for (const auto& [entry, tensor] : model_.tensors()) {
+    if (!is_in_a_graph(*tensor)) continue;
+    return parameter_hook_.add(*tensor, report_to(listener_, {AwaitedGradient::Of::light_watch}));
+  }
+}
+
+void LightWatch::remove_parameter_hook() {
+  needs_parameter_hook_ = false;
+  parameter_hook_.clear();
 }
 
 std::int32_t LightWatch::add_call(Forward& now, Layer& layer, const CallTensors& tensors) {
@@ -146,13 +161,11 @@ std::int32_t LightWatch::add_use(Forward& now, std::int32_t call, TensorKind kin
     break;
   }
   if (held == now.held.size()) now.held.push_back({can_hold ? WeakTensor(tensor) : WeakTensor()});
-  for (auto& [identity, measurement] : offered_) {
-    if (identity == tensor.unsafeGetTensorImpl() && !now.held[held].measurement) {
-      now.held[held].measurement = std::make_unique<Measurement>(measurement);
-    }
+  if (const Measurement* saved = observer_.saved_summary_of(tensor); saved && !now.held[held].measurement) {
+    now.held[held].measurement = std::make_unique<Measurement>(*saved);
   }
   now.uses.push_back({static_cast<std::int32_t>(held), call, kind, tensor.requires_grad(), false,
-                      order_.next(Section::flow), keyed.key,
+                      observer_.next_order(Section::flow), keyed.key,
                       can_hold ? at::DimVector(tensor.sizes()) : at::DimVector()});
   return static_cast<std::int32_t>(held);
 }
@@ -161,7 +174,7 @@ void LightWatch::add_outputs(Forward& now, std::int32_t call, const CallTensors&
                              Trace& trace) {
   const Layer& layer = *now.calls[call].layer;
   const bool is_read = layer.is_loss || (call == 0 && (layer.is_root || layer.has_children));
-  const auto is_loss = [&](const KeyedTensor& output) { return gives_loss(layer, output); };
+  const auto is_loss = [&](const KeyedTensor& output) { return layer.gives_loss(output.key); };
   const bool has_loss = is_read && std::ranges::any_of(tensors.outputs, is_loss);
   cuda::Condition condition;
   std::optional<c10::Device> device;
@@ -193,28 +206,33 @@ void LightWatch::add_outputs(Forward& now, std::int32_t call, const CallTensors&
   if (condition.tensors > 0) queue_read_of_held(now, *device, condition, trace);
 }
 
+LightWatch::Named LightWatch::readable_parameters() const {
+  Named parameters;
+  for (const auto& [entry, tensor] : model_.tensors()) {
+    if (entry->kind() != TensorKind::parameter || !can_be_nonfinite(*tensor)) continue;
+    if (at::Tensor local = readable(*tensor); local.defined()) {
+      parameters.emplace_back(entry, std::move(local));
+    }
+  }
+  return parameters;
+}
+
 at::Tensor LightWatch::readable(const at::Tensor& tensor) const {
   if (is_plain_cpu(tensor)) return tensor;
-  const at::Tensor local = sources_.local(tensor);
-  if (!local.defined() || !has_elements(local)) return {};
+  const at::Tensor local = observer_.readable_part(tensor);
+  if (!local.defined()) return {};
   // A device would have to make a sparse tensor dense, and the host would wait for that.
   return reducer_.is_on_host(local) || !is_sparse(local) ? local : at::Tensor();
 }
 
-// Without kernels, the gradients take two reads of the parameters' bytes. A forward gets under one.
+// On a device without our kernels, a step may read three times the size of the parameters. Reading
+// the gradients takes two of those, so a forward pass gets a little less than one.
 bool LightWatch::can_afford(Forward& now, const at::Tensor& tensor) {
   if (reducer_.is_on_host(tensor) || reducer_.has_kernels(tensor) || tensor.numel() == 1) {
     return true;
   }
-  if (parameter_bytes_ < 0) {
-    parameter_bytes_ = 0;
-    sources_.visit_parameters([&](Slot& /*slot*/, const at::Tensor& parameter) {
-      const at::Tensor local = readable(parameter);
-      if (local.defined()) parameter_bytes_ += local.numel() * local.element_size();
-    });
-  }
   const std::int64_t bytes = now.bytes_read + tensor.numel() * tensor.element_size();
-  if (bytes > parameter_bytes_ / 8 * 7) return false;
+  if (bytes > model_.parameter_bytes() / 8 * 7) return false;
   now.bytes_read = bytes;
   return true;
 }
@@ -248,23 +266,21 @@ void LightWatch::queue_read_of_held(Forward& now, c10::Device device,
     held.push_back(&one);
   }
   // By the time of the alarm, an update may have changed the parameters.
-  std::vector<Slot*> parameters;
+  std::vector<TensorEntry*> parameters;
   if (!now.calls[0].layer->is_loss) {
-    sources_.visit_parameters([&](Slot& slot, const at::Tensor& parameter) {
-      at::Tensor local = can_be_nonfinite(parameter) ? readable(parameter) : at::Tensor();
-      if (!local.defined() || local.device() != device || !local.is_non_overlapping_and_dense()) {
-        return;
-      }
+    for (auto& [entry, local] : readable_parameters()) {
+      if (local.device() != device || !local.is_non_overlapping_and_dense()) continue;
       tensors.push_back(std::move(local));
-      parameters.push_back(&slot);
-    });
+      parameters.push_back(entry);
+    }
   }
+
   std::vector<Measurement> measurements = reducer_.check(tensors, {.needs = &condition});
   for (std::size_t i = 0; i < held.size(); ++i) {
     held[i]->measurement = std::make_unique<Measurement>(std::move(measurements[i]));
   }
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    trace.add({parameters[i], order_.next(Section::state)}, measurements[held.size() + i]);
+    trace.add({parameters[i], observer_.next_order(Section::state)}, measurements[held.size() + i]);
   }
 }
 
@@ -281,7 +297,7 @@ void LightWatch::add_events(Forward& now, Trace& trace) {
       trace.calls.push_back(call);
     }
   };
-  std::vector<const Use*> lost_inputs;  // Those that wait for a TracedCall::like_input.
+  std::vector<const Use*> lost_inputs;  // Their calls still lack a TracedCall::like_input.
   for (std::size_t i = 0; i < now.uses.size(); ++i) {
     add_calls_up_to(i);
     const Use& use = now.uses[i];
@@ -299,7 +315,7 @@ void LightWatch::add_events(Forward& now, Trace& trace) {
       continue;
     }
     if (!is_input || held.event < 0) {
-      Event event{.slot = &catalog_.of_call(*call.layer, call.index, use.kind, use.key),
+      Event event{.entry = &catalog_.of_call(*call.layer, call.index, use.kind, use.key),
                   .order = use.order,
                   .call = first_call + use.call,
                   .origin = held.event,
@@ -327,65 +343,62 @@ void LightWatch::add_events(Forward& now, Trace& trace) {
 }
 
 void LightWatch::read(Trace& trace, const Event& flags, const Named& tensors, const Check& check) {
-  const auto event_of = [&](Slot* slot) {
+  const auto event_of = [&](TensorEntry* entry) {
     Event event = flags;
-    event.slot = slot;
+    event.entry = entry;
     event.order =
-        order_.next(slot->base.kind == TensorKind::parameter ? Section::state : Section::flow);
+        observer_.next_order(entry->kind() == TensorKind::parameter ? Section::state : Section::flow);
     return event;
   };
   std::vector<at::Tensor> on_devices;
-  std::vector<Slot*> slots;
-  for (const auto& [slot, whole] : tensors) {
-    if (const auto numbers = reducer_.summarize_on_host(whole)) {
-      Event& event = trace.add(event_of(slot), dtype_of(whole.scalar_type()), sizes_of(whole));
-      event.numbers = *numbers;
+  std::vector<TensorEntry*> entries;
+  for (const auto& [entry, whole] : tensors) {
+    if (const auto summary = reducer_.summarize_on_host(whole)) {
+      Event& event = trace.add(event_of(entry), dtype_of(whole.scalar_type()), sizes_of(whole));
+      event.summary = *summary;
       event.request = &plain_request();
     } else if (at::Tensor tensor = readable(whole); !tensor.defined()) {
       continue;
     } else if (reducer_.is_on_host(tensor)) {
-      trace.add(event_of(slot), reducer_.measure(tensor, unowned(plain_request()), false));
+      trace.add(event_of(entry), reducer_.measure(tensor, unowned(plain_request()), false));
     } else {
       on_devices.push_back(std::move(tensor));
-      slots.push_back(slot);
+      entries.push_back(entry);
     }
   }
   if (on_devices.empty()) return;
   const std::vector<Measurement> measurements = reducer_.check(on_devices, check);
-  for (std::size_t i = 0; i < slots.size(); ++i) trace.add(event_of(slots[i]), measurements[i]);
+  for (std::size_t i = 0; i < entries.size(); ++i) trace.add(event_of(entries[i]), measurements[i]);
 }
 
-void LightWatch::read_output_gradient(Trace& trace, const Event& flags, Slot& output,
+void LightWatch::read_output_gradient(Trace& trace, const Event& flags, TensorEntry& output,
                                       const at::Tensor& gradient) {
-  const at::Tensor tensor = output.traits.is_loss ? at::Tensor() : readable(gradient);
+  const at::Tensor tensor = output.is_loss() ? at::Tensor() : readable(gradient);
   if (!tensor.defined() || tensor.numel() > largest_output_gradient) return;
   if (!reducer_.is_on_host(tensor) && !reducer_.has_kernels(tensor)) return;
   read(trace, flags, {{&catalog_.gradient_of(output), tensor}}, {});
 }
 
-void LightWatch::read_gradient(Trace& trace, const Event& flags, Slot& parameter,
+void LightWatch::read_gradient(Trace& trace, const Event& flags, TensorEntry& parameter,
                                const at::Tensor& gradient) {
   read(trace, flags, {{&catalog_.gradient_of(parameter), gradient}}, {.wants_norm = true});
 }
 
 void LightWatch::read_gradients(Trace& trace, const Event& flags) {
   Named gradients;
-  sources_.visit_parameters([&](Slot& slot, const at::Tensor& parameter) {
-    if (parameter.requires_grad() && parameter.is_leaf() && parameter.grad().defined()) {
-      gradients.emplace_back(&catalog_.gradient_of(slot), parameter.grad());
+  for (const auto& [entry, tensor] : model_.tensors()) {
+    if (entry->kind() == TensorKind::parameter && has_gradient(*tensor)) {
+      gradients.emplace_back(&catalog_.gradient_of(*entry), tensor->grad());
     }
-  });
-  // The first layer's came last, and may still be in the cache, so they are read in this order.
+  }
+  // The first layer's gradient came last, and may still be in the cache, so it is read first.
   read(trace, flags, gradients, {.wants_norm = true});
 }
 
 void LightWatch::read_parameters_and_wait(Trace& trace) {
-  Named parameters;
-  sources_.visit_parameters([&](Slot& slot, const at::Tensor& parameter) {
-    const at::Tensor local = can_be_nonfinite(parameter) ? readable(parameter) : at::Tensor();
-    if (local.defined() && !reducer_.is_on_host(local) && !reducer_.has_kernels(local)) {
-      parameters.emplace_back(&slot, local);
-    }
+  Named parameters = readable_parameters();
+  std::erase_if(parameters, [&](const auto& named) {
+    return reducer_.is_on_host(named.second) || reducer_.has_kernels(named.second);
   });
   const std::size_t first = trace.events.size();
   read(trace, {}, parameters, {});

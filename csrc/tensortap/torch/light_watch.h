@@ -1,16 +1,15 @@
 #pragma once
 
 // Note [The light watch]
-// Reading every layer's output costs a GPU a quarter of a step. So on an ordinary step this reads
-// only the model's inputs, its loss (or else its outputs) and the parameters' gradients. Of the
-// other tensors it keeps weak references. If the loss is not finite, it reads those that autograd
-// still holds. On a GPU that read is queued at every step, and returns at once if the loss is
-// finite, so the host never waits.
+// Reading every layer's output would cost a GPU about a quarter of a step. So on an ordinary step,
+// the light watch reads only the model's inputs, its loss (or else its outputs) and the parameters'
+// gradients. It keeps weak references to the other tensors. If the loss is not finite, it reads
+// those that autograd still holds. On a GPU that read is queued at every step, and its kernel returns
+// at once if the loss is finite, so that the host never waits.
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -18,82 +17,80 @@
 #include <utility>
 #include <vector>
 
-#include "tensortap/recorder/order.h"
-#include "tensortap/recorder/trace.h"
-#include "tensortap/torch/keyed_tensor.h"
-#include "tensortap/torch/reducer.h"
-#include "tensortap/torch/weak_tensor.h"
+#include "tensortap/torch/model_state.h"
+#include "tensortap/torch/module_calls.h"
 
 namespace tensortap::detail {
 
-/// The tensors that came with a module call.
-struct CallTensors {
-  std::span<const KeyedTensor> inputs;
-  std::span<const KeyedTensor> outputs;
-  /// They come from a compiled graph, which writes over them once the report has returned.
-  bool in_graph = false;
-};
-
 /// Turns module calls and gradients into the events of a Trace. See Note [The light watch].
+/// A method that "needs the parameters" must be called after ModelState::update.
 class LightWatch {
  public:
-  using Visitor = std::function<void(Slot&, const at::Tensor&)>;
-  struct Sources {
-    std::function<void(const Visitor&)> visit_parameters;
-    /// This rank's part of a tensor. It is undefined while a collective is still writing it.
-    std::function<at::Tensor(const at::Tensor&)> local;
-  };
-  /// An output whose gradient shows that a backward pass has begun.
-  struct Output {
-    at::Tensor tensor;
-    Slot* slot;  ///< Null if the gradient is not worth reading.
-  };
-
-  LightWatch(Catalog& catalog, Reducer& reducer, Order& order, Sources sources)
-      : catalog_(catalog), reducer_(reducer), order_(order), sources_(std::move(sources)) {}
+  LightWatch(Catalog& catalog, const ModelState& model, Observer& observer,
+             std::weak_ptr<BackwardListener> listener)
+      : catalog_(catalog),
+        model_(model),
+        observer_(observer),
+        reducer_(observer.reducer()),
+        listener_(std::move(listener)) {}
 
   /// Counts the calls from 0 again, for a new step or a new CUDA graph.
   void restart();
   /// Whether a module call is in progress on this thread.
   bool is_within_call();
+  /// Whether the call of this layer that ends next is this thread's outermost call.
+  bool is_outermost(const Layer& layer);
 
-  /// Says that a tensor of the next call to be reported was reduced already, for a saved step.
-  void offer(const at::Tensor& tensor, const Measurement& measurement);
   void begin_call(Layer& layer, const CallTensors& tensors);
-  /// As an outermost call ends, its events go to `trace`, and its outputs that need a gradient to
-  /// `outputs`. Says whether this was one.
-  bool end_call(Layer& layer, const CallTensors& tensors, Trace& trace,
-                std::vector<Output>& outputs);
+  /// The events of a forward pass go to `trace` when its outermost call ends. That call needs the
+  /// parameters if its outputs are on a device, unless it is the call of a loss module.
+  void end_call(Layer& layer, const CallTensors& tensors, Trace& trace,
+                const std::optional<Step>& step);
   void abandon_call(const Layer& layer);
 
-  /// These take an Event that has the flags for all of the gradients.
-  void read_output_gradient(Trace& trace, const Event& flags, Slot& output,
+  /// Whether the last forward pass had no output whose hook could tell us of the backward pass.
+  bool needs_parameter_hook() const { return needs_parameter_hook_; }
+  /// Puts that hook on a parameter instead. It needs the parameters.
+  void add_parameter_hook();
+  void remove_parameter_hook();
+
+  /// Whether a forward pass has run with gradients enabled, and no gradients were read since.
+  bool expects_gradients() const { return expects_gradients_; }
+  void set_expects_gradients(bool expects) { expects_gradients_ = expects; }
+
+  // In these three, each new event starts as a copy of `flags`.
+  void read_output_gradient(Trace& trace, const Event& flags, TensorEntry& output,
                             const at::Tensor& gradient);
-  void read_gradient(Trace& trace, const Event& flags, Slot& parameter, const at::Tensor& gradient);
+  void read_gradient(Trace& trace, const Event& flags, TensorEntry& parameter,
+                     const at::Tensor& gradient);
+  /// Reads the `.grad` of all parameters. It needs the parameters.
   void read_gradients(Trace& trace, const Event& flags);
+
   /// Reads the parameters on devices without our kernels, and waits for the results.
   void read_parameters_and_wait(Trace& trace);
 
  private:
-  /// One distinct tensor of a forward pass.
+  // One distinct tensor of a forward pass.
   struct Held {
     WeakTensor elements;
     std::unique_ptr<Measurement> measurement;
     std::int32_t event = -1;
   };
-  /// A tensor as an input or an output of one call.
+
+  // A tensor as an input or an output of one call.
   struct Use {
     std::int32_t held;
     std::int32_t call;
     TensorKind kind;
     bool needs_gradient;
-    bool must_be_read;  // An input without which the call's inputs do not count as known.
+    bool must_be_read;  // Unless this input is read, the call's inputs do not count as known.
     std::uint64_t order;
     std::string key;
     at::DimVector shape;
   };
-  /// What one thread has seen since its outermost call began. `TracedCall::first_event` indexes
-  /// `uses` here.
+
+  // What one thread has seen since its outermost call began. Here, `TracedCall::first_event` is an
+  // index into `uses`.
   struct Forward {
     std::thread::id thread;
     std::vector<TracedCall> calls;
@@ -103,17 +100,21 @@ class LightWatch {
     std::int64_t bytes_read = 0;
 
     void clear();
-    /// Whether one call was made, perhaps by way of others, by another.
+    // Whether `outer` has made the call `inner`, directly or through other calls.
     bool is_within(std::int32_t inner, std::int32_t outer) const;
   };
-  using Named = std::vector<std::pair<Slot*, at::Tensor>>;
+
+  using Named = std::vector<std::pair<TensorEntry*, at::Tensor>>;
 
   Forward& forward();
   std::int32_t add_call(Forward& forward, Layer& layer, const CallTensors& tensors);
   std::int32_t add_use(Forward& forward, std::int32_t call, TensorKind kind,
                        const KeyedTensor& keyed, bool in_graph);
   void add_outputs(Forward& forward, std::int32_t call, const CallTensors& tensors, Trace& trace);
+  void await_backward(Layer& layer, std::int64_t call, std::span<const KeyedTensor> outputs,
+                      const std::optional<Step>& step);
   at::Tensor readable(const at::Tensor& tensor) const;
+  Named readable_parameters() const;
   bool can_afford(Forward& forward, const at::Tensor& tensor);
   void read_now(Forward& forward, std::int32_t held, const at::Tensor& tensor, const Check& check);
   void read_held_on_host(Forward& forward);
@@ -123,14 +124,16 @@ class LightWatch {
   void read(Trace& trace, const Event& flags, const Named& tensors, const Check& check);
 
   Catalog& catalog_;
+  const ModelState& model_;
+  Observer& observer_;
   Reducer& reducer_;
-  Order& order_;
-  Sources sources_;
+  std::weak_ptr<BackwardListener> listener_;
   std::vector<Forward> forwards_;
-  std::vector<std::pair<const c10::TensorImpl*, Measurement>> offered_;
-  std::uint64_t round_ = 1;
+  std::uint64_t round_ = 1;  // It counts the calls of `restart`.
   std::int64_t next_position_ = 0;
-  std::int64_t parameter_bytes_ = -1;
+  LeafHooks parameter_hook_;
+  bool needs_parameter_hook_ = false;
+  bool expects_gradients_ = false;
 };
 
 }  // namespace tensortap::detail

@@ -21,32 +21,6 @@ void require_elements(const at::Tensor& tensor) {
        "Record only its shape, or pass a plain tensor.");
 }
 
-class Quotient final : public Pending {
- public:
-  Quotient(std::shared_ptr<const Pending> dividend, Measurement divisor)
-      : dividend_(std::move(dividend)), divisor_(std::move(divisor)) {}
-
-  std::shared_ptr<const Transfer> awaited() const override {
-    if (auto transfer = dividend_->awaited()) return transfer;
-    return divisor_.pending ? divisor_.pending->awaited() : nullptr;
-  }
-
-  void finish(Measurement& measurement) const override {
-    Measurement divisor = divisor_;
-    settle(divisor);
-    const DType recorded = std::exchange(measurement.dtype, dtype);
-    dividend_->finish(measurement);
-    measurement.dtype = recorded;
-    divide(measurement.result, *measurement.request, divisor.result.summary.max);
-  }
-
-  DType dtype = DType::unknown;  // Of the dividend.
-
- private:
-  std::shared_ptr<const Pending> dividend_;
-  Measurement divisor_;
-};
-
 }  // namespace
 
 struct Reducer::State {
@@ -169,15 +143,5 @@ void Reducer::after_replay(c10::Device device, std::uint64_t capture,
 }
 
 void Reducer::commit() { state_->on_device.commit(); }
-
-Measurement divided(Measurement measurement, Measurement divisor) {
-  if (!measurement.pending) return measurement;  // It is empty, or was not read.
-  auto quotient = std::make_shared<Quotient>(std::move(measurement.pending), std::move(divisor));
-  quotient->dtype = measurement.dtype;
-  measurement.pending = std::move(quotient);
-  // A copy that is divided on the device is at least float32, too.
-  if (size_of(measurement.dtype) < 4) measurement.dtype = DType::float32;
-  return measurement;
-}
 
 }  // namespace tensortap::detail

@@ -80,8 +80,4 @@ class Reducer {
   std::unique_ptr<State> state_;
 };
 
-/// The measurement of a tensor over `divisor`, which is the summary of one number. The division
-/// happens on the host, so the tensor needs no copy. The request must not hold prod.
-Measurement divided(Measurement measurement, Measurement divisor);
-
 }  // namespace tensortap::detail

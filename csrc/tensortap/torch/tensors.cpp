@@ -51,18 +51,7 @@ bool storage_is_whole(const c10::TensorImpl& impl) {
          storage.data() != nullptr;
 }
 
-/// The elements of a jagged nested tensor, which is a Python subclass. Undefined if it has holes.
-at::Tensor jagged_values(const at::Tensor& tensor) {
-  const Unobserved unobserved;
-  try {
-    return tensor.is_contiguous() ? tensor.values() : at::Tensor();
-  } catch (const std::exception&) {
-    return {};
-  }
-}
-
 at::Tensor flatten_nested(const at::Tensor& tensor) {
-  if (has_python_dispatch(tensor)) return jagged_values(tensor).reshape(-1);
   std::vector<at::Tensor> parts{at::zeros({0}, at::device(tensor.device()).dtype(tensor.dtype()))};
   if (tensor.numel() == 0) return parts[0];
   for (const at::Tensor& part : tensor.unbind()) parts.push_back(part.reshape(-1));
@@ -93,8 +82,7 @@ DType dtype_of(const at::Tensor& tensor) {
 std::vector<std::int64_t> shape_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
   if (tensor.is_nested()) {
-    const at::Tensor values = has_python_dispatch(tensor) ? jagged_values(tensor) : tensor;
-    return {values.defined() ? values.sym_numel().maybe_as_int().value_or(-1) : -1};
+    return {has_python_dispatch(tensor) ? -1 : tensor.sym_numel().maybe_as_int().value_or(-1)};
   }
   std::vector<std::int64_t> shape;
   shape.reserve(tensor.dim());
@@ -122,8 +110,7 @@ bool is_channels_last(const at::Tensor& tensor) {
 
 bool has_elements(const at::Tensor& tensor) {
   if (is_plain_cpu(tensor)) return true;
-  if (dtype_of(tensor) == DType::unknown) return false;
-  if (has_python_dispatch(tensor)) return tensor.is_nested() && has_elements(jagged_values(tensor));
+  if (dtype_of(tensor) == DType::unknown || has_python_dispatch(tensor)) return false;
   constexpr c10::DispatchKeySet wrappers{Key::Batched, Key::FuncTorchBatched,
                                          Key::BatchedNestedTensor, Key::FuncTorchGradWrapper};
   if (tensor.is_meta() || tensor.key_set().has_any(wrappers)) return false;

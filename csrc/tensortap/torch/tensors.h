@@ -1,12 +1,13 @@
 #pragma once
 
-// The many kinds of at::Tensor, and how each comes down to plain strided memory.
+// Tells the many kinds of at::Tensor apart, and turns each into an ordinary strided one.
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "tensortap/stats/dtype.h"
@@ -22,6 +23,11 @@ DType dtype_of(const at::Tensor& tensor);
 /// The shape that is recorded. A nested tensor is flat, and a symbolic size is -1.
 std::vector<std::int64_t> shape_of(const at::Tensor& tensor);
 
+/// The sizes of an ordinary tensor, without a copy.
+inline std::span<const std::int64_t> sizes_of(const at::Tensor& tensor) {
+  return {tensor.sizes().data(), tensor.sizes().size()};
+}
+
 /// Whether it is a Python subclass with a dispatch of its own, such as DTensor.
 inline bool has_python_dispatch(const at::Tensor& tensor) {
   return tensor.key_set().has(c10::DispatchKey::Python);
@@ -36,6 +42,16 @@ bool is_plain_cpu(const at::Tensor& tensor);
 
 inline bool can_be_nonfinite(const at::Tensor& tensor) {
   return tensor.is_floating_point() || tensor.is_complex();
+}
+
+/// Whether it has exactly one element.
+inline bool is_single(const at::Tensor& tensor) {
+  return !tensor.is_nested() && tensor.sym_numel() == 1;
+}
+
+/// Whether it is a trainable leaf whose `.grad` is set.
+inline bool has_gradient(const at::Tensor& tensor) {
+  return tensor.requires_grad() && tensor.is_leaf() && tensor.grad().defined();
 }
 
 inline bool is_on_accelerator(const at::Tensor& tensor) {

@@ -2,6 +2,9 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "tensortap/torch/tensors.h"
 
 namespace tensortap::detail {
@@ -9,6 +12,10 @@ namespace {
 
 c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+std::int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
 }
 
 }  // namespace
@@ -55,6 +62,39 @@ at::Tensor WeakTensor::lock() const {
   flat.unsafeGetTensorImpl()->set_sizes_contiguous({count_});
   flat.unsafeGetTensorImpl()->set_storage_offset(offset_);
   return has_elements(flat) ? flat : at::Tensor();  // Offloading empties a storage and keeps it.
+}
+
+void RecentTensors::add(const at::Tensor& tensor, std::int32_t event) {
+  // `torch.utils.swap_tensors` refuses a parameter that has a weak reference.
+  if (tensor.requires_grad() && tensor.is_leaf()) return;
+  Recent& recent = recent_[count_++ % recent_.size()];
+  recent.tensor.emplace(tensor.getIntrusivePtr());
+  recent.version = version_of(tensor);
+  recent.event = event;
+  if (!tensor.is_cpu()) {
+    recent.elements = WeakTensor::can_refer_to(tensor) ? WeakTensor(tensor) : WeakTensor();
+  }
+}
+
+std::int32_t RecentTensors::find(const at::Tensor& tensor, std::int64_t changes) const {
+  for (const Recent& recent : recent_) {
+    if (recent.tensor && recent.tensor->_unsafe_get_target() == tensor.unsafeGetTensorImpl() &&
+        recent.version + changes == version_of(tensor)) {
+      return recent.event;
+    }
+  }
+  return -1;
+}
+
+std::int32_t RecentTensors::find_view(const at::Tensor& view) const {
+  if (view.is_cpu() || !view.is_view() || !WeakTensor::can_refer_to(view)) return -1;
+  const auto found =
+      std::ranges::find_if(recent_, [&](const Recent& recent) { return recent.elements.is(view); });
+  return found != recent_.end() ? found->event : -1;
+}
+
+void RecentTensors::clear() {
+  if (std::exchange(count_, 0) > 0) recent_ = {};
 }
 
 }  // namespace tensortap::detail

@@ -1,0 +1,45 @@
+#pragma once
+
+// Finds the place that made a NaN or an Inf, from the traces of the last steps.
+
+#include <cstddef>
+#include <deque>
+
+#include "tensortap/base/finding.h"
+#include "tensortap/recorder/trace.h"
+
+namespace tensortap::detail {
+
+/// The place that made the non-finite values that raised an alarm.
+struct Cause {
+  enum class Phase : std::uint8_t { input, parameter, forward, loss, backward, unknown };
+
+  Phase phase = Phase::forward;
+  const Layer* layer = nullptr;
+  std::optional<std::int64_t> call;
+  const Event* evidence = nullptr;  ///< The first non-finite tensor.
+  /// False if the light watch read too little to tell `layer` from the layers within it.
+  bool is_exact = true;
+  const Event* last_finite = nullptr;  ///< The last finite tensor that it read before `evidence`.
+  bool parameters_are_unread = false;
+};
+
+/// Whether an event of `traces[trace]` may have caused an alarm. It must be non-finite, must not be
+/// a mask, and must not have been just as non-finite in each earlier step, where it did no harm.
+bool is_suspect(const std::deque<Trace>& traces, std::size_t trace, const Event& event);
+
+/// Whether the event is a parameter or a buffer whose non-finite values may have caused an alarm.
+bool is_suspect_state(const Trace& trace, const Event& event);
+
+/// `alarm` is the index of the event in `traces[trace]` that raised the alarm. The summaries of the
+/// events up to it must have arrived.
+Cause find_cause(const std::deque<Trace>& traces, std::size_t trace, std::size_t alarm);
+
+/// The same for a trace of the light watch. The gradients after the alarm must have arrived too.
+Cause find_light_cause(const std::deque<Trace>& traces, std::size_t trace, std::size_t alarm);
+
+/// Puts the cause into words. The message names the `worker`, unless that is empty.
+Finding diagnose(const std::deque<Trace>& traces, std::size_t trace, const Cause& cause,
+                 const std::string& worker);
+
+}  // namespace tensortap::detail

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "tensortap/base/options.h"
+#include "tensortap/recorder/naming.h"
+#include "tensortap/recorder/selection.h"
+
+namespace tensortap::detail {
+
+struct WriterOptions;
+
+/// The user's options for a recording, and what the frontend adds to them.
+struct Setup {
+  std::filesystem::path out_dir;
+  Options options;
+  /// By default they come from the variables RANK and WORLD_SIZE, or else are 0 and 1.
+  std::optional<std::int64_t> rank;
+  std::optional<std::int64_t> world_size;
+
+  std::shared_ptr<Naming> naming = std::make_shared<Naming>();
+  std::shared_ptr<const StepPolicy> step_policy = std::make_shared<StepPolicy>();
+  std::shared_ptr<const SavePolicy> save_policy = std::make_shared<SavePolicy>();
+
+  /// Completes "If they do run, ..." in the warning about tensors that were selected but never
+  /// recorded. A frontend that gives no advice gets no such warning.
+  std::optional<std::string> advice_for_unseen_modules;
+  /// How long a call waits for a disk or a device that makes no progress.
+  std::chrono::milliseconds patience = std::chrono::seconds(60);
+  /// Polled during such a wait, with the recorder's lock held, so it may only read a flag. True
+  /// ends the wait, so that Ctrl-C works.
+  std::function<bool()> interrupted;
+};
+
+/// Throws an argument error for a wrong option, and fills in the rank and the world size.
+Setup checked(Setup setup);
+
+/// Returns nothing if this rank writes no files. The setup must have been checked.
+std::optional<WriterOptions> writer_options(const Setup& setup);
+
+}  // namespace tensortap::detail

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <string>
+
+#include "tensortap/recorder/cause.h"
+#include "tensortap/recorder/run_sink.h"
+#include "tensortap/recorder/setup.h"
+
+namespace tensortap::detail {
+
+/// Whether the watch's alarm is to be thrown as an exception.
+inline bool raises(const Options& options) {
+  return options.on_nonfinite == OnNonFinite::raise && !options.nonfinite_callback;
+}
+
+/// Keeps the summaries of the last steps, and raises one alarm when a NaN or an Inf does harm. It
+/// then writes those steps and its finding to the run, and turns itself off.
+///
+/// Only `wait_for_results` and `finish` wait for a device, so there the alarm may come a step late.
+class Watch {
+ public:
+  Watch(const Setup& setup, RunSink& run, Warnings& warnings)
+      : setup_(setup), run_(run), warnings_(warnings), on_(setup.options.watch) {}
+
+  bool is_on() const { return on_; }
+  /// Whether it wants all of the open step's tensors.
+  bool is_full() const { return on_ && !overflowed_ && !is_light_; }
+  bool is_light() const { return on_ && is_light_; }
+  /// Whether the job must learn of the alarm before the optimizer steps.
+  bool guards_weights() const { return on_ && raises(setup_.options); }
+
+  void begin_step(const Step& step, bool light);
+  /// The open step's trace, to add events to. It is null if the watch is off or the trace is full.
+  Trace* trace() { return on_ && !overflowed_ ? &traces_.back() : nullptr; }
+  /// The same, for adding a module call. This is what finds out that the trace is full.
+  Trace* trace_with_room();
+  /// The open step's trace even if it is full, for completing an event. The watch must be on.
+  Trace& open_trace() { return traces_.back(); }
+  void end_step(const std::optional<Measurement>& loss_scale);
+
+  /// Checks the events whose summaries have reached the host.
+  void check();
+  /// Waits until the devices have sent all summaries, whose copies must have been started, and
+  /// checks them.
+  void wait_for_results() { wait(std::nullopt); }
+  /// The same at the end of the recording, except that it gives up on a hung device.
+  void finish();
+
+  /// Whether `check` has found a harmful value whose cause has not been searched for yet. If that
+  /// value is in the open step, the caller may first add events for the parameters.
+  bool needs_diagnosis() const { return harm_ && !finding_; }
+  bool harm_is_in_open_step() const { return harm_->trace + 1 == traces_.size(); }
+  /// Searches for the cause, and raises the alarm.
+  void diagnose_harm();
+
+  /// It may be called without the recorder's lock.
+  bool has_alarm() const { return has_alarm_.load(std::memory_order_relaxed); }
+  /// Returns the finding once.
+  std::optional<Finding> take_alarm();
+
+ private:
+  struct EventIndex {
+    std::size_t trace;
+    std::size_t event;
+  };
+
+  std::shared_ptr<const Transfer> awaited() const;
+  void wait(std::optional<std::chrono::milliseconds> patience);
+  void give_up(const std::string& cause);
+  void write_if_harmed();
+  void write(Trace& trace);
+
+  const Setup& setup_;
+  RunSink& run_;
+  Warnings& warnings_;
+  bool on_;
+  bool is_light_ = false;
+  bool overflowed_ = false;
+  std::deque<Trace> traces_;  // The last one is that of the open step.
+  std::optional<EventIndex> harm_;
+  std::optional<FindingRecord> finding_;
+  std::atomic<bool> has_alarm_ = false;
+};
+
+}  // namespace tensortap::detail

@@ -1,0 +1,155 @@
+#pragma once
+
+// How the recorder reads the user's program: its models, optimizers and tensor subclasses.
+//
+// Note [No user code under the lock]
+// Reading a Python model may run Python code, and Python runs signal handlers in the middle of any
+// code. A handler may raise, as `sys.exit` does, or may call the hook. So the recorder never reads
+// the program while it holds its lock. A method of Recording first asks a Snapshot for what it
+// needs. If something is missing, the method returns before it has changed anything. The Recorder
+// then releases the lock, fills in the snapshot, and calls the method again.
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "tensortap/recorder/run_sink.h"
+#include "tensortap/torch/keyed_tensor.h"
+#include "tensortap/torch/tensors.h"
+
+namespace tensortap::detail {
+
+/// A frontend's access to one model. Any thread may call it.
+class ModelSource {
+ public:
+  /// `layer` is an index into ModelSpec::layers, and `kind` is parameter or buffer.
+  using StateVisitor = std::function<void(std::size_t layer, TensorKind kind, std::string_view key,
+                                          const at::Tensor& tensor)>;
+
+  virtual ~ModelSource() = default;
+
+  virtual bool is_training() = 0;
+  /// Visits each module's own parameters and buffers as they are now, and none once the model has
+  /// been destroyed. It may leave the buffers out if they are not needed.
+  virtual void visit_state(const StateVisitor& visit, bool needs_buffers) = 0;
+  /// Asked when the root is called while an earlier call of it has not ended: is that earlier call
+  /// really still running? A frontend that reports every call that throws need not override it.
+  virtual bool is_reentered() { return true; }
+  /// Asked at the end of a backward pass: may a collective still be writing to the `.grad` fields?
+  virtual bool is_reducing_gradients() { return false; }
+};
+
+/// A frontend's access to one optimizer and its loss scaler. Any thread may call it.
+class OptimizerSource {
+ public:
+  /// `key` is empty for a parameter itself, which comes just before the tensors of its state.
+  using Visitor = std::function<void(std::string_view key, const at::Tensor& tensor)>;
+
+  virtual ~OptimizerSource() = default;
+
+  virtual void visit(const Visitor& /*visit*/) {}
+  /// The answer must not change, and must need no code of the user's.
+  virtual bool has_scaler() const { return false; }
+  /// The scaler's present factor. It is undefined if the scaler is disabled or not yet in use.
+  virtual at::Tensor loss_scale() { return {}; }
+  /// Whether the scaler has finished an iteration, with or without an update, since the last call.
+  virtual bool take_scaler_update() { return false; }
+};
+
+/// The ordinary tensor within a subclass such as DTensor: this rank's part of it.
+struct Shard {
+  at::Tensor local;
+  ShardPlace place;
+  bool is_in_flight = false;  ///< A collective on a device is still writing `local`.
+};
+
+/// A frontend's access to tensor subclasses. It returns nothing for a class that it does not know.
+using ShardFinder = std::function<std::optional<Shard>(const at::Tensor&)>;
+
+/// All that is registered. Registering makes a changed copy, so that a snapshot can go on using the
+/// earlier one without the lock.
+struct Program {
+  struct Model {
+    std::shared_ptr<ModelSource> source;
+    std::vector<Layer*> layers;  ///< The root comes first.
+  };
+
+  ModelSource& source_of(const Layer& root) const;
+
+  std::vector<Model> models;
+  /// The model whose calls end steps and whose training flag gives the mode, if there is one.
+  const Layer* first_root = nullptr;
+  std::vector<std::shared_ptr<OptimizerSource>> optimizers;
+  bool has_scaler = false;
+  ShardFinder find_shard;
+};
+
+/// What one call of the recorder has read of the program. See Note [No user code under the lock].
+/// It keeps the tensors alive, so it must not outlive that call.
+class Snapshot {
+ public:
+  /// Each of these names the fields below that it fills. They can be combined with `|`.
+  enum Part : std::uint8_t {
+    training = 1U << 0U,    ///< `is_training`
+    scalers = 1U << 1U,     ///< `loss_scale` and `scaler_updates`
+    parameters = 1U << 2U,  ///< `state`, and the shards of the parameters and their gradients
+    buffers = 1U << 3U,     ///< The same with the buffers. Ask for `parameters` too.
+    reducing = 1U << 4U,    ///< `is_reducing_gradients`
+    reentry = 1U << 5U,     ///< `is_reentered`, of the root `about_root`
+    optimizer = 1U << 6U,   ///< `optimizer_state`, of the optimizer `about_optimizer`
+  };
+
+  struct StateTensor {
+    Layer* layer;
+    TensorKind kind;
+    std::string key;
+    at::Tensor tensor;
+  };
+
+  /// Returns whether these parts have been read. If not, the next `read_missing` reads them.
+  bool ask(unsigned parts, const std::shared_ptr<const Program>& program);
+  /// The same for the shard of a tensor. An ordinary tensor needs none.
+  bool ask(const at::Tensor& tensor, const std::shared_ptr<const Program>& program);
+  bool has(unsigned parts) const { return (parts & ~read_) == 0; }
+  /// Has a part read anew at the next `ask`.
+  void forget(Part part) { read_ &= ~unsigned{part}; }
+
+  bool is_incomplete() const { return missing_ != 0 || !missing_shards_.empty(); }
+  /// Call it without the lock.
+  void read_missing();
+
+  /// Returns null for an ordinary tensor, and for a subclass that the frontend does not know.
+  const Shard* shard_of(const at::Tensor& tensor) const;
+
+  const Layer* about_root = nullptr;
+  std::size_t about_optimizer = 0;
+
+  bool is_training = true;
+  at::Tensor loss_scale;
+  std::vector<std::size_t> scaler_updates;  ///< The optimizers whose scaler has ended an iteration.
+  std::vector<StateTensor> state;
+  bool is_reducing_gradients = false;
+  bool is_reentered = false;
+  KeyedTensors optimizer_state;  ///< As OptimizerSource::visit gives them.
+
+ private:
+  void read_state(bool with_buffers);
+  void read_shard(const at::Tensor& tensor);
+
+  std::shared_ptr<const Program> program_;
+  unsigned read_ = 0;
+  unsigned missing_ = 0;
+  std::vector<at::Tensor> missing_shards_;
+  // It also holds the tensor, so that no other can get the same address.
+  std::unordered_map<const c10::TensorImpl*, std::pair<at::Tensor, std::optional<Shard>>> shards_;
+};
+
+}  // namespace tensortap::detail

@@ -1,0 +1,582 @@
+#include "tensortap/torch/recording.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "tensortap/base/text.h"
+
+namespace tensortap::detail {
+namespace {
+
+constexpr std::int64_t suspicious_forwards = 1000;
+
+std::optional<c10::Device> accelerator_of(std::span<const KeyedTensor> tensors) {
+  for (const auto& [key, tensor] : tensors) {
+    if (is_on_accelerator(tensor)) return tensor.device();
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Recording::Recording(Setup setup, const Frontend& frontend,
+                     const std::weak_ptr<BackwardListener>& listener,
+                     const std::shared_ptr<Warnings>& warnings)
+    : setup_(checked(std::move(setup))),
+      reads_state_at_step_end_(frontend.reads_state_at_step_end),
+      looks_for_replays_(frontend.looks_for_replays),
+      listener_(listener),
+      warnings_(*warnings),
+      program_(std::make_shared<Program>(Program{.find_shard = frontend.find_shard})),
+      selection_(setup_.options, setup_.save_policy),
+      catalog_(setup_.naming, selection_, warnings_),
+      run_(writer_options(setup_), *setup_.world_size, catalog_, warnings,
+           [this] { observer_.reducer().commit(); }),
+      watch_(setup_, run_, warnings_),
+      steps_(setup_.step_policy, run_.first_steps(), *this),
+      omissions_(selection_, catalog_, warnings_, setup_.advice_for_unseen_modules),
+      observer_(catalog_, run_, watch_, warnings_),
+      gradients_(catalog_, observer_, omissions_, listener, frontend.saved_gradient),
+      calls_(catalog_, selection_, watch_, observer_, gradients_),
+      model_(catalog_, selection_.policy(), observer_, gradients_),
+      optimizers_(catalog_, model_, observer_),
+      light_(catalog_, model_, observer_, listener) {
+  if (selection_.knows_all_names()) start();
+}
+
+// The user may add collections up to the first step. No earlier run is overwritten before this.
+void Recording::start() {
+  if (started_) return;
+  selection_.check_names();
+  run_.start();
+  started_ = true;
+}
+
+std::vector<Layer*> Recording::add_model(const ModelSpec& spec,
+                                         std::span<const Catalog::StateKey> state) {
+  auto layers = catalog_.add_model(spec.name, spec.layers, state);
+  Layer* root = layers.front();
+  root->parallelism = spec.parallelism;
+  if (spec.parallelism.splits_layers) run_.expect_shared_activations();
+
+  Program program = *program_;
+  const auto earlier = std::ranges::find_if(
+      program.models, [&](const Program::Model& model) { return model.layers.front() == root; });
+  (earlier != program.models.end() ? *earlier : program.models.emplace_back()) = {spec.source, layers};
+  if (program.first_root == nullptr && !root->is_loss && spec.may_end_steps) {
+    program.first_root = root;
+    steps_.expect_forwards();
+  }
+  program_ = std::make_shared<Program>(std::move(program));
+  return layers;
+}
+
+std::size_t Recording::add_optimizer(std::shared_ptr<OptimizerSource> source) {
+  Program program = *program_;
+  program.has_scaler |= source->has_scaler();
+  program.optimizers.push_back(std::move(source));
+  program_ = std::make_shared<Program>(std::move(program));
+  return steps_.add_optimizer();
+}
+
+// Reading the program
+
+void Recording::use(Snapshot& snapshot) {
+  snapshot_ = &snapshot;
+  observer_.use(snapshot);
+  if (snapshot.has(Snapshot::training)) steps_.set_training(snapshot.is_training);
+  if (snapshot.has(Snapshot::scalers)) observer_.set_loss_scale(snapshot.loss_scale);
+  for (const std::size_t optimizer : std::exchange(snapshot.scaler_updates, {})) {
+    steps_.on_optimizer_done(optimizer);
+  }
+  model_.update(snapshot);
+}
+
+bool Recording::need(unsigned parts) { return snapshot_->ask(parts, program_); }
+
+bool Recording::need(std::span<const KeyedTensor> tensors) {
+  for (const auto& [key, tensor] : tensors) snapshot_->ask(tensor, program_);
+  return !snapshot_->is_incomplete();
+}
+
+bool Recording::need_state(bool with_buffers) {
+  with_buffers = with_buffers || selection_.may_save(TensorKind::buffer);
+  return need(Snapshot::parameters | (with_buffers ? Snapshot::buffers : 0));
+}
+
+bool Recording::need_optimizer(std::size_t optimizer) {
+  if (std::exchange(snapshot_->about_optimizer, optimizer) != optimizer) {
+    snapshot_->forget(Snapshot::optimizer);
+  }
+  need(Snapshot::optimizer);
+  return need_state() && !snapshot_->is_incomplete();
+}
+
+bool Recording::need_to_begin_step() {
+  return need(Snapshot::scalers | (steps_.has_set_mode() ? 0 : Snapshot::training));
+}
+
+bool Recording::need_to_end_step() {
+  if (has_unread_gradients()) need_state();
+  return need_to_begin_step() && !snapshot_->is_incomplete();
+}
+
+bool Recording::need_loss_scale() { return !observer_.needs_loss_scale() || need(Snapshot::scalers); }
+
+void Recording::catch_up() {
+  if (state_read_ != StateRead::none) {
+    if (!need_state()) return;
+    model_.observe(std::exchange(state_read_, StateRead::none) == StateRead::at_end_of_call);
+  }
+  if (std::exchange(releases_parameters_, false)) gradients_.release_parameters();
+  if (light_.needs_parameter_hook()) {
+    if (!need_state()) return;
+    light_.add_parameter_hook();
+  }
+  for (; !optimizers_to_copy_.empty(); optimizers_to_copy_.pop_back()) {
+    if (!need_optimizer(optimizers_to_copy_.back())) return;
+    optimizers_.before_update(optimizers_to_copy_.back(), snapshot_->optimizer_state);
+  }
+  if (watch_.needs_diagnosis() && (!watch_.harm_is_in_open_step() || need_state(true))) {
+    diagnose_harm();
+  }
+}
+
+// Steps
+
+void Recording::on_step_begin(const Step& step, bool mode_changed) {
+  start();
+  selection_.begin_step(step);
+  run_.begin_step(step, mode_changed);
+  const bool on_accelerator = std::exchange(has_inputs_on_accelerator_, false) || model_.accelerator();
+  watch_.begin_step(step, setup_.options.watch.is_light(on_accelerator));
+  observer_.begin_step(step);
+  calls_.begin_step(run_.is_writing());
+  model_.begin_step(calls_.saves_model(), mode_changed ? step.global : steps_.first_step_of_mode());
+  light_.restart();
+  saw_call_ = false;
+
+  const bool watches = watch_.is_on();
+  needs_ = {calls_.saves_model() || watches, calls_.saves_inputs() || watches,
+            calls_.saves_outputs() || watches, watches && !calls_.follows_all()};
+  // A closure runs the forward pass, and so begins our step, within the optimizer's `step`.
+  for (std::size_t i = 0; i < program_->optimizers.size(); ++i) {
+    if (steps_.is_stepping(i) && selection_.is_due(TensorKind::update)) optimizers_to_copy_.push_back(i);
+  }
+}
+
+void Recording::on_step_end(const Step& step) {
+  if (!is_capturing() && has_unread_gradients() && snapshot_->has(Snapshot::parameters)) {
+    read_gradients_lightly();
+  }
+  watch_.check();
+  if (watch_.needs_diagnosis()) diagnose_harm();
+  watch_.end_step(observer_.loss_scale());
+  run_.end_step(observer_.loss_scale());
+  if (calls_.saves_model() && saw_call_) omissions_.after_saved_step(step.mode, saw_backward_);
+
+  gradients_.end_step();
+  calls_.end_step();
+  optimizers_.end_step();
+  light_.remove_parameter_hook();
+  backward_passes_.clear();
+  saw_backward_ = false;
+  state_read_ = StateRead::none;
+  optimizers_to_copy_.clear();
+  releases_parameters_ = true;
+  needs_ = needs_everything;
+}
+
+void Recording::set_mode(Mode mode) {
+  if (need_to_end_step()) steps_.set_mode(mode);
+}
+
+void Recording::step() {
+  if (reads_state_at_step_end_ && !(steps_.open() && saw_call_)) need_state();
+  if (!need_to_end_step() || notice_capture(model_.accelerator())) return;
+  if (!steps_.prepare_explicit_end()) return;
+  if (looks_for_replays_ && !graphs_.empty() && watch_.is_on()) {
+    for (const auto& [number, graph] : graphs_) add_results_of(graph);
+    light_.set_expects_gradients(false);
+  }
+  observer_.add_kept_values();
+  observe_state_without_calls();
+  steps_.end();
+}
+
+void Recording::end_evaluation() {
+  if (steps_.open() && !trains(steps_.open()->mode)) step();
+}
+
+void Recording::begin_iteration() {
+  if (!need_to_end_step()) return;
+  steps_.expect_forwards();
+  steps_.on_forward(/*of_first_root=*/true, steps_.coming_mode());
+  saw_call_ = true;
+  if (calls_.follows_all()) state_read_ = StateRead::during_call;
+  light_.set_expects_gradients(watch_.is_light());
+}
+
+bool Recording::finish() {
+  start();
+  if (!need_to_end_step()) return false;
+  steps_.finish_pending_steps();
+  gradients_.release_parameters();
+  observer_.reducer().commit();
+  watch_.finish();
+  if (run_.is_writing()) omissions_.close(steps_.has_optimizers());
+  return true;
+}
+
+// Module calls
+
+CallNeeds Recording::needs_of(const Layer& layer, Phase phase) const {
+  const bool is_root = layer.is_root.load(std::memory_order_relaxed);
+  if (is_root && phase == Phase::before) return {.call = true, .inputs = true};
+  const bool may_give_loss = is_root || layer.is_loss.load(std::memory_order_relaxed);
+  const CallNeeds all = needs_of_layers();
+  return {may_give_loss || all.call, all.inputs,
+          phase == Phase::after && (may_give_loss || all.outputs),
+          all.is_shallow && !may_give_loss};
+}
+
+void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
+  const bool may_give_loss = layer.is_root || layer.is_loss;
+  const bool only_light = needs_of_layers().is_shallow;
+  if (current_backward() >= 0) {  // A checkpoint is repeating the call.
+    if (only_light || !need(tensors.inputs) || !need(tensors.outputs)) return;
+    await_backward_end();
+    for (const auto& input : tensors.inputs) {
+      gradients_.follow_recomputed(layer, TensorKind::input, input);
+    }
+    for (const auto& output : tensors.outputs) {
+      gradients_.follow_recomputed(layer, TensorKind::output, output);
+    }
+    return;
+  }
+
+  const bool enters_root = layer.is_root && phase == Phase::before;
+  const bool may_be_light = watch_.is_light() || is_capturing() || !steps_.open();
+  const bool ends_forward = phase == Phase::after && may_be_light && light_.is_outermost(layer);
+  if (ends_forward && !layer.is_loss && watch_.is_on() && accelerator_of(tensors.outputs)) need_state();
+  if (enters_root && !layer.is_loss) {
+    need_to_end_step();
+  } else if (!steps_.open()) {
+    need_to_begin_step();
+  }
+  if (enters_root && calls_.is_running(&layer)) {
+    snapshot_->about_root = &layer;
+    need(Snapshot::reentry);
+  }
+  if (!only_light || may_give_loss || ends_forward) {
+    need(tensors.inputs);
+    need(tensors.outputs);
+  }
+  if (snapshot_->is_incomplete()) return;
+
+  if (layer.is_root ? enters_root : is_capturing() && !light_.is_within_call()) {
+    const auto device = accelerator_of(tensors.inputs);
+    if (notice_capture(device ? device : model_.accelerator()) && &layer == program_->first_root) {
+      capturing_.load()->forward = steps_.coming_mode();
+    }
+  }
+  if (is_capturing()) {
+    layer.last_step = std::max<std::int64_t>(layer.last_step, 0);  // It has been called.
+    return watch_call_lightly(layer, phase, tensors);
+  }
+
+  if (phase == Phase::aborted) {
+    calls_.on_call(layer, phase, tensors);
+    return light_.abandon_call(layer);
+  }
+  if (enters_root || !steps_.open()) begin_forward(layer, enters_root, tensors);
+  saw_call_ = true;
+  if (!only_light || may_give_loss) calls_.on_call(layer, phase, tensors);
+  if (calls_.follows_all() && model_.needs_observing(phase == Phase::after)) {
+    const bool at_end = phase == Phase::after && !calls_.is_running();
+    if (model_.needs_observing(at_end)) state_read_ = at_end ? StateRead::at_end_of_call : StateRead::during_call;
+  }
+  if (watch_.is_light()) watch_call_lightly(layer, phase, tensors);
+  if (may_give_loss && phase == Phase::after) watch_.check();
+}
+
+// For the first call of a step, and for each call of a root.
+void Recording::begin_forward(Layer& layer, bool enters_root, const CallTensors& tensors) {
+  const bool is_nested = enters_root && calls_.is_running(&layer) && snapshot_->is_reentered;
+  if (enters_root && !is_nested) calls_.abandon(layer);
+  has_inputs_on_accelerator_ = accelerator_of(tensors.inputs).has_value();
+  if (!enters_root || is_nested || layer.is_loss) return steps_.ensure_open(steps_.coming_mode());
+
+  const bool is_first = &layer == program_->first_root;
+  steps_.on_forward(is_first, steps_.coming_mode());
+  model_.set_stale(true);
+  if (is_first && steps_.forwards() == suspicious_forwards + 1) {
+    warnings_.once("long step",
+                   concat("one step has passed ", suspicious_forwards,
+                          " forwards. It ends only when every registered optimizer has stepped, or "
+                          "at step(). Call step(), or put the model in eval mode to evaluate."));
+  }
+}
+
+void Recording::watch_call_lightly(Layer& layer, Phase phase, const CallTensors& tensors) {
+  Trace* trace = phase == Phase::aborted ? nullptr : light_trace();
+  const bool was_read = trace != nullptr && observer_.if_memory_allows([&] {
+    phase == Phase::before ? light_.begin_call(layer, tensors)
+                           : light_.end_call(layer, tensors, *trace, steps_.open());
+  });
+  if (!was_read) light_.abandon_call(layer);
+  observer_.forget_saved_summaries();
+}
+
+void Recording::observe_state_without_calls() {
+  if (!reads_state_at_step_end_ || saw_call_ || !needs_of_layers().call || !model_.is_stale()) return;
+  if (trains(steps_.open()->mode)) read_gradients_lightly();
+  if (calls_.follows_all()) model_.observe_with_gradients();
+  model_.set_stale(false);
+}
+
+void Recording::on_gathered(const at::Tensor& parameter, const at::Tensor& whole) {
+  TensorEntry* entry = steps_.open() ? model_.entry_of(parameter) : nullptr;
+  if (entry != nullptr) gradients_.follow_gathered(*entry, whole);
+}
+
+// Gradients
+
+void Recording::on_gradient(const AwaitedGradient& awaited, const at::Tensor& gradient) {
+  snapshot_->ask(gradient, program_);
+  if (!need_loss_scale() || snapshot_->is_incomplete()) return;
+  if (awaited.of != AwaitedGradient::Of::light_watch) {
+    await_backward_end();
+    return gradients_.on_gradient(awaited, gradient, steps_.open());
+  }
+  notice_capture(model_.accelerator());
+  await_backward_end();
+  const bool is_of_this_trace = steps_.open() ? steps_.open() == awaited.step : awaited.step.global < 0;
+  if (Trace* trace = awaited.entry != nullptr && is_of_this_trace ? light_trace() : nullptr) {
+    light_.read_output_gradient(*trace, gradient_flags(), *awaited.entry, gradient);
+  }
+}
+
+void Recording::on_gradient(Layer& layer, const std::string& key, const at::Tensor& gradient) {
+  if (!steps_.open() || !needs_of_layers().call) return;
+  TensorEntry& parameter = catalog_.of_state(layer, TensorKind::parameter, key, nullptr);
+  saw_backward_ = true;
+  if (calls_.follows_all()) gradients_.observe_given(parameter, gradient);
+  if (Trace* trace = light_trace()) light_.read_gradient(*trace, {}, parameter, gradient);
+  light_.set_expects_gradients(false);
+  watch_.check();
+}
+
+void Recording::await_backward_end() {
+  saw_backward_ = true;
+  const int pass = current_backward();
+  if (pass < 0 || !backward_passes_.insert(pass).second) return;
+  at_backward_end([listener = listener_, pass] {
+    if (const auto alive = listener.lock()) alive->on_backward_end(pass);
+  });
+}
+
+void Recording::on_backward_end(int pass) {
+  // A reentrant checkpoint runs passes within the pass, and the outermost one ends last.
+  backward_passes_.erase(pass);
+  if (within_node() && !backward_passes_.empty()) return;
+  const bool reads_lightly = light_trace() != nullptr;
+  if (reads_lightly || gradients_.follows_subclasses()) need_state();
+  need_loss_scale();
+  if (!need(Snapshot::reducing) || snapshot_->is_incomplete()) return;
+
+  // If they are still being reduced, the next pass or the update finds the gradients changed.
+  gradients_.end_backward(snapshot_->is_reducing_gradients);
+  light_.remove_parameter_hook();
+  if (reads_lightly && !snapshot_->is_reducing_gradients) read_gradients_lightly();
+  observer_.end_backward();
+  // With a registered optimizer, its own hook comes later and still before the update.
+  if (!is_capturing()) check_watch(!steps_.has_optimizers() || steps_.any_stepping());
+}
+
+void Recording::on_optimizer(std::size_t optimizer, Phase phase) {
+  const bool is_before = phase == Phase::before;
+  const bool reads_state = is_before && reads_state_at_step_end_ && !(steps_.open() && saw_call_);
+  const bool saves = !is_before && steps_.open() && run_.is_writing() &&
+                     (selection_.is_due(TensorKind::optimizer_state) || optimizers_.has_copies(optimizer));
+  if (reads_state) need_to_begin_step();
+  if (reads_state || (is_before && (has_unread_gradients() || gradients_.follows_subclasses()))) need_state();
+  if (saves) need_optimizer(optimizer);
+  if (!need(Snapshot::scalers) || snapshot_->is_incomplete()) return;
+
+  steps_.set_stepping(optimizer, is_before);
+  if (notice_capture(model_.accelerator())) {
+    if (!is_before) capturing_.load()->optimizers.push_back(optimizer);
+    return;
+  }
+  if (reads_state) steps_.ensure_open(steps_.coming_mode());
+  if (!steps_.open()) return;
+  if (!is_before) {
+    steps_.on_optimizer_done(optimizer);
+    if (saves) optimizers_.after_update(optimizer, snapshot_->optimizer_state);
+    return;
+  }
+  observe_state_without_calls();
+  // A scaler may have unscaled the gradients by now, and it skips any update with a NaN.
+  if (!observer_.has_scaler()) saw_backward_ |= gradients_.before_update();
+  if (has_unread_gradients()) read_gradients_lightly();
+  check_watch(/*before_update=*/true);
+  if (run_.is_writing() && selection_.is_due(TensorKind::update)) optimizers_to_copy_ = {optimizer};
+}
+
+// The watch
+
+Trace* Recording::light_trace() {
+  if (CapturedGraph* graph = capturing_) return watch_.is_on() ? &graph->trace : nullptr;
+  return steps_.open() && watch_.is_light() ? watch_.trace_with_room() : nullptr;
+}
+
+Event Recording::gradient_flags() {
+  // The scale of a captured graph is read when that is replayed.
+  return {.scaled = is_capturing() ? observer_.has_scaler() : observer_.gradients_are_scaled()};
+}
+
+// Whether the light watch has seen a forward pass, but not the end of its backward pass.
+bool Recording::has_unread_gradients() const {
+  return light_.expects_gradients() && steps_.open() && trains(steps_.open()->mode) &&
+         !observer_.has_scaler();
+}
+
+void Recording::read_gradients_lightly() {
+  light_.set_expects_gradients(false);
+  Trace* trace = light_trace();
+  if (trace == nullptr) return;
+  Event flags = gradient_flags();
+  flags.reduced = run_.has_other_ranks();
+  observer_.if_memory_allows([&] { light_.read_gradients(*trace, flags); });
+}
+
+// The training thread waits for the device only here, and only if the alarm must stop the update.
+void Recording::check_watch(bool before_update) {
+  if (!before_update || !watch_.guards_weights()) return watch_.check();
+  observer_.reducer().commit();
+  watch_.wait_for_results();
+}
+
+void Recording::diagnose_harm() {
+  // A device's parameters are in the trace already, since an update may have changed them by now.
+  if (watch_.harm_is_in_open_step() && snapshot_->has(Snapshot::parameters)) {
+    model_.show_to_watch();
+    Trace& trace = watch_.open_trace();
+    if (trace.is_light && watch_.guards_weights()) light_.read_parameters_and_wait(trace);
+  }
+  watch_.diagnose_harm();
+}
+
+// The exception cuts this step short, and whoever catches it will want to read the run.
+void Recording::end_step_if_raising() {
+  if (!raises(setup_.options)) return;
+  steps_.end();
+  run_.flush();
+}
+
+// Values that the user saves
+
+void Recording::save(TensorKind kind, const std::string& name, const at::Tensor& value,
+                     std::span<const std::string> collections) {
+  snapshot_->ask(value, program_);
+  if (!need_to_begin_step() || snapshot_->is_incomplete()) return;
+  TensorEntry& entry = catalog_.saved(kind, name, collections);
+  const SaveSpec spec{.due = true, .raw = run_.is_writing()};
+  if (steps_.on_saved_value(entry.name(), kind)) return observer_.keep_for_next_step(entry, spec, value);
+  observer_.observe({.entry = &entry,
+                     .order = observer_.next_order(Section::flow),
+                     .save = &spec,
+                     .watch = entry.is_loss()},
+                    value);
+  watch_.check();
+}
+
+void Recording::save_if_selected(const std::string& name, const at::Tensor& value) {
+  TensorEntry& entry = catalog_.saved(TensorKind::saved_tensor, name, {});
+  if (!catalog_.is_selected(entry) || !snapshot_->ask(value, program_)) return;
+  // Whether a step is due is not known before it has begun.
+  if (!steps_.open()) return save(TensorKind::saved_tensor, name, value, {});
+  observer_.observe({&entry, observer_.next_order(Section::flow), observer_.spec_if_due(entry)}, value);
+}
+
+// Compiled graphs and CUDA graphs
+
+std::pair<GraphNeeds, GraphNeeds> Recording::graph_needs() {
+  // This also holds on an accelerator with the watch off.
+  const bool has_two_graphs = setup_.options.watch.is_light(model_.accelerator().has_value());
+  if (!has_two_graphs || !need(Snapshot::scalers)) return {};
+  return {graph_needs(steps_.coming_mode(true)), graph_needs(steps_.coming_mode(false))};
+}
+
+GraphNeeds Recording::graph_needs(Mode mode) {
+  const auto saves_calls = [&](const Step& step) {
+    using enum TensorKind;
+    constexpr Kinds of_calls = bit(input) | bit(output) | bit(activation_gradient);
+    return run_.is_writing() && (selection_.due_kinds(step) & of_calls) != 0;
+  };
+  const bool next = saves_calls(steps_.next(mode));
+  if (!steps_.open()) return {next, next};
+  const bool now = saves_calls(*steps_.open());
+  if (calls_.is_running()) return {now, now};
+  if (steps_.forward_would_end_step(/*of_first_root=*/true, mode)) return {next, now || next};
+  // Nothing tells us when a scaler skips the update, which also ends the step.
+  const bool either = now || (next && observer_.has_scaler());
+  return {either, either};
+}
+
+// Returns whether the device's current stream is being captured. If so, no step is open afterwards.
+bool Recording::notice_capture(const std::optional<c10::Device>& device) {
+  const auto number = device ? observer_.reducer().capture_on(*device) : std::nullopt;
+  CapturedGraph* graph = nullptr;
+  if (number) graph = &graphs_.try_emplace(*number, CapturedGraph{*number, *device}).first->second;
+  if (capturing_.exchange(graph) != graph) {
+    if (graph != nullptr) steps_.end();  // Nothing runs during a capture, so it is no step.
+    light_.restart();
+  }
+  return graph != nullptr;
+}
+
+std::optional<std::uint64_t> Recording::end_capture() {
+  const CapturedGraph* graph = capturing_.exchange(nullptr);
+  light_.restart();
+  return graph != nullptr && graph->number != 0 ? std::optional(graph->number) : std::nullopt;
+}
+
+void Recording::on_replay(std::uint64_t number) {
+  if (!need_to_end_step()) return;
+  const CapturedGraph& graph = graphs_.at(number);
+  const Mode mode = graph.forward.value_or(steps_.coming_mode());
+  has_inputs_on_accelerator_ = true;
+  graph.forward && !calls_.is_running() ? steps_.on_forward(/*of_first_root=*/true, mode)
+                                        : steps_.ensure_open(mode);
+  saw_call_ = false;  // Otherwise the layers in the graph would be reported as never called.
+  add_results_of(graph);
+  for (const std::size_t optimizer : graph.optimizers) steps_.on_optimizer_done(optimizer);
+  if (calls_.saves_model() && graph.forward) {
+    warnings_.once("replay", concat("step ", steps_.open()->number,
+                                    " is one to save, but it ran as a CUDA graph, so "
+                                    "its layers and parameters are not saved. To save a "
+                                    "step, run it without the graph."));
+  }
+  // If the update is a graph of its own, we learn of it only after it has been queued.
+  const auto has_update = [](const auto& one) { return !one.second.optimizers.empty(); };
+  const bool update_comes_unannounced = !steps_.has_optimizers() || steps_.any_stepping() ||
+                                        std::ranges::any_of(graphs_, has_update);
+  check_watch(graph.optimizers.empty() && update_comes_unannounced);
+}
+
+void Recording::add_results_of(const CapturedGraph& graph) {
+  Trace* trace = watch_.trace_with_room();
+  if (trace == nullptr) return;
+  trace->is_light = true;  // A graph has only the light watch, whatever the option says.
+  if (graph.trace.events.empty()) return;
+  observer_.gradients_are_scaled();  // This records the loss scale.
+  observer_.reducer().after_replay(graph.device, graph.number, trace->append(graph.trace),
+                                   /*clears=*/looks_for_replays_);
+  observer_.end_backward();
+}
+
+}  // namespace tensortap::detail
