@@ -1,6 +1,7 @@
 #pragma once
 
-// Finds the tensors in a forward's arguments and result, under the keys that Python gives them.
+// Finds the tensors in a forward's arguments and result, and gives them the same keys as the Python
+// frontend does.
 
 #include <cstddef>
 #include <iterator>
@@ -17,7 +18,7 @@ struct IValue;
 
 namespace tensortap::detail {
 
-// Shapes stand for types here, so that this header needs none of torch::nn's.
+// Types are recognised by their members, so that this header need not include torch::nn.
 template <typename T>
 concept OptionalLike = requires(const T& value) { value.has_value(), *value; };
 template <typename T>
@@ -37,7 +38,7 @@ concept SoftmaxOutputLike = requires(const T& value) { value.output.defined(), v
 
 /// Whether `flatten` would miss a tensor inside a T.
 template <typename T>
-concept Opaque =
+concept HidesTensors =
     std::is_class_v<T> &&
     !(std::is_same_v<T, at::Tensor> || std::is_same_v<T, c10::IValue> || OptionalLike<T> ||
       TupleLike<T> || Range<T> || HasTensors<T> || PackedSequenceLike<T> || SoftmaxOutputLike<T>);
@@ -51,6 +52,8 @@ std::string subkey(const std::string& key, const Part& part) {
   }
 }
 
+/// Appends the defined tensors in `value` to `out`. Each key is `key`, followed by the tensor's
+/// position or name at each level of nesting, joined by dots. A bare tensor has the key "0".
 void flatten(const c10::IValue& value, const std::string& key, KeyedTensors& out);
 
 template <typename T>
@@ -90,7 +93,8 @@ void flatten(const T& value, const std::string& key, KeyedTensors& out) {
   }
 }
 
-/// The tensors in a value, found when they are first asked for. The value must outlive this.
+/// The tensors in a value. They are searched for at the first `get`, so a call that nobody records
+/// skips the search. The value must outlive this object.
 class LazyTensors {
  public:
   template <typename T>

@@ -1,6 +1,6 @@
 #pragma once
 
-// Records a LibTorch program. docs/recording.md gives the meaning of each method.
+// The recorder for LibTorch programs. See docs/libtorch.md, and docs/recording.md for the options.
 
 #include <ATen/core/Tensor.h>
 
@@ -14,7 +14,7 @@
 
 #include "tensortap/base/error.h"
 #include "tensortap/base/options.h"
-#include "tensortap/libtorch/module_of.h"
+#include "tensortap/libtorch/module_hooks.h"
 
 namespace torch::jit {
 struct Module;
@@ -29,7 +29,7 @@ namespace detail {
 
 class Session;
 
-/// One name, or a list of them.
+/// An argument that takes either one name or a list of names.
 struct Names {
   Names(const char* name) : list{name} {}
   Names(std::string name) : list{std::move(name)} {}
@@ -41,7 +41,7 @@ struct Names {
 
 }  // namespace detail
 
-/// The watch's alarm, under `OnNonFinite::raise`.
+/// Thrown when the watch finds a NaN or Inf, if the option `on_nonfinite` is `OnNonFinite::raise`.
 class NonFiniteError : public Error {
  public:
   explicit NonFiniteError(const Finding& finding)
@@ -50,38 +50,45 @@ class NonFiniteError : public Error {
   const Finding& finding() const noexcept { return *finding_; }
 
  private:
-  std::shared_ptr<const Finding> finding_;  // Copying an exception must not throw.
+  std::shared_ptr<const Finding> finding_;  // Shared, so that copying the exception cannot throw.
 };
 
-/// Steps are explicit: all that happens up to a `step()` is one step. Any thread may call any
-/// method. The hook does not keep its models alive, and either may be destroyed first.
+/// Records a training run. Call `step()` after each iteration: everything since the previous
+/// `step()` is one step. Any thread may call any method. The hook does not keep its models alive,
+/// and either may be destroyed first.
 class Hook {
  public:
+  /// Starts a run in `out_dir`. Throws if an option is invalid or the folder cannot be used.
   explicit Hook(const std::filesystem::path& out_dir, Options options = {});
   Hook(Hook&& other) noexcept = default;
   Hook& operator=(Hook&& other) noexcept;
-  /// Closes, without throwing.
+  /// Closes the hook as `close` does, but never throws.
   ~Hook();
 
-  /// Records a torch::nn::Module, given as itself, a holder or a pointer, or a torch::jit::Module,
-  /// with all its submodules. `name` names the root and prefixes the paths.
+  /// Records a module and all its submodules. It may be a torch::nn::Module, given as itself, a
+  /// holder or a pointer, or a torch::jit::Module. If `name` is given, it replaces the root's class
+  /// in tensor names, and prefixes the paths of the submodules.
   template <typename M>
   void register_module(const M& module, const std::string& name = {}) {
     add(detail::module_of(module), name, /*is_loss=*/false);
   }
-  /// The same, and its outputs are losses.
+  /// Records a module as `register_module` does, and treats its outputs as losses.
   template <typename M>
   void register_loss(const M& module, const std::string& name = {}) {
     add(detail::module_of(module), name, /*is_loss=*/true);
   }
 
-  /// Calls `optimizer.step(closure)`, and records its state and the updates if they are due.
+  /// Calls `optimizer.step(closure)` and returns its result. Records the optimizer's state and the
+  /// parameters' updates, if those collections are scheduled for this step.
   at::Tensor step_optimizer(torch::optim::Optimizer& optimizer,
                             const std::function<at::Tensor()>& closure = nullptr);
 
+  /// Sets the mode of the following steps. A change of mode ends the current step.
   void set_mode(Mode mode);
+  /// Ends the current step.
   void step();
 
+  /// These save the value as it is now, in full, in the current step, whatever the schedule.
   void save_tensor(const std::string& name, const at::Tensor& value,
                    const detail::Names& collections = "default");
   void save_tensor(const std::string& name, const at::Scalar& value,
@@ -89,13 +96,14 @@ class Hook {
   void save_scalar(const std::string& name, const at::Tensor& value);
   void save_scalar(const std::string& name, const at::Scalar& value);
 
-  /// A copy of its settings. To change them, pass the changed copy to `add_collection`.
+  /// Returns a copy of a collection's settings. To change them, pass the copy to `add_collection`.
   Collection get_collection(const std::string& name);
+  /// Adds a collection, or replaces the one of that name, and turns it on from the next step.
   void add_collection(const Collection& collection);
 
-  /// True once every ended step is in the files; false if recording has stopped on a fault.
+  /// Waits until all ended steps are in the files. Returns false if a fault has stopped recording.
   bool flush();
-  /// Ends the step, flushes, and removes every hook. Throws if recording had stopped on a fault.
+  /// Ends the step, flushes, and removes the module hooks. Throws if a fault had stopped recording.
   void close();
 
  private:

@@ -3,10 +3,13 @@
 #include <torch/nn/modules/container/sequential.h>
 
 #include <algorithm>
+#include <mutex>
 #include <typeinfo>
+#include <unordered_map>
 
 #include "tensortap/base/text.h"
-#include "tensortap/libtorch/interception/anchor.h"
+#include "tensortap/libtorch/interception/status.h"
+#include "tensortap/libtorch/registry.h"
 
 #ifdef __ELF__
 #pragma weak tensortap_interception
@@ -18,7 +21,7 @@ namespace {
 using torch::nn::Module;
 using torch::nn::SequentialImpl;
 
-Interception interception() {
+Interception interception_status() {
 #ifdef __ELF__
   if (tensortap_interception == nullptr) {
     fail(Error::Kind::argument,
@@ -38,9 +41,9 @@ HookHandle install_on(const Module& module, Observer observer) {
   return install(&module, std::move(alive), std::move(observer));
 }
 
-/// Null unless the calls of its first and last child mark those of the module. A class derived
-/// from Sequential may do more in its own forward.
-std::shared_ptr<const Span> span_of(const Module& module) {
+/// Returns null unless the module is a Sequential whose first and last child each occur once in it.
+/// A class derived from Sequential does not qualify, because its forward may do more.
+std::shared_ptr<const UnscopedModule> as_unscoped(const Module& module) {
   if (typeid(module) != typeid(SequentialImpl)) return nullptr;
   const auto& sequential = static_cast<const SequentialImpl&>(module);
   if (sequential.is_empty()) return nullptr;
@@ -50,20 +53,41 @@ std::shared_ptr<const Span> span_of(const Module& module) {
   if (std::ranges::count(descendants, first) != 1 || std::ranges::count(descendants, last) != 1) {
     return nullptr;
   }
-  auto span =
-      std::make_shared<Span>(Span{.module = &module, .first = first.get(), .last = last.get()});
-  for (const auto& descendant : descendants) span->descendants.insert(descendant.get());
-  span->unchanged = [lifetime = lifetime_of(module), size = sequential.size()] {
+  auto unscoped = std::make_shared<UnscopedModule>(
+      UnscopedModule{.module = &module, .first_child = first.get(), .last_child = last.get()});
+  for (const auto& descendant : descendants) unscoped->descendants.insert(descendant.get());
+  unscoped->unchanged = [lifetime = lifetime_of(module), size = sequential.size()] {
     const auto held = lifetime.lock();
     return held && static_cast<const SequentialImpl&>(*held).size() == size;
   };
-  return span;
+  return unscoped;
 }
+
+/// An allocator that keeps `token` alive. See Note [Lifetime of an unowned module].
+template <typename T>
+struct TokenAllocator {
+  using value_type = T;
+
+  explicit TokenAllocator(std::shared_ptr<void> held) : token(std::move(held)) {}
+  template <typename U>
+  explicit TokenAllocator(const TokenAllocator<U>& other) : token(other.token) {}
+
+  T* allocate(std::size_t count) { return std::allocator<T>().allocate(count); }
+  void deallocate(T* block, std::size_t count) { std::allocator<T>().deallocate(block, count); }
+  bool operator==(const TokenAllocator& /*other*/) const { return true; }
+
+  std::shared_ptr<void> token;
+};
+
+struct UnownedModules {
+  std::mutex mutex;
+  std::unordered_map<const Module*, std::weak_ptr<const Module>> lifetimes;
+};
 
 }  // namespace
 
 void check_interception() {
-  if (interception() == Interception::overruled) {
+  if (interception_status() == Interception::shadowed) {
     fail(Error::Kind::argument,
          "tensortap cannot intercept built-in modules, because the dynamic linker finds LibTorch's "
          "definitions first. Link tensortap::tensortap into the executable itself, or put the "
@@ -73,17 +97,46 @@ void check_interception() {
   }
 }
 
-HookHandle observe(const Module& module, Observer observer, bool infer) {
+HookHandle observe(const Module& module, Observer observer, bool infer_calls) {
   check_interception();
-  const auto span = infer ? span_of(module) : nullptr;
+  const auto unscoped = infer_calls ? as_unscoped(module) : nullptr;
   std::vector<HookHandle> handles = {install_on(module, std::move(observer))};
-  if (span) {
-    // Every child gets a frame, so that an exception from any of them ends the Sequential's call.
+  if (unscoped) {
+    // Observe every child, so that an exception from any of them ends the Sequential's call.
     for (const auto& child : module.children()) {
-      handles.push_back(install_on(*child, {.span = child.get() == span->first ? span : nullptr}));
+      handles.push_back(install_on(
+          *child, {.unscoped = child.get() == unscoped->first_child ? unscoped : nullptr}));
     }
   }
   return join(std::move(handles));
+}
+
+// Note [Lifetime of an unowned module]
+// A module on the stack has no owner that could tell us when it is destroyed. But it inherits from
+// enable_shared_from_this. So we make a shared_ptr to it that deletes nothing, and drop that at
+// once. This leaves an expired weak_ptr in the module, which behaves as the empty one did. Only
+// that weak_ptr holds the control block, and the block's allocator holds a token of ours. The token
+// is therefore destroyed together with the module.
+std::weak_ptr<const Module> lifetime_of(const Module& module) {
+  static auto* const unowned = new UnownedModules;
+  const std::lock_guard lock(unowned->mutex);
+  if (auto owned = module.weak_from_this(); !owned.expired()) return owned;
+
+  std::erase_if(unowned->lifetimes, [](const auto& item) { return item.second.expired(); });
+  const auto [item, is_new] = unowned->lifetimes.try_emplace(&module);
+  if (is_new) {
+    const auto token = std::make_shared<char>();
+    const auto no_delete = [](const Module* /*module*/) {};
+    const std::shared_ptr<const Module> temporary(&module, no_delete, TokenAllocator<char>(token));
+    item->second = std::shared_ptr<const Module>(token, &module);
+  }
+  return item->second;
+}
+
+HookHandle join(std::vector<HookHandle> handles) {
+  return HookHandle([handles = std::move(handles)]() mutable {
+    for (auto& handle : handles) handle.remove();
+  });
 }
 
 }  // namespace tensortap::detail

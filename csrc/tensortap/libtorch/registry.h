@@ -1,6 +1,6 @@
 #pragma once
 
-// Which modules are hooked. A module is known by its address, for as long as it lives.
+// The process-wide table of observed modules, by their addresses. All functions are thread-safe.
 
 #include <atomic>
 #include <functional>
@@ -8,51 +8,37 @@
 #include <unordered_set>
 #include <vector>
 
-#include "tensortap/libtorch/flatten.h"
-#include "tensortap/libtorch/hooks.h"
+#include "tensortap/libtorch/observe.h"
 
 namespace tensortap::detail {
 
-/// A module whose calls no C++ scope brackets. See Note [Loose calls].
-struct Span {
+/// A module whose calls do not run inside a CallScope. See Note [Unscoped calls].
+struct UnscopedModule {
   const void* module = nullptr;
   std::unordered_set<const void*> descendants;
-  // Only a Sequential has these.
-  const void* first = nullptr;
-  const void* last = nullptr;
-  std::function<bool()> unchanged;
+  // The remaining members are set only for a Sequential.
+  const void* first_child = nullptr;
+  const void* last_child = nullptr;
+  std::function<bool()> unchanged;  ///< False once it has been destroyed or has gained a child.
 };
 
-/// The general form of a hook; any member may be empty. Once `enter` has returned, exactly one of
-/// `leave` and `abandon` follows on the same thread, unless the observer is removed.
-struct Observer {
-  std::function<void(const LazyTensors& inputs)> enter;
-  /// `inputs` is empty unless `keeps_inputs`.
-  std::function<void(const KeyedTensors& inputs, const LazyTensors& outputs)> leave;
-  /// The call threw, or its end was not seen. Must not throw.
-  std::function<void()> abandon;
-  bool keeps_inputs = false;
-  /// Of this module, or of the Sequential whose first child it is.
-  std::shared_ptr<const Span> span;
-};
-
-struct Installed {
+struct InstalledObserver {
   Observer observer;
   std::atomic<bool> removed = false;
 };
 
-/// The hooks of one module. Never changed, only replaced, so a call needs no lock.
-struct Hooks {
+/// The observers of one module. The table replaces this object and never changes it, so a running
+/// call can read it without a lock.
+struct ModuleObservers {
   std::function<bool()> alive;
-  std::vector<std::shared_ptr<Installed>> installed;
+  std::vector<std::shared_ptr<InstalledObserver>> installed;
 };
 
+/// Adds an observer to the module at this address. `alive` must return false once the module has
+/// been destroyed, so that a new module at the same address does not inherit its observers.
 HookHandle install(const void* module, std::function<bool()> alive, Observer observer);
 
-/// Null if the module has none.
-std::shared_ptr<const Hooks> hooks_of(const void* module);
-
-/// One handle that removes them all.
-HookHandle join(std::vector<HookHandle> handles);
+/// Returns null if the module has no observers.
+std::shared_ptr<const ModuleObservers> observers_of(const void* module);
 
 }  // namespace tensortap::detail

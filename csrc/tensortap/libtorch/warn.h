@@ -9,14 +9,15 @@
 
 namespace tensortap::detail {
 
-/// Through LibTorch's handler, so that a program can redirect ours with the rest.
+/// Warns through LibTorch's handler, so that a program can redirect our warnings with LibTorch's.
 inline void warn(const std::string& message) { TORCH_WARN("tensortap: ", message); }
 
+/// Issues the collected warnings, and clears them.
 inline void pass_on(Warnings& warnings) {
   for (const auto& message : warnings.take()) warn(message);
 }
 
-/// Runs `action`, and then passes on the warnings, also if it throws.
+/// Runs `action`, and then issues the collected warnings, even if `action` throws.
 template <typename Action>
 auto with_warnings(Warnings& warnings, const Action& action) {
   try {

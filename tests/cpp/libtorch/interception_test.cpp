@@ -1,4 +1,4 @@
-// Every built-in module is seen. What "every" means is read from LibTorch's own symbol table.
+// Checks that hooks see every built-in module. LibTorch's symbol table gives the list of them.
 
 #include <dlfcn.h>
 #include <torch/nn/modules.h>
@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "tensortap/libtorch/hooks.h"
+#include "tensortap/libtorch/module_hooks.h"
 
 // After torch, whose logging defines CHECK too.
 #undef CHECK
@@ -53,7 +53,7 @@ Tensor first_of(const std::tuple<First, Second>& result) {
   return first_of(std::get<0>(result));
 }
 
-/// Checks single calls, and remembers the classes.
+/// Checks that a hook sees one call of a module, and remembers which classes were checked.
 struct Checker {
   /// `run` makes one call and returns its first output. Returns the keys of the outputs.
   Keys observe(const Module& module, const Tensor& input, const std::function<Tensor()>& run) {

@@ -1,4 +1,4 @@
-#include "tensortap/libtorch/hooks.h"
+#include "tensortap/libtorch/module_hooks.h"
 
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/batchnorm.h>
@@ -14,7 +14,6 @@
 #include <thread>
 
 #include "tensortap/libtorch/observe.h"
-#include "tensortap/libtorch/traced.h"
 
 // After torch, whose logging defines CHECK too.
 #undef CHECK

@@ -1,4 +1,8 @@
-#include "tensortap/libtorch/script.h"
+// Note [TorchScript]
+// A TorchScript method runs from a cached copy of its graph, in which all callees are inlined. We
+// add an operator of ours at both ends of each `forward`, rebuild the cached copies, and then take
+// our operators out of the original graphs again. So every handle of the module is observed, even
+// if the module has already run, and `save` still writes the original graphs.
 
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
@@ -11,13 +15,14 @@
 
 #include "tensortap/base/text.h"
 #include "tensortap/libtorch/calls.h"
+#include "tensortap/libtorch/registry.h"
 
 namespace tensortap::detail {
 namespace {
 
 namespace jit = torch::jit;
 
-/// The operator takes the module, and then its inputs or its result.
+/// Registers an operator whose arguments are the module, and then its inputs or its result.
 c10::Symbol define_operator(const char* name, jit::OperationCreator creator) {
   // Conservative aliasing tells the optimiser to neither move nor drop the call.
   jit::registerOperator(
@@ -28,7 +33,7 @@ c10::Symbol define_operator(const char* name, jit::OperationCreator creator) {
 jit::Operation make_enter(const jit::Node* node) {
   return [count = node->inputs().size()](jit::Stack& stack) {
     const auto values = jit::last(stack, count);
-    enter_loose_call(&values[0].toObjectRef(), LazyTensors(values.slice(1)));
+    enter_unscoped_call(&values[0].toObjectRef(), LazyTensors(values.slice(1)));
     jit::drop(stack, count);
   };
 }
@@ -36,7 +41,7 @@ jit::Operation make_enter(const jit::Node* node) {
 jit::Operation make_leave(const jit::Node* /*node*/) {
   return [](jit::Stack& stack) {
     const auto values = jit::last(stack, 2);
-    leave_loose_call(&values[0].toObjectRef(), LazyTensors(values[1]));
+    leave_unscoped_call(&values[0].toObjectRef(), LazyTensors(values[1]));
     jit::drop(stack, 2);
   };
 }
@@ -60,7 +65,7 @@ std::vector<jit::GraphFunction*> methods_under(const jit::Module& root) {
   return methods;
 }
 
-/// A method has one executor for each state of autocast on the CPU and on CUDA.
+/// Rebuilds all four executors of each method: autocast may be on or off, on the CPU and on CUDA.
 void rebuild_executors(const std::vector<jit::GraphFunction*>& methods) {
   const auto set_autocast = [](bool cpu, bool cuda) {
     at::autocast::set_autocast_enabled(at::kCPU, cpu);
@@ -77,7 +82,7 @@ void rebuild_executors(const std::vector<jit::GraphFunction*>& methods) {
       try {
         method->get_executor() = jit::GraphExecutor(method->optimized_graph(), method->name());
       } catch (const std::exception&) {
-        // A method that autocast cannot handle fails in the same way if it is ever run so.
+        // If autocast cannot handle the method, the user gets this error on running it that way.
         if (state == 0) throw;
       }
     }
@@ -97,7 +102,7 @@ void instrument(const jit::Module& root) {
          "this TorchScript module is frozen, so it has no submodules or parameters left to record. "
          "Register the module as it was before torch.jit.freeze or optimize_for_inference.");
   }
-  // Modules of one class share their graphs.
+  // Modules of one class share their graphs, so two threads must not edit graphs at once.
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   static const auto enter = define_operator("tensortap_script::enter", make_enter);
@@ -121,12 +126,12 @@ void instrument(const jit::Module& root) {
 
 HookHandle observe(const jit::Module& module, Observer observer) {
   const auto object = module._ivalue();
-  auto span = std::make_shared<Span>(Span{.module = object.get()});
+  auto unscoped = std::make_shared<UnscopedModule>(UnscopedModule{.module = object.get()});
   for (const auto& descendant : module.modules()) {
-    span->descendants.insert(descendant._ivalue().get());
+    unscoped->descendants.insert(descendant._ivalue().get());
   }
-  span->descendants.erase(object.get());
-  observer.span = std::move(span);
+  unscoped->descendants.erase(object.get());
+  observer.unscoped = std::move(unscoped);
   auto alive = [weak = c10::weak_intrusive_ptr<c10::ivalue::Object>(object)] {
     return !weak.expired();
   };

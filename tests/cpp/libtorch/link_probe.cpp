@@ -2,8 +2,7 @@
 
 #include <iostream>
 
-#include "tensortap/libtorch/hooks.h"
-#include "tensortap/libtorch/traced.h"
+#include "tensortap/libtorch/module_hooks.h"
 
 [[gnu::visibility("default")]] void probe() try {
   torch::nn::Linear fc(2, 2);

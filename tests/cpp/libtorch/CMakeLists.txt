@@ -1,13 +1,23 @@
-tensortap_test(modules SOURCES hooks_test.cpp LIBRARIES tensortap_interception)
+# tensortap::Hook and tensortap::Trial.
+tensortap_test(api SOURCES hook_test.cpp torchscript_test.cpp LIBRARIES tensortap::tensortap)
+
+# tests/python/test_libtorch.py runs this program.
+add_executable(record_model record_model.cpp)
+target_compile_options(record_model PRIVATE -O0)
+target_link_libraries(record_model PRIVATE tensortap::tensortap)
+
+# The hooks for torch::nn::Module.
+tensortap_test(modules SOURCES module_hooks_test.cpp LIBRARIES tensortap_interception)
 if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
   return()
 endif()
 
-target_sources(test_modules PRIVATE coverage_test.cpp)
-set_source_files_properties(coverage_test.cpp PROPERTIES COMPILE_DEFINITIONS
+target_sources(test_modules PRIVATE interception_test.cpp)
+set_source_files_properties(interception_test.cpp PROPERTIES COMPILE_DEFINITIONS
   "LIST_EXPORTS=\"'${CMAKE_NM}' -D --defined-only '${TENSORTAP_TORCH_CPU}'\"")
 
-# One small program, linked in the ways that users might. It prints what became of a hook.
+# One small program, linked in the ways that users might. It prints how often a hook ran,
+# or the error that registering the hook gave.
 add_library(link_probe OBJECT link_probe.cpp)
 target_compile_options(link_probe PRIVATE -O0 -fvisibility=hidden)
 target_link_libraries(link_probe PRIVATE tensortap_modules)
