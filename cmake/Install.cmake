@@ -10,8 +10,8 @@ install(TARGETS tensortap tensortap_no_interception ${_libraries} EXPORT tensort
 
 set(_headers
   tensortap.h base/error.h base/finding.h base/mode.h base/options.h torch/keyed_tensor.h
-  libtorch/calls.h libtorch/flatten.h libtorch/hook.h libtorch/hooks.h libtorch/module_of.h
-  libtorch/traced.h libtorch/trial.h)
+  libtorch/calls.h libtorch/flatten.h libtorch/hook.h libtorch/module_hooks.h
+  libtorch/trial.h)
 foreach(_header IN LISTS _headers)
   get_filename_component(_folder "${_header}" DIRECTORY)
   install(FILES "csrc/tensortap/${_header}" DESTINATION "include/tensortap/${_folder}")

@@ -15,6 +15,6 @@ endfunction()
 
 add_subdirectory(../mock_gpu "${tensortap_BINARY_DIR}/tests/mock_gpu")
 
-foreach(part stats store recorder torch modules api)
+foreach(part stats store recorder torch libtorch)
   add_subdirectory(${part})
 endforeach()

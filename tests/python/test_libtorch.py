@@ -1,6 +1,6 @@
 """A C++ program with no Python records a model, and Python reads the run.
 
-The program is tests/cpp/api/record_model.cpp, which defines the same model as this file.
+The program is tests/cpp/libtorch/record_model.cpp, which defines the same model as this file.
 """
 
 import copy
@@ -18,7 +18,7 @@ from torch import nn
 import tensortap as tt
 
 BUILD = Path(os.environ.get("TENSORTAP_BUILD_DIR", Path(__file__).parents[2] / "build" / "dev"))
-PROGRAM = BUILD / "tests" / "cpp" / "api" / "record_model"
+PROGRAM = BUILD / "tests" / "cpp" / "libtorch" / "record_model"
 TOKENS = torch.arange(15).reshape(5, 3) % 10
 
 Script = Callable[[nn.Module], torch.jit.ScriptModule]

@@ -60,7 +60,7 @@ void Hook::set_mode(Mode mode) {
 }
 
 void Hook::step() {
-  detail::abandon_loose_calls();
+  detail::abandon_unscoped_calls();
   session().run([](Recorder& recorder) { recorder.step(); });
 }
 
@@ -99,7 +99,7 @@ bool Hook::flush() {
 }
 
 void Hook::close() {
-  detail::abandon_loose_calls();
+  detail::abandon_unscoped_calls();
   session().close();
 }
 

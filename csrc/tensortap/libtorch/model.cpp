@@ -8,7 +8,6 @@
 #include <unordered_map>
 
 #include "tensortap/libtorch/observe.h"
-#include "tensortap/libtorch/script.h"
 
 namespace tensortap::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include <functional>
 #include <vector>
 
-#include "tensortap/libtorch/registry.h"
+#include "tensortap/libtorch/observe.h"
 #include "tensortap/torch/sources.h"
 
 namespace torch::jit {
