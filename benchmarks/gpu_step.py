@@ -1,6 +1,7 @@
 """The time that recording adds to a step of GPT-2 small in bfloat16. scripts/gpu-check runs it.
 
-Rounds take turns with those of an unrecorded copy. Each figure is printed as one line of JSON.
+A recorded and an unrecorded copy of the model train in alternating rounds. Each figure is printed
+as one line of JSON.
 """
 
 import argparse
@@ -18,15 +19,15 @@ from recorders import RECORDERS
 from workloads import gpt
 
 ROUNDS = 3
-SAVE_INTERVAL = 100  # A round of the defaults has one saved step, as a real run has.
-WARM_UP = 5  # Compiles the graphs of saved and of unsaved steps, and records the CUDA graphs.
+SAVE_INTERVAL = 100  # Also the length of a round, so that each round includes one saved step.
+WARM_UP = 5  # Enough steps to compile both graphs, and to capture the CUDA graphs.
 COMPILE_MODES = {"eager": None, "compiled": "default", "reduce-overhead": "reduce-overhead"}
 
 Round = Callable[[int], float]
 
 
 def trainer(recorder: str, mode: str, folder: Path, rehearse: bool) -> Round:
-    """Gives a function that trains for so many steps, and returns the seconds for one."""
+    """Return a function that trains for n steps and returns the seconds per step."""
     torch.manual_seed(0)
     device = torch.device("cpu" if rehearse else "cuda")
     with device:
@@ -68,7 +69,7 @@ def report(name: str, added: float, target: float | None, rehearse: bool) -> Non
 
 
 def measure(mode: str, folder: Path, rehearse: bool, lock: Path | None) -> None:
-    # In this order, since attaching drops the graphs that were compiled before.
+    # The recorded model comes first, because attaching discards graphs that are already compiled.
     recorded = trainer("tensortap-default", mode, folder, rehearse)
     plain = trainer("nothing", mode, folder, rehearse)
     torch.cuda.empty_cache()

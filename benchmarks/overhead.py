@@ -18,9 +18,9 @@ from recorders import RECORDERS
 from workloads import WORKLOADS
 
 HERE = Path(__file__).parent
-# These need other versions of NumPy or protobuf, so each gets an environment of its own.
+# These recorders need other versions of NumPy or protobuf, so each gets its own environment.
 ENVIRONMENTS = {"smdebug-stats": "smdebug", "smdebug-raw": "smdebug", "wandb.watch": "wandb"}
-# These are so slow that a few rounds tell their cost.
+# These recorders are so slow that a few rounds are enough to measure them.
 PEERS = {"by-hand-stats", "add_histogram", *ENVIRONMENTS}
 PEER_ROUNDS = 3
 
@@ -48,7 +48,7 @@ def timed_rounds(
 def measure(
     workload: str, recorders: list[str], rounds: int, folder: Path, compiled: bool
 ) -> dict[str, float]:
-    """Rounds take turns with those of a plain model, so that the machine's drift cancels."""
+    """Alternate recorded and unrecorded rounds, so that changes in machine speed affect both."""
     torch.set_num_threads(1)
     plain = timed_rounds(workload, "nothing", folder, compiled)
     recorded = {name: timed_rounds(workload, name, folder / name, compiled) for name in recorders}
@@ -72,7 +72,8 @@ def python_for(recorder: str) -> Path:
         venv.create(folder, with_pip=True)
         requirements = HERE / "requirements" / f"{name}.txt"
         subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", requirements], check=True)
-        link.write_text(sysconfig.get_path("purelib"))  # Last on the path, and only for torch.
+        # Put our own packages last on its path, so that it finds torch among them.
+        link.write_text(sysconfig.get_path("purelib"))
     return python
 
 

@@ -1,7 +1,7 @@
-"""tensortap and its peers, each set to take layer outputs, parameters and their gradients.
+"""tensortap and similar tools, each set to record layer outputs, parameters and their gradients.
 
-A recorder attaches to a model and gives back a function that ends a round of steps. Each imports
-its own package, since they live in different environments.
+A recorder attaches to a model, and returns a function to call after each round of steps. Each
+imports its own package, because the packages are installed in different environments.
 """
 
 import os
@@ -37,7 +37,7 @@ def _hook_by_hand(model: nn.Module, take: Callable[[str, Tensor], None]) -> None
 
 
 def by_hand_stats(model: nn.Module, _folder: Path) -> EndRound:
-    """The ten statistics in as few torch calls as they allow, and never written."""
+    """Compute the ten statistics in as few torch calls as possible, and do not write them."""
     kept: list[Tensor] = []
 
     def take(_name: str, x: Tensor) -> None:
@@ -71,11 +71,11 @@ def smdebug(model: nn.Module, folder: Path, *, raw: bool) -> EndRound:
         reduction_config=None if raw else statistics,
         save_config=SaveConfig(save_interval=1),
     ).register_module(model)
-    return nothing(model, folder)  # It empties its queue at each step.
+    return nothing(model, folder)  # smdebug flushes at each step by itself.
 
 
 def wandb_watch(model: nn.Module, folder: Path) -> EndRound:
-    """Histograms of parameters and gradients. It cannot take layer outputs."""
+    """Record histograms of parameters and gradients. wandb cannot record layer outputs."""
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
     import wandb
 

@@ -27,7 +27,7 @@ class Workload:
 
 
 def mlp() -> Workload:
-    """72 tiny layers, where the cost of each call counts most."""
+    """72 tiny layers, so that the cost of each hook call dominates."""
     model = nn.Sequential()
     for _ in range(24):
         model.extend([nn.Linear(128, 128), nn.LayerNorm(128), nn.ReLU()])

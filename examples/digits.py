@@ -20,7 +20,7 @@ TRAINING_IMAGES = 1500
 
 
 class HalfLogSoftmax(nn.Module):
-    """The bug: in float16, exp() overflows once the network gives a logit above 11."""
+    """Has a deliberate bug: in float16, exp() overflows once the network gives a logit above 11."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x - x.half().exp().sum(1, keepdim=True).log()

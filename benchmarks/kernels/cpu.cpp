@@ -1,4 +1,4 @@
-// Times the CPU reductions beside at::sum, on one thread.
+// Times the CPU reductions against at::sum, on one thread.
 //
 //     benchmark_cpu_kernels [avx512 | avx2 | portable]
 
@@ -24,9 +24,9 @@ std::shared_ptr<const Request> statistics_and(std::vector<std::string> names) {
   return std::make_shared<Request>(names);
 }
 
-/// Prints one row, and returns the cost of the statistics in units of at::sum.
+/// Prints one row, and returns the cost of the statistics as a multiple of that of at::sum.
 double row(const char* name, const std::function<at::Tensor()>& make, std::int64_t count) {
-  // Small tensors vary from call to call, or the branch predictor would learn their values.
+  // Rotate through several small tensors, so that the branch predictor cannot learn their values.
   std::vector<at::Tensor> tensors(std::clamp<std::int64_t>((1U << 18U) / count, 1, 256));
   for (at::Tensor& tensor : tensors) tensor = make();
   const auto on_each = [&](const auto& job) -> std::function<void()> {

@@ -22,10 +22,10 @@ using namespace tensortap::detail;
 
 namespace {
 
-/// Times work by events on the GPU, so that the host's time to queue it does not count.
+/// Times work with CUDA events, so that the host's time to queue it does not count.
 class GpuTimer {
  public:
-  /// The median seconds of each job. They take turns, so that drift cancels.
+  /// Returns each job's median seconds. The jobs alternate, so changes in GPU speed affect all.
   std::array<double, 2> time(const std::array<std::function<void()>, 2>& jobs) const {
     constexpr std::size_t rounds = 41;
     std::array<std::vector<double>, 2> times;
@@ -68,7 +68,7 @@ std::vector<std::int64_t> gpt2_sizes() {
   return sizes;
 }
 
-/// Prints one figure, and tells whether the kernel ran. A target of 0 means that there is none.
+/// Prints one figure, and returns whether the kernel ran. A target of 0 means that there is none.
 bool report(const GpuTimer& timer, const char* name, at::ScalarType type,
             const std::vector<std::int64_t>& sizes, int target) {
   const at::TensorOptions options = at::device(at::kCUDA).dtype(type);

@@ -7,14 +7,15 @@
 
 namespace tensortap::benchmark {
 
-/// This thread's CPU time, which other programs on the machine disturb least.
+/// Returns this thread's CPU time, which other programs disturb less than they do wall time.
 inline double thread_seconds() {
   timespec now{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
   return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
 }
 
-/// The median seconds of one call of each job. The jobs take turns, so that drift cancels.
+/// Returns each job's median seconds per call. The jobs alternate, so that changes in the
+/// machine's speed affect them all.
 inline std::vector<double> time_in_turns(const std::vector<std::function<void()>>& jobs, int calls,
                                          double (*clock)() = thread_seconds) {
   constexpr int rounds = 15;

@@ -1,14 +1,14 @@
-// What recording adds to a training step of a residual CNN in LibTorch.
+// Measures the time that recording adds to a training step of a residual CNN in LibTorch.
 //
 //     cmake --build build/dev --target benchmark_libtorch
 //     build/dev/benchmarks/libtorch/benchmark_libtorch [rounds]
 //
-// In each round every recorder trains one step, in a new order, and flushes. The figure is the
+// In each round each set-up trains one step and flushes, in a new order. The figure is the
 // median over rounds of (recorded time / plain time) - 1. Time is the CPU time of the process with
 // one torch thread, so the writer thread counts.
 //
-// An idle hook's cost is below that figure's noise. It does not depend on the tensors' sizes, so
-// it is timed again, in microseconds, on the same layers with tiny tensors.
+// A hook that saves nothing costs less than that figure's noise. Its cost does not depend on the
+// tensors' sizes, so it is timed again, in microseconds, on the same layers with tiny tensors.
 
 #include <ATen/Parallel.h>
 #include <tensortap/tensortap.h>
@@ -84,7 +84,7 @@ class Trainer {
     hook_->register_module(model_);
   }
 
-  /// In seconds.
+  /// Trains one step, and returns its CPU time in seconds.
   double time_step() {
     const std::clock_t start = std::clock();
     optimizer_.zero_grad();

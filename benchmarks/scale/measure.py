@@ -1,4 +1,4 @@
-"""Reading at scale. Each figure is from a fresh process, and the median of nine."""
+"""Measures reading large runs. Each figure is the median of nine fresh processes."""
 
 import argparse
 import importlib
@@ -39,7 +39,7 @@ def timed(work: Work, run: Path, size: int) -> tuple[float, float]:
 
 
 def measure(label: str, work: Work, runs: dict[int, Path], *, cold: bool = False) -> list[float]:
-    """Of each run, by its size. They take turns, so that a slow spell of the machine hits all."""
+    """Return the median seconds on each run. Runs alternate, so a slow machine affects them all."""
     results: dict[int, list[tuple[float, float]]] = {size: [] for size in runs}
     for size, run in [*runs.items()] * ROUNDS:
         for path in run.iterdir() if cold else ():

@@ -1,4 +1,4 @@
-// Writes a made-up run, through the real writer, faster than any training could.
+// Writes a synthetic run through the real writer, faster than any training could.
 
 #include <iostream>
 #include <random>
@@ -28,7 +28,8 @@ Measurement statistics(std::mt19937& random) {
   return out;
 }
 
-/// Each step has a loss, and the ten statistics of so many outputs. The last worker may die.
+/// Writes a loss and the ten statistics of `tensors` outputs at each step. If `dies` is set, the
+/// files are left without a closing record, as after a killed job.
 void write_worker(const LogOptions& options, int tensors, int steps, bool dies) {
   Batch batch{.ends_step = true};
   const auto add = [&](TensorInfo info) {

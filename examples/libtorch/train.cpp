@@ -22,7 +22,7 @@ constexpr int save_interval = 100;
 struct Net : nn::Module {
   Net() : nn::Module("Net") {}
 
-  // Built-in modules need no edit. This line adds the input and output of Net itself.
+  // Built-in modules are recorded automatically. `traced` also records Net's own input and output.
   torch::Tensor forward(const torch::Tensor& x) {
     return tensortap::traced(*this, [&] { return head(relu(hidden(relu(norm(stem(x)))))); }, x);
   }
