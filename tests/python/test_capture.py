@@ -387,3 +387,12 @@ def test_what_could_not_be_recorded_is_named_in_one_warning(run):
     assert "module(x)" in message
     assert "No gradient came for 'unused.weight'" in message
     assert caught[0].filename.endswith("support.py")
+
+
+def test_a_jagged_tensor_is_recorded_as_its_elements(run):
+    parts = [torch.randn(2, 4), torch.randn(3, 4)]
+    model = nn.ReLU()
+    with attach_raw(model, run):
+        model(torch.nested.nested_tensor(parts, layout=torch.jagged))
+    recorded = tt.create_trial(run).tensor("ReLU_0/output_0").value(0)
+    assert_equal(recorded, torch.cat(parts).relu().flatten())

@@ -34,7 +34,7 @@ Hook::~Hook() {
     if (session_) session_->close();
   } catch (const NonFiniteError& alarm) {
     detail::warn(alarm.what());
-  } catch (...) {  // NOLINT(bugprone-empty-catch): a fault was given as a warning.
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the user has had a warning of any fault.
   }
 }
 

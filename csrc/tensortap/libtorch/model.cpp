@@ -16,7 +16,7 @@ namespace jit = torch::jit;
 namespace nn = torch::nn;
 using WeakObject = c10::weak_intrusive_ptr<c10::ivalue::Object>;
 
-/// Python's name for the class: "Linear" for `torch::nn::LinearImpl`, "Net" for `my::Net<float>`.
+/// Returns the name that Python has for the class: "Linear" for `torch::nn::LinearImpl`, "Net" for `my::Net<float>`.
 std::string class_name(const nn::Module& module) {
   std::string name;
   int depth = 0;
@@ -31,7 +31,7 @@ std::string class_name(const nn::Module& module) {
   return name;
 }
 
-/// A layer below `parent`, or the root if that is null.
+/// Describes a child of `parent`, or the root if `parent` is null.
 LayerSpec layer(const LayerSpec* parent, const std::string& key, std::string name, bool built_in) {
   LayerSpec spec{.class_name = std::move(name)};
   const std::string& type = spec.class_name;
@@ -40,7 +40,7 @@ LayerSpec layer(const LayerSpec* parent, const std::string& key, std::string nam
                        type != "ParameterDict";
   if (parent != nullptr) {
     spec.path = parent->path.empty() ? key : parent->path + '.' + key;
-    // It uses its projection's weights without calling it.
+    // MultiheadAttention uses the weights of its projection without calling that module.
     if (parent->class_name == "MultiheadAttention") spec.expects_calls = false;
   }
   return spec;
@@ -52,7 +52,7 @@ struct NativeSource : ModelSource {
     return !root || root->is_training();
   }
 
-  void visit_state(const StateVisitor& visit) override {
+  void visit_state(const StateVisitor& visit, bool /*needs_buffers*/) override {
     for (std::size_t i = 0; i < modules.size(); ++i) {
       const auto module = modules[i].lock();
       if (!module) continue;
@@ -74,7 +74,7 @@ struct ScriptSource : ModelSource {
     return !root || jit::Module(root).is_training();
   }
 
-  void visit_state(const StateVisitor& visit) override {
+  void visit_state(const StateVisitor& visit, bool /*needs_buffers*/) override {
     for (std::size_t i = 0; i < objects.size(); ++i) {
       const auto object = objects[i].lock();
       if (!object) continue;
@@ -131,7 +131,7 @@ Model prepare(const nn::Module& root) {
         children.empty() || paths_to[children.front().get()] == paths_to[module];
     const auto& lifetime = source->modules.emplace_back(lifetime_of(*module));
     model.parts.push_back({module, [lifetime] { return !lifetime.expired(); },
-                           [module, owns_first_child](Observer observer) {
+                           [module, owns_first_child](CallObserver observer) {
                              return observe(*module, std::move(observer), owns_first_child);
                            }});
   }
@@ -150,7 +150,7 @@ Model prepare(const jit::Module& root) {
     const auto& object = source->objects.emplace_back(module._ivalue());
     model.parts.push_back(
         {module._ivalue().get(), [object] { return !object.expired(); },
-         [module](Observer observer) { return observe(module, std::move(observer)); }});
+         [module](CallObserver observer) { return observe(module, std::move(observer)); }});
   }
   model.spec.source = source;
   return model;

@@ -1,12 +1,12 @@
 #pragma once
 
-// A tree of modules, of either kind, as the recorder needs to know it.
+// Describes a torch::nn::Module or a TorchScript module, with its submodules, to the recorder.
 
 #include <functional>
 #include <vector>
 
 #include "tensortap/libtorch/observe.h"
-#include "tensortap/torch/sources.h"
+#include "tensortap/torch/recorder.h"
 
 namespace torch::jit {
 struct Module;
@@ -18,11 +18,11 @@ struct Model {
   struct Part {
     const void* address = nullptr;
     std::function<bool()> alive;
-    /// Valid only while the root is.
-    std::function<HookHandle(Observer)> observe;
+    /// Puts hooks on the module. It may be called only while the root exists.
+    std::function<HookHandle(CallObserver)> observe;
   };
 
-  ModelSpec spec;           ///< Without its name, and the layers' identities.
+  ModelSpec spec;           ///< The caller fills in its name and the layers' identities.
   std::vector<Part> parts;  ///< One for each of `spec.layers`.
 };
 

@@ -36,7 +36,7 @@ Interception interception_status() {
 #endif
 }
 
-HookHandle install_on(const Module& module, Observer observer) {
+HookHandle install_on(const Module& module, CallObserver observer) {
   auto alive = [lifetime = lifetime_of(module)] { return !lifetime.expired(); };
   return install(&module, std::move(alive), std::move(observer));
 }
@@ -97,7 +97,7 @@ void check_interception() {
   }
 }
 
-HookHandle observe(const Module& module, Observer observer, bool infer_calls) {
+HookHandle observe(const Module& module, CallObserver observer, bool infer_calls) {
   check_interception();
   const auto unscoped = infer_calls ? as_unscoped(module) : nullptr;
   std::vector<HookHandle> handles = {install_on(module, std::move(observer))};

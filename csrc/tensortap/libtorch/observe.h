@@ -19,7 +19,7 @@ struct UnscopedModule;
 
 /// The callbacks for one module's calls; any of them may be empty. Once `enter` has returned,
 /// exactly one of `leave` and `abandon` follows on the same thread, unless the observer is removed.
-struct Observer {
+struct CallObserver {
   std::function<void(const LazyTensors& inputs)> enter;
   /// `inputs` is empty unless `keeps_inputs` is set.
   std::function<void(const KeyedTensors& inputs, const LazyTensors& outputs)> leave;
@@ -37,7 +37,7 @@ void check_interception();
 /// Adds an observer to the module, after `check_interception`. A Sequential's calls are inferred
 /// from those of its children, so pass `infer_calls` as false if its first child is also called
 /// from elsewhere. See Note [Unscoped calls].
-HookHandle observe(const torch::nn::Module& module, Observer observer, bool infer_calls = true);
+HookHandle observe(const torch::nn::Module& module, CallObserver observer, bool infer_calls = true);
 
 /// Returns a pointer that expires when the module is destroyed, even if no shared_ptr owns it.
 std::weak_ptr<const torch::nn::Module> lifetime_of(const torch::nn::Module& module);
@@ -47,7 +47,7 @@ std::weak_ptr<const torch::nn::Module> lifetime_of(const torch::nn::Module& modu
 void instrument(const torch::jit::Module& root);
 
 /// Adds an observer to a TorchScript module. Call `instrument` on it or on its root first.
-HookHandle observe(const torch::jit::Module& module, Observer observer);
+HookHandle observe(const torch::jit::Module& module, CallObserver observer);
 
 /// Whether the module has a `forward`, under any of the names that TorchScript gives one.
 bool has_forward(const torch::jit::Module& module);

@@ -20,7 +20,7 @@ Entries adam_entries(const State& state) {
           {"max_exp_avg_sq", state.max_exp_avg_sq()}};
 }
 
-/// Under the keys, and with the dtypes, that Python's optimizers have.
+/// Returns the state's tensors with the keys and the dtypes that Python's optimizers use.
 Entries entries_of(const optim::OptimizerParamState* state) {
   if (const auto* adam = dynamic_cast<const optim::AdamParamState*>(state))
     return adam_entries(*adam);

@@ -52,7 +52,7 @@ void uninstall(const void* module, const std::shared_ptr<InstalledObserver>& hoo
 
 }  // namespace
 
-HookHandle install(const void* module, std::function<bool()> alive, Observer observer) {
+HookHandle install(const void* module, std::function<bool()> alive, CallObserver observer) {
   const auto hook = std::make_shared<InstalledObserver>();
   hook->observer = std::move(observer);
   auto observers = std::make_shared<ModuleObservers>(ModuleObservers{std::move(alive), {}});

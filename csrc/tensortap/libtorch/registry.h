@@ -23,7 +23,7 @@ struct UnscopedModule {
 };
 
 struct InstalledObserver {
-  Observer observer;
+  CallObserver observer;
   std::atomic<bool> removed = false;
 };
 
@@ -36,7 +36,7 @@ struct ModuleObservers {
 
 /// Adds an observer to the module at this address. `alive` must return false once the module has
 /// been destroyed, so that a new module at the same address does not inherit its observers.
-HookHandle install(const void* module, std::function<bool()> alive, Observer observer);
+HookHandle install(const void* module, std::function<bool()> alive, CallObserver observer);
 
 /// Returns null if the module has no observers.
 std::shared_ptr<const ModuleObservers> observers_of(const void* module);

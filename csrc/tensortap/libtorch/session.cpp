@@ -10,8 +10,8 @@
 namespace tensortap::detail {
 namespace {
 
-std::span<const KeyedTensor> if_wanted(bool wanted, const LazyTensors& tensors) {
-  return wanted ? std::span(tensors.get()) : std::span<const KeyedTensor>();
+std::span<const KeyedTensor> if_needed(bool needed, const LazyTensors& tensors) {
+  return needed ? std::span(tensors.get()) : std::span<const KeyedTensor>();
 }
 
 }  // namespace
@@ -21,17 +21,17 @@ std::shared_ptr<Session> Session::open(const std::filesystem::path& out_dir, Opt
   session->on_nonfinite_ = options.on_nonfinite;
   session->nonfinite_callback_ = options.nonfinite_callback;
   session->recorder_ = std::make_unique<Recorder>(
-      RecorderSetup{.out_dir = out_dir,
-                    .options = std::move(options),
-                    .reads_state_at_step_end = true,
-                    .looks_for_replays = true,
-                    .remedy_for_unseen = "write their forward as `return tensortap::traced(*this, "
+      Setup{.out_dir = out_dir,
+            .options = std::move(options),
+            .advice_for_unseen_modules = "write their forward as `return tensortap::traced(*this, "
                                          "[&] { return ...; }, inputs...);`"
-                                         " or call them as `tensortap::call(module, inputs...)`",
-                    .on_news = [weak = std::weak_ptr(session)] {
-                      if (const auto self = weak.lock()) self->pass_on_news();
-                    }});
-  session->pass_on_news();
+                                         " or call them as `tensortap::call(module, inputs...)`"},
+      Frontend{.reads_state_at_step_end = true,
+               .looks_for_replays = true,
+               .on_pending_messages = [weak = std::weak_ptr(session)] {
+                 if (const auto self = weak.lock()) self->deliver_messages();
+               }});
+  session->deliver_messages();
   return session;
 }
 
@@ -61,23 +61,23 @@ std::size_t Session::add(torch::optim::Optimizer& optimizer) {
 }
 
 // The observers hold the session, so that a call on another thread may outlast the Hook.
-Observer Session::observer_of(Layer& layer) {
+CallObserver Session::observer_of(Layer& layer) {
   const auto self = shared_from_this();
   const auto enter = [self, &layer](const LazyTensors& inputs) {
-    const Interest wants = self->recorder_->interest(layer, Phase::before);
-    if (!wants.call) return;
+    const CallNeeds needs = self->recorder_->needs_of(layer, Phase::before);
+    if (!needs.call) return;
     self->run([&](Recorder& recorder) {
-      recorder.on_call(layer, Phase::before, if_wanted(wants.inputs, inputs), {});
+      recorder.on_call(layer, Phase::before, {.inputs = if_needed(needs.inputs, inputs)});
     });
   };
   const auto leave = [self, &layer](const KeyedTensors& /*inputs*/, const LazyTensors& outputs) {
-    const Interest wants = self->recorder_->interest(layer, Phase::after);
-    if (!wants.call) return;
+    const CallNeeds needs = self->recorder_->needs_of(layer, Phase::after);
+    if (!needs.call) return;
     self->run([&](Recorder& recorder) {
-      recorder.on_call(layer, Phase::after, {}, if_wanted(wants.outputs, outputs));
+      recorder.on_call(layer, Phase::after, {.outputs = if_needed(needs.outputs, outputs)});
     });
   };
-  const auto abandon = [self, &layer] { self->recorder_->on_call(layer, Phase::aborted, {}, {}); };
+  const auto abandon = [self, &layer] { self->recorder_->on_call(layer, Phase::aborted, {}); };
   return {.enter = enter, .leave = leave, .abandon = abandon};
 }
 
@@ -89,14 +89,14 @@ void Session::close() {
   });
 }
 
-void Session::pass_on_warnings() {
+void Session::deliver_warnings() {
   for (const auto& message : recorder_->take_warnings()) warn(message);
 }
 
-void Session::pass_on_news() {
-  if (!recorder_->has_news()) return;
+void Session::deliver_messages() {
+  if (!recorder_->has_pending_messages()) return;
   const auto alarm = recorder_->take_alarm();
-  pass_on_warnings();
+  deliver_warnings();
   if (!alarm) return;
   if (nonfinite_callback_) return nonfinite_callback_(*alarm);
   if (on_nonfinite_ == OnNonFinite::raise) throw NonFiniteError(*alarm);

@@ -16,7 +16,7 @@ class Optimizer;
 
 namespace tensortap::detail {
 
-/// A Hook's state: the recorder, and the module hooks that feed it.
+/// The state behind a Hook: the recorder, and the module hooks that report to it.
 class Session : public std::enable_shared_from_this<Session> {
  public:
   static std::shared_ptr<Session> open(const std::filesystem::path& out_dir, Options options);
@@ -27,14 +27,14 @@ class Session : public std::enable_shared_from_this<Session> {
     try {
       action(*recorder_);
     } catch (...) {
-      pass_on_warnings();
+      deliver_warnings();
       throw;
     }
-    pass_on_news();
+    deliver_messages();
   }
 
   void add(Model model, const std::string& name, bool is_loss);
-  /// The recorder's number for it.
+  /// Registers the optimizer the first time, and returns the recorder's number for it.
   std::size_t add(torch::optim::Optimizer& optimizer);
   void close();
 
@@ -45,9 +45,9 @@ class Session : public std::enable_shared_from_this<Session> {
     bool hooked = false;
   };
 
-  Observer observer_of(Layer& layer);
-  void pass_on_warnings();
-  void pass_on_news();
+  CallObserver observer_of(Layer& layer);
+  void deliver_warnings();
+  void deliver_messages();
 
   std::unique_ptr<Recorder> recorder_;
   OnNonFinite on_nonfinite_ = OnNonFinite::warn;

@@ -124,7 +124,7 @@ void instrument(const jit::Module& root) {
   rebuild_executors(methods);
 }
 
-HookHandle observe(const jit::Module& module, Observer observer) {
+HookHandle observe(const jit::Module& module, CallObserver observer) {
   const auto object = module._ivalue();
   auto unscoped = std::make_shared<UnscopedModule>(UnscopedModule{.module = object.get()});
   for (const auto& descendant : module.modules()) {

@@ -12,25 +12,27 @@ import torch
 if TYPE_CHECKING:
     from tensortap._capture import Recorder
 
-_followers: weakref.WeakSet[Replays] = weakref.WeakSet()
+_reporters: weakref.WeakSet[ReplayReporter] = weakref.WeakSet()
 
 
-class Replays:
+class ReplayReporter:
+    """Wraps the `replay` method of each graph in which its recorder has seen a module call."""
+
     def __init__(self, recorder: Recorder, deliver: Callable[[], None]) -> None:
         self._recorder = recorder
         self._deliver = deliver
 
     def follow_if_capturing(self) -> None:
-        """Torch has no hook for a capture's end, so the method is wrapped once it is needed."""
+        """Torch has no hook for the end of a capture, so we wrap that method once we need it."""
         if not self._recorder.is_capturing():
             return
-        _followers.add(self)
+        _reporters.add(self)
         graph_class: Any = torch.cuda.CUDAGraph
         if not hasattr(graph_class.capture_end, "_tells_tensortap"):
-            graph_class.capture_end = _with_notice(graph_class.capture_end)
+            graph_class.capture_end = _reporting(graph_class.capture_end)
 
     def stop(self) -> None:
-        _followers.discard(self)
+        _reporters.discard(self)
 
     def end_capture(self, graph: Any) -> None:
         if (number := self._recorder.end_capture()) is None:
@@ -44,24 +46,24 @@ class Replays:
                 earlier()
             elif (alive := weak_graph()) is not None:
                 type(alive).replay(alive)
-            if (follower := weak_self()) in _followers and follower is not None:
-                follower._recorder.on_replay(number)
-                follower._deliver()
+            if (reporter := weak_self()) in _reporters and reporter is not None:
+                reporter._recorder.on_replay(number)
+                reporter._deliver()
 
         replay._is_tensortaps = True  # type: ignore[attr-defined]
         graph.replay = replay
 
 
-def _with_notice(capture_end: Callable[[Any], None]) -> Callable[[Any], None]:
+def _reporting(capture_end: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(capture_end)
-    def end_and_tell(graph: Any) -> None:
-        if hasattr(vars(graph).get("replay"), "_is_tensortaps"):  # From before a reset().
+    def end_and_report(graph: Any) -> None:
+        if hasattr(vars(graph).get("replay"), "_is_tensortaps"):  # The graph was reset.
             del graph.replay
         try:
             capture_end(graph)
         finally:
-            for follower in list(_followers):
-                follower.end_capture(graph)
+            for reporter in list(_reporters):
+                reporter.end_capture(graph)
 
-    end_and_tell._tells_tensortap = True  # type: ignore[attr-defined]
-    return end_and_tell
+    end_and_report._tells_tensortap = True  # type: ignore[attr-defined]
+    return end_and_report

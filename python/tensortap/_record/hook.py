@@ -1,4 +1,4 @@
-"""The recorder's Python face."""
+"""Hook and attach, the Python frontend of the recorder."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import atexit
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from tensortap import _arguments as check
@@ -14,20 +14,32 @@ from tensortap._config import Collection
 from tensortap._errors import ArgumentError, NonFiniteError, TensortapError, TensortapWarning, warn
 from tensortap._modes import ModeLike, as_mode
 from tensortap._record.options import HookOptions, parse_options
+from tensortap._record.sources import Frontend
 from tensortap._record.torch_check import require_torch
 
 if TYPE_CHECKING:
     import torch
     from typing_extensions import Self, Unpack
 
-# Keeps a hook recording though the user holds no reference to it, and closes it at exit.
+# A hook goes on recording even if the user keeps no reference to it, and is closed at exit.
 _open_hooks: set[Hook] = set()
 
 
 class Hook:
-    """Records models, and whatever else is saved to it, into the folder `out_dir`."""
+    """Records models, and any values that you save, into a folder.
 
-    _scheme = "tensortap"
+    `attach` is the short way to make one. Use `Hook` itself to record several models, or none.
+
+    Args:
+        out_dir: The folder of the run. It is created if it does not exist.
+        **options: What to save and when, such as `save_config`. docs/recording.md lists them.
+
+    Example:
+        >>> with tt.Hook("runs/gan") as hook:
+        ...     hook.register_module(generator, "generator")
+        ...     hook.register_module(critic, "critic")
+        ...     train()
+    """
 
     def __init__(self, out_dir: check.PathLike, **options: Unpack[HookOptions]) -> None:
         folder = check.path("out_dir", out_dir)
@@ -37,7 +49,7 @@ class Hook:
         import multiprocessing.util
 
         from tensortap import _capture
-        from tensortap._record import torch_api as _glue
+        from tensortap._record import distributed, manager, tensors
 
         weak_deliver = weakref.WeakMethod(self._deliver)
 
@@ -46,85 +58,158 @@ class Hook:
                 method()
 
         self._recorder = _capture.Recorder(
-            folder,
-            self._options,
-            self._scheme,
-            *_glue.rank_and_world_size(),
-            self._flattener(),
-            deliver,
+            folder, self._options, *distributed.rank_and_world_size(), self._frontend(), deliver
         )
-        self._as_tensor = _glue.as_tensor
-        self._taps = _glue.Taps(self._recorder, deliver, is_full=self._options.watch == "full")
+        self._as_tensor = tensors.as_tensor
+        self._hooks = manager.HookManager(
+            self._recorder, deliver, is_full=self._options.watch == "full"
+        )
         self._collections: dict[str, Collection] = {}
         _open_hooks.add(self)
         if multiprocessing.parent_process():  # A forked child ends without running atexit.
             multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
 
     def register_module(self, module: torch.nn.Module, name: str | None = None) -> None:
-        """Record `module` and all modules within it. `name` names it, and prefixes their paths."""
-        self._taps.add_model(module, check.optional_text("name", name), is_loss=False)
+        """Record a module and all modules within it.
+
+        Args:
+            module: The model. The first one that is registered decides where steps end.
+            name: A name for the model, which also prefixes the names of its layers. Give one if two
+                models have layers of the same name.
+
+        Example:
+            >>> hook.register_module(critic, "critic")
+        """
+        self._hooks.add_model(module, check.optional_text("name", name), is_loss=False)
 
     def register_loss(self, module: torch.nn.Module) -> None:
-        """Record the outputs of `module` as losses."""
-        self._taps.add_model(module, None, is_loss=True)
+        """Record the outputs of a module as losses, at every step.
+
+        Args:
+            module: The loss module.
+
+        Example:
+            >>> hook.register_loss(criterion)
+        """
+        self._hooks.add_model(module, None, is_loss=True)
 
     def register_optimizer(
         self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None = None
     ) -> None:
-        """Let a TRAIN step last until `optimizer` has stepped. `scaler` unscales the gradients."""
-        self._taps.add_optimizer(optimizer, scaler)
+        """Let each TRAIN step last until the optimizer has stepped, over all its micro-batches.
+
+        Args:
+            optimizer: The optimizer. Its state and its updates can then be saved too.
+            scaler: The GradScaler that steps it, if any. Gradients are saved without its factor.
+
+        Example:
+            >>> hook.register_optimizer(optimizer, scaler)
+        """
+        self._hooks.add_optimizer(optimizer, scaler)
 
     def set_mode(self, mode: ModeLike) -> None:
-        """Set the mode of all later steps, whatever the model's `training` flag says."""
+        """Set the mode of all later steps, whatever the model's `training` flag says.
+
+        Args:
+            mode: `tt.modes.TRAIN`, `EVAL` or `PREDICT`.
+
+        Example:
+            >>> hook.set_mode(tt.modes.PREDICT)
+        """
         self._recorder.set_mode(as_mode(mode).value)
         self._deliver()
 
     def step(self) -> None:
-        """End the open step."""
+        """End the open step. You need this only with `auto_step=False`, or without a model.
+
+        Example:
+            >>> hook.save_scalar("reward", reward)
+            >>> hook.step()
+        """
         self._recorder.step()
         self._deliver()
 
     def save_tensor(
         self, name: str, value: object, collections: str | Iterable[str] = "default"
     ) -> None:
-        """Store `value` as it is now, raw, whatever the schedule."""
+        """Save all elements of a value as they are now, even at a step that is not scheduled.
+
+        Args:
+            name: The name to read it back under.
+            value: A tensor, an array, a number, or a nested list of numbers.
+            collections: The collection or collections that it joins.
+
+        Example:
+            >>> hook.save_tensor("labels", y)
+        """
         name = check.text("name", name)
         names = check.texts("collections", collections)
         self._recorder.save_tensor(name, self._as_tensor(name, value), names)
         self._deliver()
 
     def save_scalar(self, name: str, value: object) -> None:
-        """Store a number, or a tensor of one element, whatever the schedule."""
+        """Save one number, even at a step that is not scheduled.
+
+        Args:
+            name: The name to read it back under. If it has the word "loss", the value is a loss.
+            value: A number, or a tensor of one element. A tensor on a GPU causes no wait.
+
+        Example:
+            >>> hook.save_scalar("loss", loss)
+        """
         name = check.text("name", name)
         self._recorder.save_scalar(name, self._as_tensor(name, value))
         self._deliver()
 
     def get_collection(self, name: str) -> Collection:
-        """The collection, whose settings can be assigned to. It is created if it is new."""
+        """Return a collection, whose settings you can then assign to.
+
+        Args:
+            name: The collection's name. The collection is created if it is new.
+
+        Example:
+            >>> hook.get_collection("gradients").save_config = tt.SaveConfig(save_interval=10)
+        """
         if check.text("name", name) not in self._collections:
-            self._hold(Collection(name, self._recorder.collection_patterns(name)))
+            self._keep_collection(Collection(name, self._recorder.collection_patterns(name)))
         return self._collections[name]
 
     def add_collection(self, collection: Collection) -> None:
-        """Save this collection from the next step on. It replaces any of the same name."""
+        """Save a collection from the next step on.
+
+        Args:
+            collection: The collection. It replaces any of the same name.
+
+        Example:
+            >>> hook.add_collection(tt.Collection("attention", include_regex="attn"))
+        """
         if not isinstance(collection, Collection):
             check.refuse("collection", "a tensortap.Collection", collection)
-        self._apply(collection, enable=True)
-        self._hold(collection)
+        self._send_collection(collection, enable=True)
+        self._keep_collection(collection)
 
     def flush(self) -> bool:
-        """Return True once every ended step is in the files, or False if recording has stopped."""
+        """Wait until every ended step is in the files. Return False if recording has stopped.
+
+        Example:
+            >>> hook.flush()
+            True
+        """
         written = self._recorder.flush()
         self._deliver()
         return written
 
     def close(self) -> None:
-        """End the step, write everything and remove every hook. Raises if recording had failed."""
+        """End the step, write everything and remove every hook. A `with` block does this for you.
+
+        Raises:
+            TensortapError: If recording had stopped because of a fault.
+        """
         other_error_in_flight = sys.exc_info()[0] is not None
         _open_hooks.discard(self)
-        self._taps.remove()
+        self._hooks.remove()
         while self._collections:
-            self._collections.popitem()[1]._listeners.remove(self._apply)
+            self._collections.popitem()[1]._listeners.remove(self._send_collection)
         try:
             self._recorder.close()
         except TensortapError:
@@ -143,26 +228,26 @@ class Hook:
         """A model that keeps its hook as an attribute can still be copied."""
         return self
 
-    @staticmethod
-    def _flattener() -> Callable[[object, object], list[tuple[str, torch.Tensor]]]:
-        from tensortap._record import torch_api as _glue
+    def _frontend(self) -> Frontend:
+        from tensortap._record import distributed, tensors
 
-        return _glue.flatten
+        return Frontend(tensors.flatten, distributed.find_shard)
 
-    def _hold(self, collection: Collection) -> None:
+    def _keep_collection(self, collection: Collection) -> None:
         if replaced := self._collections.get(collection.name):
-            replaced._listeners.remove(self._apply)
+            replaced._listeners.remove(self._send_collection)
         self._collections[collection.name] = collection
-        collection._listeners.append(self._apply)
+        collection._listeners.append(self._send_collection)
 
-    def _apply(self, collection: Collection, enable: bool = False) -> None:
+    def _send_collection(self, collection: Collection, enable: bool = False) -> None:
         self._recorder.set_collection(collection, enable)
-        self._taps.update()
+        self._hooks.update()
 
     def _deliver(self) -> None:
-        finding = self._recorder.take_alarm() if self._recorder.has_news() else None
-        self._taps.prepare_next_calls()
-        if self._recorder.has_news():
+        """Pass on the recorder's warnings and alarm. It follows each call of the recorder."""
+        finding = self._recorder.take_alarm() if self._recorder.has_pending_messages() else None
+        self._hooks.prepare_next_calls()
+        if self._recorder.has_pending_messages():
             self._recorder.warn()
         if finding is None:
             return
@@ -183,14 +268,26 @@ def attach(
     scaler: torch.amp.GradScaler | None = None,
     **options: Unpack[HookOptions],
 ) -> Hook:
-    """Make a Hook, and register the model, the optimizer and the scaler with it."""
-    require_torch()
-    from tensortap._record import torch_api as _glue
+    """Start recording a model.
 
-    # Before the hook exists, since making it may overwrite a run.
-    _glue.check_module("model", model)
+    Args:
+        model: The model. All modules within it are recorded.
+        out_dir: The folder of the run. It is created if it does not exist.
+        optimizer: With it, a step lasts until the optimizer has stepped, over all micro-batches.
+        scaler: The GradScaler that steps the optimizer, if any.
+        **options: What to save and when, such as `save_config`. docs/recording.md lists them.
+
+    Example:
+        >>> with tt.attach(model, "runs/a", optimizer=optimizer) as hook:
+        ...     train(model, optimizer)
+    """
+    require_torch()
+    from tensortap._record import manager
+
+    # The arguments are checked first, since making the hook may overwrite a run.
+    manager.check_module("model", model)
     if optimizer is not None:
-        _glue.check_optimizer(optimizer, scaler)
+        manager.check_optimizer(optimizer, scaler)
     elif scaler is not None:
         raise ArgumentError("scaler needs the optimizer that it steps. Pass optimizer too.")
 
@@ -216,4 +313,4 @@ def _close_all() -> None:
             except ArgumentError as error:
                 warn(str(error))
             except TensortapError:
-                pass  # It was given as a warning.
+                pass  # The user has had a warning of it.

@@ -1,4 +1,4 @@
-"""The options of a Hook."""
+"""The options of a Hook, and their checks."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class HookOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Options:
-    """HookOptions, checked and with their defaults. For None, the core has the default."""
+    """The checked HookOptions with their defaults. Where one is None, the C++ default applies."""
 
     save_config: SaveConfig | None = None
     reduction_config: ReductionConfig | None = None

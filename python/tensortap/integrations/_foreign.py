@@ -1,81 +1,55 @@
-"""Hands the arrays of a framework other than torch to the recorder, as torch tensors."""
+"""The base of the hooks for frameworks other than torch. It hands their arrays over as tensors."""
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tensortap._errors import ArgumentError
-from tensortap._record import torch_api as _glue
+from tensortap._record import tensors
 from tensortap._record.hook import Hook
 from tensortap._record.options import parse_options
+from tensortap._record.sources import Frontend, LayerSpec, ModelSource, Reporter, StateTensor
 
-Reporters = tuple[Callable[..., None], Callable[..., None]]
-
-
-class Weight:
-    """One tensor that stands for a variable for good, since the recorder knows it by identity.
-
-    It shares the variable's memory only while the recorder looks: TensorFlow would copy a variable
-    whose memory is held, at each update.
-    """
-
-    def __init__(self, read: Callable[[], torch.Tensor | None]) -> None:
-        self._read = read
-        self.tensor = torch.empty(0)
-
-    def lend(self) -> torch.Tensor:
-        """Empty while the variable has no value, which is how the recorder knows a lazy one."""
-        if (value := self._read()) is not None:
-            self.tensor.data = value
-        return self.tensor
-
-    def release(self) -> None:
-        if self.tensor.numel():
-            self.tensor.data = torch.empty(0)
+Reporters = tuple[Reporter, Reporter]
 
 
-@dataclass(eq=False)
-class Layer:
-    """Looks like a torch module to the recorder, which reads weights only if a step needs them."""
+@dataclasses.dataclass(eq=False)
+class ForeignModel:
+    """The layers of one model, each with its path. The root comes first."""
 
-    path: str
-    class_name: str
-    source: object
-    parameters: Callable[[], Mapping[str, torch.Tensor]] = dict
-    buffers: Callable[[], Mapping[str, torch.Tensor]] = dict
-    is_loss: bool = False
-    expects_calls: bool = True
-    training: bool = True
-
-    @property
-    def _parameters(self) -> Mapping[str, torch.Tensor]:
-        return self.parameters()
-
-    @property
-    def _buffers(self) -> Mapping[str, torch.Tensor]:
-        return self.buffers()
+    layers: Sequence[tuple[str, Any]]
+    is_training: bool = True
+    reporters: Sequence[Reporters] = ()
 
 
 class ForeignHook(Hook):
-    """A subclass says how an array becomes a tensor."""
+    """A subclass says how an array becomes a tensor, and which variables a layer has."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         for name in parse_options(options).include_collections or ():
             if name in ("optimizer_state", "updates"):
                 raise ArgumentError(f"{name!r} needs a torch optimizer. Leave that collection out.")
         super().__init__(*args, **options)
-        self._layers: list[Layer] = []
-        self._weights: dict[int, Weight] = {}
-        self._lent: set[Weight] = set()
+        self._models: dict[int, ForeignModel] = {}
+        # For the id of each variable, the first layer that has it and its key there.
+        self._places: dict[int, tuple[Reporter, str]] = {}
 
     @staticmethod
     def _convert(array: Any) -> torch.Tensor | None:
-        """With no copy where the framework allows. None for what is no array of numbers."""
+        """Convert an array, without a copy if possible. Return None for anything else."""
+        raise NotImplementedError
+
+    def _variables_of(self, layer: Any) -> Iterable[tuple[str, Any, bool]]:
+        """List the layer's own variables as (key, variable, whether it is not trained)."""
+        raise NotImplementedError
+
+    def _value_of(self, variable: Any) -> torch.Tensor | None:
+        """Return None while the variable has no value."""
         raise NotImplementedError
 
     def save_tensor(
@@ -89,9 +63,13 @@ class ForeignHook(Hook):
     def register_module(self, module: Any, name: str | None = None) -> None:
         raise ArgumentError("this hook has its model. For torch modules, use tensortap.attach.")
 
-    @classmethod
-    def _flattener(cls) -> Callable[[object, object], list[tuple[str, torch.Tensor]]]:
-        return lambda key, value: _glue.flatten(key, cls._converted(value))
+    def _frontend(self) -> Frontend:
+        convert = type(self)._converted
+        return dataclasses.replace(
+            super()._frontend(),
+            flatten=lambda key, value: tensors.flatten(key, convert(value)),
+            has_torch_tensors=False,
+        )
 
     @classmethod
     def _converted(cls, value: object) -> object:
@@ -102,51 +80,66 @@ class ForeignHook(Hook):
         tensor = cls._convert(value)
         return value if tensor is None else tensor
 
-    def _add_layers(self, layers: Sequence[Layer], name: str = "") -> list[Reporters]:
-        """The first is the root. Layers that are added again keep their names and counts."""
+    def _add_model(
+        self,
+        model: ForeignModel,
+        name: str = "",
+        *,
+        is_loss: Callable[[Any], bool] = lambda _: False,
+        may_end_steps: bool = True,
+    ) -> None:
+        """Register the model and set its reporters. A layer that is added again keeps its name."""
+        # No layer is expected to be called. An LSTM runs its cell without a call, for example.
         specs = [
-            (one.path, one.class_name, id(one.source), one.is_loss, one.expects_calls)
-            for one in layers
+            LayerSpec(path, type(layer).__name__, id(layer), is_loss(layer), expects_calls=False)
+            for path, layer in model.layers
         ]
-        reporters = self._recorder.register_model(name, specs, [*map(weakref.ref, layers)])
-        sources = {id(layer.source) for layer in layers}
-        self._layers = [*(old for old in self._layers if id(old.source) not in sources), *layers]
-        self._release()
-        return reporters
+        root, weak_self = id(model.layers[0][1]), weakref.ref(self)
+        self._models[root] = model
+        source = ModelSource(
+            read_state=lambda: (
+                hook._read_state(hook._models[root]) if (hook := weak_self()) else []
+            ),
+            is_training=lambda: not (hook := weak_self()) or hook._models[root].is_training,
+            may_end_steps=may_end_steps,
+        )
+        model.reporters = self._recorder.register_model(name, specs, source)
+        self._read_state(model)
 
-    def _lend(self, variable: object, read: Callable[[], torch.Tensor | None]) -> torch.Tensor:
-        if id(variable) not in self._weights:
-            self._weights[id(variable)] = Weight(read)
-        self._lent.add(self._weights[id(variable)])
-        return self._weights[id(variable)].lend()
+    def _read_state(self, model: ForeignModel) -> list[StateTensor]:
+        """Nothing keeps the result, since TensorFlow copies a variable whose memory is held."""
+        state = []
+        values: dict[int, torch.Tensor] = {}  # A shared variable must give the same tensor.
+        for index, (_path, layer) in enumerate(model.layers):
+            for key, variable, is_buffer in self._variables_of(layer):
+                if id(variable) not in values:
+                    value = self._value_of(variable)
+                    # The recorder takes an empty tensor for a parameter that is not yet built.
+                    values[id(variable)] = torch.empty(0) if value is None else value
+                    if model.reporters and not is_buffer:
+                        self._places.setdefault(id(variable), (model.reporters[index][0], key))
+                state.append(StateTensor(index, is_buffer, key, values[id(variable)]))
+        return state
 
-    def _release(self) -> None:
-        while self._lent:
-            self._lent.pop().release()
-
-    def _give_gradients(self, pairs: Iterable[tuple[object, Any]]) -> None:
-        """`pairs`, of a variable and its gradient, is read only if the step needs it."""
+    def _report_gradients(self, pairs: Iterable[tuple[object, Any]]) -> None:
+        """Each pair is a variable and its gradient. They are read only if the step needs them."""
         if self._recorder.is_idle():
             return
         for variable, gradient in pairs:
-            weight = self._weights.get(id(variable))
-            if weight is not None and (tensor := self._convert(gradient)) is not None:
-                self._recorder.on_gradient(weight.tensor, tensor)
+            place = self._places.get(id(variable))
+            if place is not None and (tensor := self._convert(gradient)) is not None:
+                self._recorder.on_gradient(*place, tensor)
         self._deliver()
-
-    def _deliver(self) -> None:
-        self._release()
-        super()._deliver()
 
 
 class Patches:
-    """Methods that are replaced on single objects, until `undo`."""
+    """Replaces methods on single objects, until `undo` is called."""
 
     def __init__(self) -> None:
         self._replaced: list[tuple[object, str, object]] = []
 
     def replace(self, target: object, name: str, method: Callable[..., Any]) -> None:
-        # Past `__setattr__`, with which the frameworks track what a layer holds.
+        # This bypasses `__setattr__`, which the frameworks use to track what a layer holds.
         self._replaced.append((target, name, vars(target).get(name)))
         vars(target)[name] = method
 

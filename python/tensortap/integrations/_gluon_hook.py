@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from tensortap import _arguments as check
 from tensortap._errors import ArgumentError, warn
 from tensortap._modes import ModeLike
-from tensortap.integrations._foreign import ForeignHook, Layer, Patches, Reporters
+from tensortap.integrations._foreign import ForeignHook, ForeignModel, Patches, Reporters
 
 _HYBRIDIZED = (
     "the layers within a hybridized block are not called, so their values are not recorded. Its "
@@ -30,7 +28,7 @@ def _walk(block: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _own_parameters(block: Any) -> dict[str, Any]:
-    """By attribute, or if none holds it, by its name without the block's prefix."""
+    """Each is keyed by its attribute, or if it has none, by its name without the block's prefix."""
     held = dict(block._reg_params)
     elsewhere = {id(one) for _, inner in _walk(block) for one in inner._reg_params.values()}
     if not block._children:
@@ -41,18 +39,10 @@ def _own_parameters(block: Any) -> dict[str, Any]:
 
 
 def _is_traced(value: object) -> bool:
-    """Gluon also calls blocks with symbols, to find shapes and to hybridize."""
+    """Whether Gluon is calling a block with symbols, to find shapes or to hybridize it."""
     if isinstance(value, list | tuple):
         return any(map(_is_traced, value))
     return isinstance(value, mx.sym.Symbol)
-
-
-class _Trainer:
-    """Looks like a torch optimizer with no parameters. The recorder needs only its steps."""
-
-    def __init__(self) -> None:
-        self.state: dict[object, object] = {}
-        self.param_groups: list[object] = []
 
 
 class GluonHook(ForeignHook):
@@ -62,10 +52,8 @@ class GluonHook(ForeignHook):
         super().__init__(*args, **options)
         self._patches = Patches()
         self._handles: list[Any] = []
-        self._tapped: dict[int, Any] = {}
-        self._parameters: dict[int, Any] = {}
-        self._trainers: list[_Trainer] = []
-        self._awaits_gradients = self._told_of_graph = False
+        self._parameters: dict[int, dict[str, Any]] = {}  # Those of each hooked block, by its id.
+        self._has_trainer = self._awaits_gradients = self._told_of_graph = False
 
     @staticmethod
     def _convert(array: Any) -> torch.Tensor | None:
@@ -93,13 +81,12 @@ class GluonHook(ForeignHook):
             check.refuse("optimizer", "an mxnet.gluon.Trainer", optimizer)
         if scaler is not None:
             raise ArgumentError("a Gluon Trainer has no scaler of torch's. Leave it out.")
-        trainer: Any = _Trainer()
-        number = self._recorder.register_optimizer(weakref.ref(trainer), None)
-        self._trainers.append(trainer)
+        number = self._recorder.register_optimizer(None, None)
+        self._has_trainer = True
         plain = optimizer._update  # `step` and `update` both call it, after any all-reduce.
 
         def update(*args: Any, **kwargs: Any) -> None:
-            self._give_gradients(self._gradients_of(optimizer._params))
+            self._report_gradients(self._gradients_of(optimizer._params))
             plain(*args, **kwargs)
             self._recorder.on_optimizer(number, True)
             self._deliver()
@@ -107,11 +94,11 @@ class GluonHook(ForeignHook):
         self._patches.replace(optimizer, "_update", update)
 
     def set_mode(self, mode: ModeLike) -> None:
-        self._take_late_gradients()
+        self._report_late_gradients()
         super().set_mode(mode)
 
     def step(self) -> None:
-        self._take_late_gradients()
+        self._report_late_gradients()
         super().step()
 
     def close(self) -> None:
@@ -119,45 +106,41 @@ class GluonHook(ForeignHook):
         while self._handles:
             self._handles.pop().detach()
         try:
-            self._take_late_gradients()
+            self._report_late_gradients()
         finally:
             super().close()
 
     def _register(self, root: Any, name: str, is_loss: bool) -> None:
         if not isinstance(root, mx.gluon.Block):
             check.refuse("module", "an mxnet.gluon.Block", root)
-        found = list(_walk(root))
-        layers = [self._layer(path, block, is_loss and block is root) for path, block in found]
-        for layer, reporters in zip(layers, self._add_layers(layers, name), strict=True):
-            if id(layer.source) not in self._tapped:
-                self._tapped[id(layer.source)] = layer.source
-                self._tap(layer, reporters)
+        model = ForeignModel(list(_walk(root)))
+        new = {id(block) for _, block in model.layers} - self._parameters.keys()
+        self._parameters |= {id(block): _own_parameters(block) for _, block in model.layers}
 
-    def _layer(self, path: str, block: Any, is_loss: bool) -> Layer:
-        own = _own_parameters(block)
-        self._parameters |= {id(parameter): parameter for parameter in own.values()}
+        def gives_loss(block: Any) -> bool:
+            return (is_loss and block is root) or isinstance(block, mx.gluon.loss.Loss)
 
-        def tensors(learned: bool) -> dict[str, torch.Tensor]:
-            chosen = {key: one for key, one in own.items() if one._differentiable == learned}
-            return {key: self._tensor_of(one) for key, one in chosen.items()}
+        self._add_model(model, name, is_loss=gives_loss)
+        for (path, block), reporters in zip(model.layers, model.reporters, strict=True):
+            if id(block) in new:
+                new.remove(id(block))
+                self._add_hooks(block, reporters, is_model=not path and not gives_loss(block))
 
-        return Layer(
-            path,
-            type(block).__name__,
-            source=block,
-            parameters=functools.partial(tensors, True),
-            buffers=functools.partial(tensors, False),
-            is_loss=is_loss or isinstance(block, mx.gluon.loss.Loss),
-            expects_calls=False,  # It may be hybridized later.
-        )
+    def _variables_of(self, layer: Any) -> Iterator[tuple[str, Any, bool]]:
+        own = self._parameters[id(layer)]
+        for is_buffer in (False, True):
+            yield from (
+                (key, one, is_buffer)
+                for key, one in own.items()
+                if one._differentiable != is_buffer
+            )
 
-    def _tensor_of(self, parameter: Any) -> torch.Tensor:
-        # Its value is None until a deferred initialization has run.
-        return self._lend(parameter, lambda: parameter._data and self._convert(parameter._data[0]))
+    def _value_of(self, variable: Any) -> torch.Tensor | None:
+        # It has no data until a deferred initialization has run.
+        return self._convert(variable._data[0]) if variable._data else None
 
-    def _tap(self, layer: Layer, reporters: Reporters) -> None:
+    def _add_hooks(self, block: Any, reporters: Reporters, *, is_model: bool) -> None:
         before, after = reporters
-        is_root = not layer.path
 
         def before_call(block: Any, args: Any) -> None:
             if _is_traced(args):
@@ -165,36 +148,29 @@ class GluonHook(ForeignHook):
             if getattr(block, "_active", False) and block._children and not self._told_of_graph:
                 self._told_of_graph = True
                 warn(_HYBRIDIZED)
-            if is_root and not layer.is_loss:
-                self._take_late_gradients()
-                self._set_training(block, mx.autograd.is_training())
+            if is_model:
+                self._report_late_gradients()
+                self._models[id(block)].is_training = mx.autograd.is_training()
             before(args, None)
-            self._release()
-            self._awaits_gradients |= mx.autograd.is_recording() and not self._trainers
+            self._awaits_gradients |= mx.autograd.is_recording() and not self._has_trainer
 
         def after_call(block: Any, args: Any, output: Any) -> None:
             if not _is_traced(args):
                 after(None, None, output)
-                self._release()
 
-        block: Any = layer.source
         self._handles += [
             block.register_forward_pre_hook(before_call),
             block.register_forward_hook(after_call),
         ]
 
-    def _set_training(self, block: Any, training: bool) -> None:
-        for layer in self._layers:
-            if layer.source is block:
-                layer.training = training
-
-    def _take_late_gradients(self) -> None:
-        """MXNet tells of no backward pass, so without a trainer they are read as the step ends."""
+    def _report_late_gradients(self) -> None:
+        """MXNet has no hook for backward, so without a trainer we read them as the step ends."""
         if self._awaits_gradients:
             self._awaits_gradients = False
-            self._give_gradients(self._gradients_of(list(self._parameters.values())))
+            distinct = {id(one): one for own in self._parameters.values() for one in own.values()}
+            self._report_gradients(self._gradients_of(list(distinct.values())))
 
     @staticmethod
     def _gradients_of(parameters: list[Any]) -> Iterator[tuple[object, Any]]:
-        # From the last layer's, as a backward pass makes them.
+        # They are listed from the last layer on, as a backward pass makes them.
         return ((one, one._grad[0]) for one in reversed(parameters) if one._grad)

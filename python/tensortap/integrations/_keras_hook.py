@@ -1,7 +1,8 @@
-"""The hook behind the Keras callback: a model's layers, weights, gradients and losses."""
+"""The hook behind the Keras callback. It reports layers, weights, gradients and losses."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,8 +12,9 @@ import keras
 import torch
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
-from tensortap._record import torch_api as _glue
-from tensortap.integrations._foreign import ForeignHook, Layer, Patches, Reporters
+from tensortap._record import tensors
+from tensortap._record.sources import Frontend
+from tensortap.integrations._foreign import ForeignHook, ForeignModel, Patches, Reporters
 
 ON_TORCH = keras.backend.backend() == "torch"
 if keras.backend.backend() == "tensorflow":
@@ -26,7 +28,7 @@ def runs_eagerly(model: Any) -> bool:
 
 
 def _has_values() -> bool:
-    """Keras also calls layers to find their shapes, and to trace them."""
+    """False while Keras calls layers only to find their shapes, or to trace them."""
     return not in_symbolic_scope() and (ON_TORCH or tf.executing_eagerly())
 
 
@@ -39,23 +41,23 @@ def _walk(layer: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
 
 
 def _optimizers(model: Any) -> list[Any]:
-    """Also those that a custom `train_step` keeps as attributes of its own."""
+    """This includes those that a custom `train_step` keeps as attributes of its own."""
     held = [one for one in vars(model).values() if isinstance(one, keras.optimizers.Optimizer)]
     return list({id(one): one for one in held}.values())
 
 
 class KerasHook(ForeignHook):
-    _scheme = "keras"
+    """Each batch is a step, whether it calls the model once, twice or not at all."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        # The first root, whose calls end steps. A batch may call the model twice, or not at all.
-        clock = Layer("", "(batch)", source=self, expects_calls=False)
-        ((self._open_step, self._end_call),) = self._add_layers([clock])
         self._patches = Patches()
-        self._is_tapped = self._in_batch = self._uses_autograd = False
+        self._is_patched = self._in_batch = self._uses_autograd = False
         self._depth = 0
         self.saw_loss = False
+
+    def _frontend(self) -> Frontend:
+        return dataclasses.replace(super()._frontend(), conventions="keras")
 
     @staticmethod
     def _convert(array: Any) -> torch.Tensor | None:
@@ -67,26 +69,25 @@ class KerasHook(ForeignHook):
             return None
         if not (array.dtype.is_numeric or array.dtype.is_bool) or not tf.executing_eagerly():
             return None
-        return _glue.as_tensor("a Keras tensor", tf.convert_to_tensor(array))
+        return tensors.as_tensor("a Keras tensor", tf.convert_to_tensor(array))
 
     def begin_batch(self, model: Any) -> None:
-        if not self._is_tapped:
-            self._tap(model)
+        if not self._is_patched:
+            self._patch(model)
         self._in_batch, self.saw_loss = True, False
-        self._open_step((), None)
-        self._end_call(None, None, None)
+        self._recorder.begin_iteration()
         self._deliver()
 
     def end_batch(self) -> None:
         self._in_batch = False
         self._deliver()
 
-    def untap(self) -> None:
+    def unpatch(self) -> None:
         self._patches.undo()
-        self._is_tapped = self._in_batch = False
+        self._is_patched = self._in_batch = False
 
     def close(self) -> None:
-        self.untap()
+        self.unpatch()
         super().close()
 
     def _deliver(self) -> None:
@@ -94,33 +95,35 @@ class KerasHook(ForeignHook):
         if self._depth == 0:
             super()._deliver()
 
-    def _tap(self, model: Any, is_built: bool = False) -> None:
+    def _patch(self, model: Any, is_built: bool = False) -> None:
         self._patches.undo()
         eager, optimizers = runs_eagerly(model), _optimizers(model)
-        # Only the inner optimizer of a loss scale sees the true gradients.
+        # Within a LossScaleOptimizer, only the inner optimizer sees the unscaled gradients.
         inner = [getattr(one, "inner_optimizer", one) for one in optimizers]
         self._uses_autograd = ON_TORCH and inner == optimizers
         if not (is_built or model.built):
             if eager:
-                self._tap_once_built(model)
+                self._patch_once_built(model)
             return
-        self._is_tapped = True
+        self._is_patched = True
         found = [("", model), *_walk(model, "", {id(model)})]
         uses = Counter(layer.name for _, layer in found[1:])
-        layers = [
-            self._layer(layer.name if path and uses[layer.name] == 1 else path, layer)
-            for path, layer in found
-        ]
-        reporters = self._add_layers(layers)
+        named = ForeignModel(
+            [
+                (layer.name if path and uses[layer.name] == 1 else path, layer)
+                for path, layer in found
+            ]
+        )
+        self._add_model(named, may_end_steps=False)
         if not eager:
             return
-        for (_, layer), pair in zip(found, reporters, strict=True):
+        for (_, layer), pair in zip(found, named.reporters, strict=True):
             self._patches.replace(layer, "call", self._reporting(layer.call, pair))
         self._patches.replace(model, "compute_loss", self._saving_loss(model.compute_loss))
         for optimizer in [] if self._uses_autograd else inner:
-            self._patches.replace(optimizer, "apply", self._giving_gradients(optimizer))
+            self._patches.replace(optimizer, "apply", self._reporting_gradients(optimizer))
 
-    def _tap_once_built(self, model: Any) -> None:
+    def _patch_once_built(self, model: Any) -> None:
         """A subclassed model gets its weights, and maybe its layers, within its first batch."""
         plain = model.call
 
@@ -128,31 +131,22 @@ class KerasHook(ForeignHook):
         def call(*args: Any, **kwargs: Any) -> Any:
             if not (self._in_batch and _has_values()):
                 return plain(*args, **kwargs)
-            self._tap(model, is_built=True)
+            self._patch(model, is_built=True)
             return model.call(*args, **kwargs)
 
         self._patches.replace(model, "call", call)
 
-    def _layer(self, path: str, layer: Any) -> Layer:
-        return Layer(
-            path,
-            type(layer).__name__,
-            source=layer,
-            parameters=lambda: self._tensors_of(layer._trainable_variables),
-            buffers=lambda: self._tensors_of(layer._non_trainable_variables),
-            # Keras' own layers often drive their parts with no call, as an LSTM does its cell.
-            expects_calls=False,
-        )
+    def _variables_of(self, layer: Any) -> Iterator[tuple[str, Any, bool]]:
+        for is_buffer in (False, True):
+            variables = layer._non_trainable_variables if is_buffer else layer._trainable_variables
+            names = [variable.name for variable in variables]
+            for index, (name, variable) in enumerate(zip(names, variables, strict=True)):
+                yield f"{name}_{index}" if name in names[:index] else name, variable, is_buffer
 
-    def _tensors_of(self, variables: list[Any]) -> dict[str, torch.Tensor]:
-        tensors: dict[str, torch.Tensor] = {}
-        for index, variable in enumerate(variables):
-            key = f"{variable.name}_{index}" if variable.name in tensors else variable.name
-            if self._uses_autograd:
-                tensors[key] = variable.value
-            else:
-                tensors[key] = self._lend(variable, functools.partial(self._convert, variable))
-        return tensors
+    def _value_of(self, variable: Any) -> torch.Tensor | None:
+        value = self._convert(variable)
+        # The recorder would follow the gradient of a tensor that requires one.
+        return value if value is None or self._uses_autograd else value.detach()
 
     def _reporting(self, plain: Callable[..., Any], reporters: Reporters) -> Callable[..., Any]:
         before, after = reporters
@@ -164,7 +158,6 @@ class KerasHook(ForeignHook):
             self._depth += 1
             try:
                 before(args, kwargs)
-                self._release()
                 output = plain(*args, **kwargs)
                 after(None, None, output)
                 return output
@@ -184,14 +177,14 @@ class KerasHook(ForeignHook):
 
         return compute_loss
 
-    def _giving_gradients(self, optimizer: Any) -> Callable[..., Any]:
+    def _reporting_gradients(self, optimizer: Any) -> Callable[..., Any]:
         plain = optimizer.apply
 
         def apply(grads: Any, trainable_variables: Any = None) -> Any:
             grads = list(grads)
             if self._in_batch and _has_values():
                 variables = trainable_variables or optimizer._trainable_variables
-                self._give_gradients(zip(variables, grads, strict=False))
+                self._report_gradients(zip(variables, grads, strict=False))
             return plain(grads, trainable_variables)
 
         return apply

@@ -1,4 +1,4 @@
-"""What the trainers' callbacks share."""
+"""The part that the callbacks for Hugging Face and Lightning share."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _recording: weakref.WeakValueDictionary[Path, Hook] = weakref.WeakValueDictionar
 
 
 class TrainingRecorder:
-    """One hook for each training, whose TRAIN steps keep up with the trainer's count."""
+    """Makes a hook for each training, and keeps its TRAIN steps equal to the trainer's count."""
 
     def __init__(self, out_dir: check.PathLike, options: HookOptions) -> None:
         for name in ("auto_step", "resume_from_step"):
@@ -62,7 +62,7 @@ class TrainingRecorder:
                     "not recorded. Use save_tensor for them."
                 )
 
-    def reach(self, step: int) -> None:
+    def advance_to(self, step: int) -> None:
         """End TRAIN steps until `step` is the next."""
         while self._step < step:
             self._step += 1
@@ -82,4 +82,4 @@ class TrainingRecorder:
         except TensortapError as error:
             if isinstance(error, NonFiniteError):
                 raise
-            # The fault was given as a warning, and the trainer has its model yet to save.
+            # The user has had a warning of the fault, and the trainer has yet to save its model.

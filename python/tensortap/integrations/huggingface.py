@@ -19,14 +19,22 @@ __all__ = ["TensortapCallback"]
 
 
 class TensortapCallback(TrainerCallback):  # type: ignore[misc]
-    """Records `trainer.train()` into `out_dir`. The options are those of tensortap.Hook."""
+    """Records `trainer.train()`. The run's steps are the trainer's global steps.
+
+    Args:
+        out_dir: The folder of the run.
+        **options: Those of `tensortap.Hook`, except for `auto_step` and `resume_from_step`.
+
+    Example:
+        >>> Trainer(model, args, callbacks=[TensortapCallback("runs/a")]).train()
+    """
 
     def __init__(self, out_dir: PathLike, **options: Unpack[HookOptions]) -> None:
         self._recorder = TrainingRecorder(out_dir, options)
 
     @property
     def hook(self) -> Hook:
-        """For saving values of your own, while the trainer trains."""
+        """The hook, for saving values of your own. It exists only while the trainer trains."""
         return self._recorder.hook
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -37,10 +45,10 @@ class TensortapCallback(TrainerCallback):  # type: ignore[misc]
 
     # No event announces an evaluation, so the mode is left to follow the model's flag.
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._recorder.end_evaluation()  # Another callback may have tried the model out.
+        self._recorder.end_evaluation()  # Another callback may have run the model in eval mode.
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._recorder.reach(state.global_step)
+        self._recorder.advance_to(state.global_step)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._recorder.end_evaluation()

@@ -48,7 +48,16 @@ def _loss_sums(model: Any) -> dict[str, tuple[float, float]]:
 
 
 class TensortapCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Makes each batch of `fit`, `evaluate` and `predict` a step. The options are a Hook's."""
+    """Records a Keras model. Each batch of `fit`, `evaluate` and `predict` is a step.
+
+    Args:
+        out_dir: The folder of the run.
+        **options: Those of `tensortap.Hook`, except for `auto_step`.
+
+    Example:
+        >>> with TensortapCallback("runs/a") as callback:
+        ...     model.fit(x, y, callbacks=[callback])
+    """
 
     def __init__(self, out_dir: check.PathLike, **options: Unpack[HookOptions]) -> None:
         super().__init__()
@@ -66,11 +75,17 @@ class TensortapCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def save_tensor(
         self, name: str, value: object, collections: str | Iterable[str] = "default"
     ) -> None:
-        """Store `value` in the step of the latest batch; before or after `fit`, in the next."""
+        """Save a value in the step of the latest batch. Outside `fit`, it goes to the next step.
+
+        Args:
+            name: The name to read it back under.
+            value: A tensor of the backend, an array, a number, or a nested list of numbers.
+            collections: The collection or collections that it joins.
+        """
         self._hook.save_tensor(name, value, collections)
 
     def save_scalar(self, name: str, value: object) -> None:
-        """Store one number, as `save_tensor` does."""
+        """Save one number, in the same step as `save_tensor` would."""
         self._hook.save_scalar(name, value)
 
     def close(self) -> None:
@@ -124,7 +139,7 @@ class TensortapCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _begin(self, mode: modes) -> None:
         self._end_step()
-        self._hook.untap()  # An exception may have left it tapped, or `compile` changed the model.
+        self._hook.unpatch()  # An exception may have left patches, or `compile` changed the model.
         self._hook.set_mode(mode)
         if not runs_eagerly(self.model) and not self._warned:
             self._warned = True
@@ -134,7 +149,7 @@ class TensortapCallback(keras.callbacks.Callback):  # type: ignore[misc]
         if self._fitting:
             return
         self._end_step()
-        self._hook.untap()
+        self._hook.unpatch()
         self._hook.flush()
 
     def _end_step(self) -> None:
@@ -150,7 +165,7 @@ class TensortapCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _end_batch(self) -> None:
         self._hook.end_batch()
-        # Keras logs means over the epoch so far. The batch's own losses are what those grew by.
+        # Keras logs means over the epoch so far. The batch's own loss is what their sums grew by.
         for name, (total, count) in _loss_sums(self.model).items():
             total_before, count_before = self._sums.get(name, (0, 0))
             if count > count_before and not (name == "loss" and self._hook.saw_loss):

@@ -12,7 +12,7 @@ from torch import Tensor
 from tensortap._modes import modes
 from tensortap.integrations._training import TrainingRecorder
 
-# The two packages are twins, and each refuses the other's callbacks.
+# The two packages have the same API, but each refuses the other's callbacks.
 if "lightning" in sys.modules or (
     "pytorch_lightning" not in sys.modules and find_spec("lightning")
 ):
@@ -31,7 +31,15 @@ __all__ = ["TensortapCallback"]
 
 
 class TensortapCallback(Callback):  # type: ignore[misc]
-    """Records `trainer.fit()` into `out_dir`. The options are those of tensortap.Hook."""
+    """Records `trainer.fit()`. The run's steps are the trainer's global steps.
+
+    Args:
+        out_dir: The folder of the run.
+        **options: Those of `tensortap.Hook`, except for `auto_step` and `resume_from_step`.
+
+    Example:
+        >>> Trainer(callbacks=[TensortapCallback("runs/a")]).fit(model, loader)
+    """
 
     def __init__(self, out_dir: PathLike, **options: Unpack[HookOptions]) -> None:
         self._recorder = TrainingRecorder(out_dir, options)
@@ -39,10 +47,10 @@ class TensortapCallback(Callback):  # type: ignore[misc]
 
     @property
     def hook(self) -> Hook:
-        """For saving values of your own, while the trainer trains."""
+        """The hook, for saving values of your own. It exists only while the trainer trains."""
         return self._recorder.hook
 
-    # Any earlier, a checkpoint's step has not been restored.
+    # In any earlier callback, the step of a checkpoint has not been restored yet.
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._last_batch_step = -1
         scaler = getattr(trainer.precision_plugin, "scaler", None)
@@ -51,7 +59,7 @@ class TensortapCallback(Callback):  # type: ignore[misc]
     # A step ends only as the next begins, so that what others save at a batch's end stays in it.
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         self.hook.set_mode(modes.TRAIN)
-        self._recorder.reach(trainer.global_step)
+        self._recorder.advance_to(trainer.global_step)
         self._last_batch_step = trainer.global_step
 
     def on_train_batch_end(
@@ -62,7 +70,7 @@ class TensortapCallback(Callback):  # type: ignore[misc]
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._recorder.is_recording:
             # Steps cannot nest, so one that still awaits micro-batches ends here too.
-            self._recorder.reach(max(trainer.global_step, self._last_batch_step + 1))
+            self._recorder.advance_to(max(trainer.global_step, self._last_batch_step + 1))
             self.hook.set_mode(modes.EVAL)
 
     def on_validation_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:

@@ -30,8 +30,19 @@ __all__ = ["attach"]
 def attach(
     block: Any, out_dir: check.PathLike, *, trainer: Any = None, **options: Unpack[HookOptions]
 ) -> Hook:
-    """Make a Hook that takes Gluon's blocks, trainers and arrays, and register these two."""
-    # Before the hook exists, since making it may overwrite a run.
+    """Start recording a Gluon block. The Hook that is returned takes Gluon's objects and arrays.
+
+    Args:
+        block: The model. All blocks within it are recorded.
+        out_dir: The folder of the run.
+        trainer: With it, a step lasts until the trainer has updated the parameters.
+        **options: Those of `tensortap.Hook`.
+
+    Example:
+        >>> with attach(net, "runs/a", trainer=trainer):
+        ...     train(net, trainer)
+    """
+    # The arguments are checked first, since making the hook may overwrite a run.
     if not isinstance(block, mxnet.gluon.Block):
         check.refuse("block", "an mxnet.gluon.Block", block)
     if not isinstance(trainer, mxnet.gluon.Trainer | None):

@@ -1,19 +1,20 @@
-"""tensortap's hook under smdebug's scheme, and its claim to a folder."""
+"""A tensortap Hook with smdebug's conventions, and smdebug's rules for reusing a folder."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import os
-import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tensortap as tt
 from tensortap._errors import RunExistsError, warn
 from tensortap._record.hook import _open_hooks
+from tensortap._record.sources import Frontend
 from tensortap.smdebug.exceptions import SMDebugRuntimeError
 
 if TYPE_CHECKING:
@@ -35,31 +36,34 @@ def _tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
 
 
 class Recording(tt.Hook):
-    _scheme = "smdebug"
-
-    @staticmethod
-    def _flattener() -> Callable[[object, object], list[tuple[str, torch.Tensor]]]:
-        # The scheme numbers the tensors itself, and needs only that their keys differ.
-        return lambda key, value: [(f"{key}.{i}", one) for i, one in enumerate(_tensors_in(value))]
+    def _frontend(self) -> Frontend:
+        return dataclasses.replace(
+            super()._frontend(),
+            # The recorder numbers the tensors itself, and needs only that their keys differ.
+            flatten=lambda key, value: [
+                (f"{key}.{i}", one) for i, one in enumerate(_tensors_in(value))
+            ],
+            conventions="smdebug",
+        )
 
     def is_open(self) -> bool:
         return self in _open_hooks
 
-    def offer(self, name: str, value: object) -> None:
+    def save_if_selected(self, name: str, value: object) -> None:
         """Save the tensors in `value` as outputs of `name`, if a collection asks for them."""
         for tensor in _tensors_in(value):
-            self._recorder.offer(f"{name}_output_0", tensor)
+            self._recorder.save_if_selected(f"{name}_output_0", tensor)
         self._deliver()
 
 
 def recordings_in(folder: str) -> list[Recording]:
-    """Those of this process that are open."""
+    """The open recordings of this process that write to the folder."""
     ours = [hook for hook in list(_open_hooks) if isinstance(hook, Recording)]
     return [hook for hook in ours if os.path.realpath(hook._folder) == os.path.realpath(folder)]
 
 
 def open_recording(folder: str, **options: Any) -> Recording:
-    """As in smdebug, only a finished run is a refusal. One that was cut short is set aside."""
+    """As in smdebug, only a finished run is refused. An unfinished one is moved to a subfolder."""
     finished = SMDebugRuntimeError(
         f"{folder!r} holds a finished run. Choose another out_dir, or remove that folder."
     )
@@ -75,18 +79,17 @@ def open_recording(folder: str, **options: Any) -> Recording:
     try:
         return Recording(folder, **options)
     except RunExistsError as refusal:
-        holder = re.search(r"already holds a run of (worker_\d+)\. Choose", str(refusal))
-        if holder is None:  # Another process is writing it.
+        if (rank := refusal.rank) is None:  # Another process is writing the run.
             raise
         if not abandoned and tt.create_trial(folder)._run.state() == "finished":
             raise finished from None
-    kept = _set_aside(Path(folder), holder[1])
+    kept = _move_to_subfolder(Path(folder), f"worker_{rank}")
     recording = Recording(folder, **options)
     warn(f"the unfinished run in {folder!r} has moved to {str(kept)!r}. Remove it if not needed.")
     return recording
 
 
-def _set_aside(folder: Path, worker: str) -> Path:
+def _move_to_subfolder(folder: Path, worker: str) -> Path:
     """Each rank moves only its own files, so they all choose the same place without a race."""
     places = (folder / f"unfinished-{number}" for number in itertools.count(1))
     kept = next(place for place in places if not any(place.glob(f"{worker}.*")))

@@ -2,7 +2,6 @@
 
 #include "catch.h"
 #include "tensortap/recorder/catalog.h"
-#include "tensortap/recorder/steps.h"
 
 namespace tensortap::detail {
 namespace {
@@ -10,14 +9,14 @@ namespace {
 using Names = std::vector<std::string>;
 using Numbers = std::vector<std::int64_t>;
 
-struct Plan {
-  explicit Plan(const Options& options = {}) : selection(options) {}
+struct Fixture {
+  explicit Fixture(const Options& options = {}) : selection(options) {}
   std::vector<Layer*> add(const std::string& name, const std::vector<LayerSpec>& specs) {
     return catalog.add_model(name, specs, {});
   }
   Selection selection;
   Warnings warnings;
-  Catalog catalog{Scheme{}, selection, warnings};
+  Catalog catalog{std::make_shared<Naming>(), selection, warnings};
 };
 
 Numbers due_steps(const SaveConfig& config, Mode mode) {
@@ -42,68 +41,52 @@ TEST_CASE("a schedule takes its interval, its steps, or else the inherited choic
   CHECK_THROWS_WITH(Schedule({.save_interval = 0}), mentions("1 or more"));
 }
 
-TEST_CASE("each mode counts its own steps") {
-  StepClock clock;
-  for (const Mode mode : {Mode::TRAIN, Mode::TRAIN, Mode::EVAL}) clock.begin(mode);
-  CHECK(clock.begin(Mode::TRAIN) == Step{Mode::TRAIN, 2, 3});
-  CHECK(clock.stretch() == 3);
-}
-
-TEST_CASE("a forward ends a step unless gradients are being accumulated") {
-  const AutomaticSteps policy;
-  CHECK(policy.forward_ends_step({}));
-  CHECK_FALSE(policy.forward_ends_step({.optimizer_pending = true}));
-  CHECK(policy.forward_ends_step({.coming_mode = Mode::EVAL, .optimizer_pending = true}));
-  CHECK_FALSE(policy.forward_ends_step({.of_first_root = false}));
-  CHECK_FALSE(StepPolicy().forward_ends_step({}));
-}
-
 TEST_CASE("tensors are named by path, call and key") {
-  Plan plan;
+  Fixture fixture;
   const auto layers =
-      plan.add("", {{"", "Net", 0}, {"blocks.0.fc", "Linear", 1}, {"head", "Linear", 1}});
-  Catalog& catalog = plan.catalog;
-  CHECK(catalog.of_call(*layers[0], 0, TensorKind::output, "logits").base.name ==
+      fixture.add("", {{"", "Net", 0}, {"blocks.0.fc", "Linear", 1}, {"head", "Linear", 1}});
+  Catalog& catalog = fixture.catalog;
+  CHECK(catalog.of_call(*layers[0], 0, TensorKind::output, "logits").name() ==
         "Net_0/output_logits");
-  Slot& output = catalog.of_call(*layers[2], 2, TensorKind::output, "1.0");
-  Slot& gradient = catalog.current(catalog.gradient_of(output));
-  CHECK(gradient.info->name == "gradient/blocks.0.fc_2/output_1.0");
-  CHECK(gradient.info->aliases == Names{"gradient/head_2/output_1.0"});
+  TensorEntry& output = catalog.of_call(*layers[2], 2, TensorKind::output, "1.0");
+  TensorEntry& gradient = catalog.gradient_of(output);
+  CHECK(catalog.info(gradient)->name == "gradient/blocks.0.fc_2/output_1.0");
+  CHECK(catalog.info(gradient)->aliases == Names{"gradient/head_2/output_1.0"});
 
-  Slot& bias =
-      catalog.current(catalog.of_state(*layers[1], TensorKind::parameter, "bias_ih", nullptr));
-  CHECK(bias.info->collections == Names{"biases"});
-  CHECK(catalog.derived_from(bias, TensorKind::optimizer_state, "exp_avg").base.name ==
+  TensorEntry& bias =
+      catalog.of_state(*layers[1], TensorKind::parameter, "bias_ih", nullptr);
+  CHECK(catalog.info(bias)->collections == Names{"biases"});
+  CHECK(catalog.derived_from(bias, TensorKind::optimizer_state, "exp_avg").name() ==
         "optimizer/blocks.0.fc.bias_ih/exp_avg");
 
-  CHECK_THROWS_WITH(plan.add("", {{"", "Other", 2}, {"head", "Linear", 3}}),
+  CHECK_THROWS_WITH(fixture.add("", {{"", "Other", 2}, {"head", "Linear", 3}}),
                     mentions("'head' is taken"));
-  const auto named = plan.add("disc", {{"", "Other", 2}, {"head", "Linear", 3}});
+  const auto named = fixture.add("disc", {{"", "Other", 2}, {"head", "Linear", 3}});
   CHECK(Names{named[0]->name, named[1]->name} == Names{"disc", "disc.head"});
 }
 
 TEST_CASE("a name that comes again in a step is numbered") {
-  Plan plan;
-  Slot& slot = plan.catalog.saved(TensorKind::saved_tensor, "x", {}, true);
+  Fixture fixture;
+  TensorEntry& entry = fixture.catalog.saved(TensorKind::saved_tensor, "x", {});
   Names names;
   for (const std::int64_t step : {0, 0, 0, 1, 1})
-    names.push_back(plan.catalog.use(slot, step).base.name);
+    names.push_back(fixture.catalog.use(entry, step).name());
   CHECK(names == Names{"x", "x#1", "x#2", "x", "x#1"});
 }
 
-TEST_CASE("a tensor's demand is the union of its due collections") {
-  Plan plan({.save_config = {.save_interval = 2}, .reduction_config = ReductionConfig{{"min"}}});
-  plan.selection.set(
+TEST_CASE("a tensor is saved as all of its due collections ask") {
+  Fixture fixture({.save_config = {.save_interval = 2}, .reduction_config = ReductionConfig{{"min"}}});
+  fixture.selection.set(
       {"mine", {"^fc"}, ReductionConfig{.save_raw_tensor = true}, SaveConfig{.save_interval = 3}},
       true);
-  Layer& layer = *plan.add("", {{"", "Net", 0}, {"fc", "Linear", 1}})[1];
-  Slot& weight = plan.catalog.of_state(layer, TensorKind::parameter, "weight", nullptr);
+  Layer& layer = *fixture.add("", {{"", "Net", 0}, {"fc", "Linear", 1}})[1];
+  TensorEntry& weight = fixture.catalog.of_state(layer, TensorKind::parameter, "weight", nullptr);
   for (std::int64_t step = 0; step < 6; ++step) {
-    plan.selection.begin_step({Mode::TRAIN, step});
-    const Demand& demand = plan.catalog.demand(weight);
-    CHECK(demand.due == (step % 2 == 0 || step % 3 == 0));
-    CHECK((demand.request != nullptr) == (step % 2 == 0));
-    CHECK(demand.raw == (step % 3 == 0));
+    fixture.selection.begin_step({Mode::TRAIN, step});
+    const SaveSpec& spec = fixture.catalog.spec(weight);
+    CHECK(spec.due == (step % 2 == 0 || step % 3 == 0));
+    CHECK((spec.request != nullptr) == (step % 2 == 0));
+    CHECK(spec.raw == (step % 3 == 0));
   }
 }
 

@@ -9,11 +9,11 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.nn.parallel import DistributedDataParallel
 
-from tensortap._record.walk import class_name, unwrap, walk
+from tensortap._record.modules import class_name, unwrap, walk
 
 
 def wrapper_name(model: nn.Module) -> str | None:
-    """The scheme's name for a model within a parallel wrapper, which smdebug's names hold."""
+    """The name to register a model under. smdebug's names include those of a parallel wrapper."""
     is_wrapped = isinstance(model, DistributedDataParallel | nn.DataParallel)
     return f"{type(model).__name__}:module" if is_wrapped else None
 

@@ -1,4 +1,4 @@
-"""Keeps the recorder's collections in step with those that a script holds and changes."""
+"""Passes each change that a script makes to its collections on to the recorder."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Selection:
             self._send(collection)
 
     def fix(self) -> None:
-        """Also takes in what no listener was told of, such as an item appended to a list."""
+        """Decide which collections are saved. This also picks up items appended to their lists."""
         self.send_all()
         for name, collection in self.collections.items():
             is_empty = not (collection.include_regex or collection.tensor_names)
@@ -66,7 +66,7 @@ class Selection:
             self._send(collection)
 
     def _send(self, collection: Collection) -> None:
-        """With no recording yet, it only checks."""
+        """Before the recording exists, this only checks the settings."""
         with translated(f"the collection {collection.name!r}: "):
             settings = self._to_core(collection)
             if self.recording and self.recording.is_open():

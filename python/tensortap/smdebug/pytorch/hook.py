@@ -42,7 +42,25 @@ _IGNORED_VARIABLES = {
 
 
 class Hook:
-    """Records the registered modules into `out_dir`, with smdebug's names, steps and defaults."""
+    """Records the registered modules, with smdebug's names, steps and defaults.
+
+    Args:
+        out_dir: The folder of the run.
+        export_tensorboard: Also write TensorBoard events.
+        tensorboard_dir: The folder for those events.
+        dry_run: Write nothing.
+        reduction_config: What to save of each tensor. By default it is the raw value.
+        save_config: At which steps to save. By default it is every 500th.
+        include_regex: Patterns for the names of further tensors to save.
+        include_collections: The collections to save, besides the losses.
+        save_all: Save every tensor.
+        include_workers: "one" for only the first rank to write, or "all".
+
+    Example:
+        >>> hook = smd.Hook("runs/a", include_collections=["weights", "gradients"])
+        >>> hook.register_module(model)
+        >>> hook.register_loss(criterion)
+    """
 
     _current: ClassVar[Hook | None] = None
 
@@ -81,7 +99,7 @@ class Hook:
         included += [name for name, pattern in patterns.items() if pattern is not None]
         self.include_collections = list(dict.fromkeys(included))
 
-        # Before the folder is claimed, so that a bad setting costs no earlier run.
+        # The settings are checked first, so that a bad one moves no earlier run.
         self._selection = Selection(self)
         for name, pattern in patterns.items():
             self.get_collection(name).include(pattern or ())
@@ -101,7 +119,11 @@ class Hook:
 
     @classmethod
     def create_from_json_file(cls, json_file_path: check.PathLike | None = None) -> Self:
-        """By default from the file that SMDEBUG_CONFIG_FILE_PATH names."""
+        """Make a hook from a JSON config.
+
+        Args:
+            json_file_path: The file. By default it is the one that SMDEBUG_CONFIG_FILE_PATH names.
+        """
         arguments, collections = read_config(json_file_path)
         hook = cls(**arguments)
         for listed in collections:
@@ -128,13 +150,13 @@ class Hook:
         self.mode = mode
 
     def record_tensor_value(self, tensor_name: str, tensor_value: torch.Tensor) -> None:
-        """Save it as `<tensor_name>_output_<i>`, if a collection that is due matches that."""
+        """Save a value as `<tensor_name>_output_<i>`, if a collection that is due matches that."""
         import torch
 
         with translated():
             if not isinstance(tensor_value, torch.Tensor):
                 check.refuse("tensor_value", "a torch.Tensor", tensor_value)
-            self._recording.offer(check.text("tensor_name", tensor_name), tensor_value)
+            self._recording.save_if_selected(check.text("tensor_name", tensor_name), tensor_value)
 
     def save_tensor(
         self,
@@ -158,13 +180,14 @@ class Hook:
         self, name: str, value: object, sm_metric: bool = False, timestamp: float | None = None
     ) -> None:
         """Store one element as `scalar/<name>`, whatever the schedule."""
-        try:
-            with translated():
-                self._recording.save_scalar(name, _values.with_dimension(value))
-        except SMDebugValueError as error:
-            if "one element" not in str(error):
-                raise
-            raise SMDebugTypeError(str(error)) from None
+        with translated():
+            tensor = self._recording._as_tensor(name, _values.with_dimension(value))
+            if tensor.numel() != 1:
+                raise SMDebugTypeError(
+                    f"save_scalar takes one element, and {name!r} has {tensor.numel()}. Reduce it "
+                    "first, or use save_tensor."
+                )
+            self._recording.save_scalar(name, tensor)
         if sm_metric:
             warn("sm_metric is ignored: the scalar is saved, but nothing is sent to SageMaker.")
 
@@ -182,7 +205,7 @@ class Hook:
         return self._selection.collections
 
     def add_collection(self, collection: Collection) -> None:
-        """It is saved only if `include_collections` names it, or with `save_all`."""
+        """Add a collection. It is saved if `include_collections` names it, or with `save_all`."""
         if not isinstance(collection, Collection):
             raise SMDebugTypeError(
                 f"collection must be a Collection of tensortap.smdebug, not {collection!r:.80}."

@@ -1,19 +1,13 @@
-"""Lists the modules of a model."""
+"""Lists and classifies the modules of a model."""
 
 from collections.abc import Iterator
 
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-# The attribute under which each kind of wrapper holds the module that it stands for.
-_WRAPPERS = {
-    "DistributedDataParallel": "module",
-    "DataParallel": "module",
-    "FullyShardedDataParallel": "_fsdp_wrapped_module",
-    "OptimizedModule": "_orig_mod",
-    "ActivationWrapper": "_checkpoint_wrapped_module",
-}
-# Lightning and torchmetrics enter these by other methods.
+from tensortap._record.torch_internals import WRAPPED_MODULE, children
+
+# Lightning and torchmetrics may call other methods of these instead of `forward`.
 _FORWARD_IS_OPTIONAL = ("LightningModule", "Metric", "MetricCollection")
 _ALWAYS_FINITE = {
     *(nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
@@ -23,13 +17,13 @@ _ALWAYS_FINITE = {
 
 def unwrap(module: nn.Module) -> nn.Module:
     for base in type(module).__mro__:
-        if base.__name__ in _WRAPPERS and base.__module__.startswith("torch."):
-            return unwrap(getattr(module, _WRAPPERS[base.__name__]))
+        if base.__name__ in WRAPPED_MODULE and base.__module__.startswith("torch."):
+            return unwrap(getattr(module, WRAPPED_MODULE[base.__name__]))
     return module
 
 
 def class_name(module: nn.Module) -> str:
-    """`fully_shard` and its kin give a module a new class, such as FSDPNet for Net."""
+    """The name of the user's class. `fully_shard` changes a module's class from Net to FSDPNet."""
     own = type(module)
     while len(own.__bases__) == 2 and own.__bases__[0].__module__.startswith("torch.distributed"):
         if not own.__name__.endswith(own.__bases__[1].__name__):
@@ -46,7 +40,7 @@ def walk(
     if id(module) in parents:  # A child may refer back to its parent.
         return
     yield path, module
-    for name, child in module._modules.items():
+    for name, child in children(module).items():
         if child is not None:
             yield from walk(child, f"{path}.{name}" if path else name, (*parents, id(module)))
 

@@ -1,12 +1,17 @@
-"""Finds the tensors in a module's arguments or result."""
+"""Finds the tensors in a module's arguments or result, and converts the values that users save."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
-from tensortap._errors import warn
-from tensortap._record.dynamo import constant_when_traced
+from tensortap._errors import ArgumentTypeError, warn
+from tensortap._record.sources import is_interruption
+from tensortap._record.torch_internals import constant_when_traced
 
 _DEEPEST = 32
 _DEEPEST_TRACED = 8
@@ -15,17 +20,19 @@ _LONG_LIST = 256
 
 
 def flatten(key: object, value: object) -> list[tuple[str, Tensor]]:
-    """Each tensor with its keys and positions, joined by dots after `key`, unless that is None."""
+    """Lists each tensor in `value` with its path below `key`, such as "1.logits"."""
     found: list[tuple[str, Tensor]] = []
     try:
         _visit("" if key is None else str(key), value, found, [])
     except Exception as error:  # The user's container failed, which must not end the job.
+        if is_interruption(error, error.__traceback__):
+            raise
         warn(f"cannot look for tensors in a {type(value).__name__}: {error!r}. Use save_tensor.")
     return found
 
 
 def flatten_traced(value: object, path: str = "", depth: int = 0) -> list[tuple[str, Tensor]]:
-    """The same for Dynamo, which can trace neither identities nor warnings."""
+    """The same while Dynamo traces, since it can trace neither `id` nor a warning."""
     if isinstance(value, Tensor):
         return [(_name(path), value)]
     found: list[tuple[str, Tensor]] = []
@@ -76,3 +83,35 @@ def _items_of(value: object) -> Iterable[tuple[object, object]] | None:
 def _field_names(kind: type) -> tuple[str, ...]:
     is_dataclass = dataclasses.is_dataclass(kind)
     return tuple(field.name for field in dataclasses.fields(kind)) if is_dataclass else ()
+
+
+def as_tensor(name: str, value: object) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        return _convert(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise ArgumentTypeError(
+            f"the value for {name!r}, a {type(value).__name__}, is no tensor ({error}). Give a "
+            "tensor, an array, a number or a nested list of numbers."
+        ) from error
+
+
+def _convert(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach()
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+        return torch.stack([_convert(item) for item in value])
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        try:
+            return from_dlpack(value)
+        except (TypeError, RuntimeError, BufferError):
+            if not hasattr(value, "__array__"):
+                raise
+    array = np.asarray(value)
+    if array.dtype.kind not in "biufc":
+        if "float" not in array.dtype.name:  # Such as ml_dtypes' bfloat16.
+            raise TypeError(f"its elements are of type {array.dtype.name}")
+        array = array.astype(np.float32)
+    # Torch takes no other byte order, no negative stride and no read-only array.
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"]))

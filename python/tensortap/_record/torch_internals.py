@@ -1,0 +1,307 @@
+"""Every use of a private name of torch. Check this module against each new release of torch.
+
+Importing it does not import Dynamo or torch.distributed's submodules, which takes seconds.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch._library.effects import EffectType
+from torch.nn.modules.loss import _Loss
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Like isinstance, without an import: a class whose module is not loaded has no instances."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+# Modules and tensors
+
+# The attribute under which each kind of wrapper holds the module that it wraps.
+WRAPPED_MODULE = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+
+def is_loss_module(module: nn.Module) -> bool:
+    return isinstance(module, _Loss)
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Unlike `named_children`, this lists a child under each of its names."""
+    return module._modules
+
+
+def own_state(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The module's own parameters and buffers. Unlike `named_parameters`, this keeps tied ones."""
+    return module._parameters, module._buffers
+
+
+def hook_tables(module: nn.Module, *, before: bool) -> list[dict[int, Any]]:
+    """The dictionaries in which a module keeps a forward hook that takes keyword arguments."""
+    if before:
+        return [module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs]
+    return [module._forward_hooks, module._forward_hooks_with_kwargs]
+
+
+def running_calls(module: nn.Module | None) -> int:
+    """How many calls of the module this thread is in.
+
+    Hooks do not run on KeyboardInterrupt, so only the stack shows whether a call has ended.
+    """
+    calls = (frame for frame in _stack() if frame.f_code.co_name == "_call_impl")
+    return sum(frame.f_locals.get("self") is module for frame in calls)
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often the tensor was changed in place."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def is_dtensor(value: object) -> bool:
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def local_part(tensor: Any, *, wait: bool = True) -> tuple[Tensor, bool]:
+    """The ordinary tensor within a DTensor, or within the result of a collective.
+
+    The second result says whether the collective may still be writing it, which needs `wait=False`.
+    """
+    if is_dtensor(tensor):
+        tensor = tensor._local_tensor
+    if is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        return (tensor.trigger_wait(), False) if wait else (tensor.elem, not tensor.completed)
+    return tensor, False
+
+
+def jagged_values(tensor: Any) -> Tensor | None:
+    """The elements of a jagged nested tensor, or None if it has holes between them."""
+    is_dense = getattr(tensor, "_lengths", True) is None and tensor._values.is_contiguous()
+    return tensor._values if is_dense else None
+
+
+# FSDP and pipeline parallelism
+
+
+@dataclass
+class ShardedParameter:
+    """A parameter that `fully_shard` manages. It keeps neither that nor its modules alive."""
+
+    places: list[tuple[int, str]]  # The id of each module that has it, and its key there.
+    is_tensor_parallel: bool
+    _manager: weakref.ref[Any]
+
+    def shard(self) -> Tensor | None:
+        """This rank's part. During a forward pass, the module holds the whole in its place."""
+        return getattr(self._manager(), "sharded_param", None)
+
+    def whole(self) -> Tensor | None:
+        return getattr(self._manager(), "_unsharded_param", None)
+
+
+def _fsdp_states(model: Any) -> list[Any]:
+    return [
+        module._get_fsdp_state()
+        for module in model.modules()
+        if is_instance(module, "torch.distributed.fsdp", "FSDPModule")
+    ]
+
+
+def sharded_parameters(model: nn.Module) -> Iterator[ShardedParameter]:
+    for state in _fsdp_states(model):
+        for group in getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]:
+            for manager in group.fsdp_params if group else ():
+                info = manager._module_info
+                owners = map(id, [info.module, *info.shared_modules])
+                places = list(zip(owners, [info.param_name, *info.shared_param_names], strict=True))
+                yield ShardedParameter(places, manager.is_dtensor, weakref.ref(manager))
+
+
+def reduction_check(model: nn.Module) -> Callable[[], bool] | None:
+    """A function that says whether FSDP is still reducing the gradients of the last backward pass.
+
+    It is after `set_is_last_backward(False)`. The result is None for a model without FSDP.
+    """
+    states = [weakref.ref(state) for state in _fsdp_states(model)]
+    if not states:
+        return None
+    return lambda: any(not one._state_ctx.is_last_backward for weak in states if (one := weak()))
+
+
+def calling_pipeline_stage() -> tuple[Any, bool]:
+    """The pipeline stage that is calling its module, or None. Only the stack links the two.
+
+    The second result says whether the stage is only finding out shapes, from made-up inputs.
+    """
+    module = "torch.distributed.pipelining.stage"
+    for frame in _stack() if module in sys.modules else ():
+        if frame.f_globals.get("__name__") == module and "self" in frame.f_locals:
+            return frame.f_locals["self"], frame.f_code.co_name != "forward_maybe_with_nosync"
+    return None, False
+
+
+# Dynamo's settings
+
+# For the id of each open recorder, the setting `skip_nnmodule_hook_guards` from before the first.
+_guarding: dict[int, bool] = {}
+# Dynamo's limit on the graphs of one function, as we last set it.
+_doubled_limit: int | None = None
+
+
+def guard_on_hooks(recorder: object) -> None:
+    """By default, a module with hooks would share the graph of another of its class without."""
+    if "torch._dynamo" not in sys.modules:  # Any optimizer imports it.
+        return
+    config = torch._dynamo.config
+    _guarding[id(recorder)] = next(iter(_guarding.values()), config.skip_nnmodule_hook_guards)
+    if config.skip_nnmodule_hook_guards and torch._dynamo.convert_frame.output_codes.seen:
+        torch._dynamo.reset_code_caches()
+    config.skip_nnmodule_hook_guards = False
+
+
+def stop_guarding(recorder: object) -> None:
+    setting = _guarding.pop(id(recorder), None)
+    if setting is not None and not _guarding:
+        torch._dynamo.config.skip_nnmodule_hook_guards = setting
+
+
+def allow_twice_the_graphs() -> None:
+    """Each of the user's graphs becomes two, which must not take the job over Dynamo's limit."""
+    global _doubled_limit
+    config = torch._dynamo.config
+    if config.recompile_limit != _doubled_limit:
+        config.recompile_limit = _doubled_limit = 2 * config.recompile_limit
+
+
+@functools.cache
+def _callback_handler() -> Any:
+    """An import statement at each step would cost as much as several hooks."""
+    from torch._dynamo.callback import callback_handler
+
+    return callback_handler
+
+
+def call_before_compiling(callback: Callable[[Any], None]) -> None:
+    """Call this again at each step, since torch.compiler.reset() drops the callback."""
+    if callback not in _callback_handler().start_callbacks:
+        _callback_handler().register_start_callback(callback)
+
+
+def run_outside_graphs(function: Callable[..., None]) -> None:
+    """Dynamo may still trace the function as part of its caller, but not as a graph of its own."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def constant_when_traced(function: Function) -> Function:
+    """Like torch.compiler.assume_constant_result: Dynamo calls it instead of tracing it."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# The graph that is being compiled. Call these from a function that is `constant_when_traced`.
+
+
+def traced_graph() -> Any:
+    """Dynamo's record of the graph, on which we may set attributes of our own."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
+
+
+def traced_local(name: str) -> Any:
+    """A local variable of the traced caller. As an argument, Dynamo would guard on it."""
+    variable = traced_graph().current_tx.symbolic_locals[name]
+    return variable.value if variable.is_realized() else variable.peek_value()
+
+
+def graph_allows_effects() -> bool:
+    """Ops with effects break export, torch.cond, vmap and the like, but not a checkpoint."""
+    from torch._higher_order_ops.wrap import tag_activation_checkpoint
+
+    if torch.compiler.is_exporting() or torch._C._functorch.peek_interpreter_stack() is not None:
+        return False
+    tracer = traced_graph().current_tracer
+    while tracer.parent is not None and tracer.source_target is tag_activation_checkpoint:
+        tracer = tracer.parent
+    return tracer.parent is None
+
+
+def queue_after_graph(name: str, is_root: bool) -> bool:
+    """Has Dynamo make a call after the graph, by the list with which it moves a `print` there.
+
+    The traced caller's variable `name` holds (run, report, inputs, outputs), where the last two are
+    tuples of (key, tensor). Dynamo then calls `run` once, with a tuple (report, grad_enabled,
+    inputs, outputs) for each call that was queued. A tensor that stays within the graph is given as
+    None. The result says whether the call could be queued.
+    """
+    from torch._dynamo.variables import ConstantVariable, TupleVariable
+
+    graph = traced_graph()
+    if graph.current_tracer.parent is not None:  # No tensor can leave a checkpoint's subgraph.
+        return False
+    run, report, inputs, outputs = graph.current_tx.symbolic_locals[name].items
+    # torch.compile(model) returns the model's outputs anyway. A compiled function may not, and then
+    # making them outputs of the graph would cost time and memory.
+    frame = graph.root_tx.f_code
+    returns_all = is_root and frame.co_filename == torch._dynamo.external_utils.__file__
+
+    def available(pairs: Any) -> Any:
+        kept: list[Any] = []
+        for key, tensor in (pair.items for pair in pairs.items):
+            is_number = tensor.as_proxy().node.meta["example_value"].dim() == 0
+            if returns_all or is_number or tensor.source is not None:
+                kept.append(TupleVariable([key, tensor]))
+            elif tensor.dtype.is_floating_point:
+                kept.append(TupleVariable([key, ConstantVariable.create(None)]))
+        return TupleVariable(kept)
+
+    grad_enabled = ConstantVariable.create(torch.is_grad_enabled())
+    # With one call for each report, an earlier one could remove the hooks that lead to a later one.
+    calls = vars(graph).setdefault("_tensortap_calls", [])
+    if not calls:
+        graph.root_tx.debug_locals.append((run, calls))
+    calls.append(TupleVariable([report, grad_enabled, available(inputs), available(outputs)]))
+    return True
+
+
+# Custom ops
+
+
+def keep_in_order(library: Any, op: str) -> None:
+    """Declares that the op has an effect, so that the compiler neither drops nor reorders it."""
+    library._register_effectful_op(op, EffectType.ORDERED)
+
+
+def disable_cuda_graphs(reason: str) -> None:
+    """If Inductor is compiling a graph, this has it use no CUDA graphs for that one."""
+    inductor = sys.modules.get("torch._inductor.virtualized")
+    if inductor and hasattr(inductor.V.graph, "disable_cudagraphs_reason"):
+        inductor.V.graph.disable_cudagraphs_reason = reason
