@@ -43,9 +43,10 @@ bool is_from_signal_handler(const std::exception& error) {
 }
 
 /// `frontend` is a `Frontend` of tensortap._record.sources.
-std::shared_ptr<PythonRecorder> open_recorder(const std::filesystem::path& out_dir, py::handle options,
-                                     MaybeInt rank, MaybeInt world_size, py::handle frontend,
-                                     py::object deliver) {
+std::shared_ptr<PythonRecorder> open_recorder(const std::filesystem::path& out_dir,
+                                              py::handle options, MaybeInt rank,
+                                              MaybeInt world_size, py::handle frontend,
+                                              py::object deliver) {
   auto owner = std::make_shared<PythonRecorder>();
   owner->has_torch_tensors = frontend.attr("has_torch_tensors").cast<bool>();
   owner->flatten = frontend.attr("flatten");
@@ -96,7 +97,8 @@ py::list register_model(const std::shared_ptr<PythonRecorder>& owner, const std:
                   .may_end_steps = source.attr("may_end_steps").cast<bool>()};
   for (const auto& layer : layers) model.layers.push_back(std::make_from_tuple<LayerSpec>(layer));
   py::list reporters;
-  for (Layer* layer : owner->call([&](Recorder& recorder) { return recorder.register_model(model); })) {
+  for (Layer* layer :
+       owner->call([&](Recorder& recorder) { return recorder.register_model(model); })) {
     reporters.append(py::make_tuple(to_python(Reporter{owner, layer, Phase::before}),
                                     to_python(Reporter{owner, layer, Phase::after})));
   }
@@ -112,7 +114,9 @@ auto call(PythonRecorder& owner, Method method, Arguments&&... arguments) {
 /// Binds a method whose arguments pybind11 can convert by itself.
 template <typename Result, typename... Arguments>
 auto bound(Result (Recorder::*method)(Arguments...)) {
-  return [method](PythonRecorder& owner, Arguments... arguments) { return call(owner, method, arguments...); };
+  return [method](PythonRecorder& owner, Arguments... arguments) {
+    return call(owner, method, arguments...);
+  };
 }
 
 /// Binds a method that takes no lock, and so can keep the GIL.
@@ -133,7 +137,9 @@ auto bound(void (Recorder::*method)(const std::string&, const at::Tensor&)) {
 PYBIND11_MODULE(_capture, module) {
   translate_errors();
 
-  module.def("layer_handle", [](py::handle reporter) { return to_python(make_layer_handle(reporter_of(reporter))); });
+  module.def("layer_handle", [](py::handle reporter) {
+    return to_python(make_layer_handle(reporter_of(reporter)));
+  });
   module.def("use_cuda_driver_for_tests",
              [] { use_cuda_driver_for(c10::DeviceType::PrivateUse1); });
   module.def("set_patience_for_tests", [](MaybeInt milliseconds) {
@@ -146,7 +152,8 @@ PYBIND11_MODULE(_capture, module) {
       .def("register_model", register_model)
       .def("register_optimizer",
            [](PythonRecorder& owner, py::object optimizer, py::object scaler) {
-             return call(owner, &Recorder::register_optimizer, python_optimizer(std::move(optimizer), std::move(scaler)));
+             return call(owner, &Recorder::register_optimizer,
+                         python_optimizer(std::move(optimizer), std::move(scaler)));
            })
       .def("pause", [](PythonRecorder& owner, bool paused) { owner.paused = paused; })
       .def("on_gathered",
@@ -158,10 +165,13 @@ PYBIND11_MODULE(_capture, module) {
              call(owner, &Recorder::on_optimizer, optimizer, after ? Phase::after : Phase::before);
            })
       .def("on_gradient",
-           [](PythonRecorder& owner, py::handle reporter, const std::string& key, py::handle gradient) {
-             call(owner, &Recorder::on_gradient, *reporter_of(reporter).layer, key, tensor_of(gradient));
+           [](PythonRecorder& owner, py::handle reporter, const std::string& key,
+              py::handle gradient) {
+             call(owner, &Recorder::on_gradient, *reporter_of(reporter).layer, key,
+                  tensor_of(gradient));
            })
-      .def("set_mode", [](PythonRecorder& owner, int mode) { call(owner, &Recorder::set_mode, static_cast<Mode>(mode)); })
+      .def("set_mode", [](PythonRecorder& owner,
+                          int mode) { call(owner, &Recorder::set_mode, static_cast<Mode>(mode)); })
       .def("save_tensor",
            [](PythonRecorder& owner, const std::string& name, py::handle value,
               const std::vector<std::string>& collections) {
@@ -180,7 +190,8 @@ PYBIND11_MODULE(_capture, module) {
       .def("graph_needs",
            [](PythonRecorder& owner) {
              const auto [train, eval] = call(owner, &Recorder::graph_needs);
-             return std::tuple(train.of_first_root, eval.of_first_root, train.of_other_roots, eval.of_other_roots);
+             return std::tuple(train.of_first_root, eval.of_first_root, train.of_other_roots,
+                               eval.of_other_roots);
            })
       .def("needs_every_before", bound(&Recorder::needs_every_before))
       .def("needs_every_call", bound(&Recorder::needs_every_call))

@@ -51,16 +51,16 @@ using Proxies = OpaqueHandle<std::vector<ProxyTensor>>;
 struct Facts {
   std::int64_t awaits_gradient;
   std::int64_t earlier_report;  // An index into `earlier_reports`, or -1 for a new tensor.
-  std::int64_t earlier_place;  // Its index among the tensors of that report.
-  std::int64_t changes;  // How often it was changed in place since.
+  std::int64_t earlier_place;   // Its index among the tensors of that report.
+  std::int64_t changes;         // How often it was changed in place since.
 };
 
 ProxyTensor proxy_for(const at::Tensor& value, const Facts& facts, at::TensorList earlier_reports) {
   const auto* earlier =
       facts.earlier_report < 0 ? nullptr : Proxies::unpack(earlier_reports[facts.earlier_report]);
   ProxyTensor proxy = earlier != nullptr && facts.earlier_place < std::ssize(*earlier)
-                         ? ProxyTensor((*earlier)[facts.earlier_place], value, facts.changes)
-                         : ProxyTensor(value);
+                          ? ProxyTensor((*earlier)[facts.earlier_place], value, facts.changes)
+                          : ProxyTensor(value);
   if (facts.awaits_gradient != 0) proxy.await_gradient();
   return proxy;
 }
@@ -117,7 +117,8 @@ at::Tensor make_layer_handle(const Reporter& reporter) {
 
 // NOLINTNEXTLINE(bugprone-*,performance-*)
 TORCH_LIBRARY_FRAGMENT(tensortap, library) {
-  // A CUDA graph would replay our kernels without running the op that decides whether to launch them.
+  // A CUDA graph would replay our kernels without running the op that decides whether to launch
+  // them.
   const std::vector tags{at::Tag::cudagraph_unsafe};
   library.def(
       "report(Tensor handle, bool after, bool grad_enabled, Tensor[] tensors, int[] facts, "

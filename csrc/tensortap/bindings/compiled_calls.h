@@ -11,8 +11,8 @@
 
 namespace tensortap::detail {
 
-/// Returns a tensor that tells the ops which layer a call is of. It is an input of the graph and not
-/// a constant in it, so that all blocks of one class can share a graph.
+/// Returns a tensor that tells the ops which layer a call is of. It is an input of the graph and
+/// not a constant in it, so that all blocks of one class can share a graph.
 at::Tensor make_layer_handle(const Reporter& reporter);
 
 }  // namespace tensortap::detail

@@ -22,7 +22,8 @@ bool is_plain(py::handle object) {
 }
 
 // Containers and subclasses are left to Python. Most calls have none.
-void flatten_in_python(const PythonRecorder& owner, py::handle key, py::handle object, Tensors& into) {
+void flatten_in_python(const PythonRecorder& owner, py::handle key, py::handle object,
+                       Tensors& into) {
   if (is_plain(object)) return;
   for (const py::handle entry : owner.flatten(key, object)) {
     const auto pair = py::reinterpret_borrow<py::tuple>(entry);
@@ -53,8 +54,8 @@ void flatten_shallow(std::string key, py::handle object, Tensors& into) {
   }
 }
 
-void flatten_inputs(const PythonRecorder& owner, py::handle args, py::handle kwargs, bool is_shallow,
-                    Tensors& into) {
+void flatten_inputs(const PythonRecorder& owner, py::handle args, py::handle kwargs,
+                    bool is_shallow, Tensors& into) {
   if (PyTuple_Check(args.ptr())) {
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args.ptr()); ++i) {
       const py::handle argument = PyTuple_GET_ITEM(args.ptr(), i);

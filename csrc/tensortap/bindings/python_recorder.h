@@ -12,9 +12,9 @@ namespace tensortap::detail {
 /// A recorder, and the Python functions that serve it.
 ///
 /// Note [The GIL]
-/// The GIL is released before each call of the recorder. The recorder may wait for the disk or for a
-/// device, and freeing a tensor under its lock may take the GIL. So no thread may wait for that lock
-/// while it holds the GIL.
+/// The GIL is released before each call of the recorder. The recorder may wait for the disk or for
+/// a device, and freeing a tensor under its lock may take the GIL. So no thread may wait for that
+/// lock while it holds the GIL.
 struct PythonRecorder {
   std::unique_ptr<Recorder> recorder;
   py::object flatten;  ///< Takes a key and an object, and returns a list of (key, tensor).
@@ -51,8 +51,8 @@ struct Reporter {
   Phase phase;
 };
 
-/// Returns a Python function of (args, kwargs), or for Phase::after of (args, kwargs, output). It is
-/// written against Python's C API, since pybind11's dispatch would cost more than its work.
+/// Returns a Python function of (args, kwargs), or for Phase::after of (args, kwargs, output). It
+/// is written against Python's C API, since pybind11's dispatch would cost more than its work.
 py::object to_python(Reporter reporter);
 
 /// The argument must be such a function.

@@ -8,7 +8,6 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
-
 namespace tensortap::detail {
 namespace {
 
@@ -50,7 +49,8 @@ class PythonModel final : public ModelSource {
     if (read_state_.is_none()) return visit_modules(visit, needs_buffers);
     using Item = std::tuple<std::size_t, bool, py::str, py::object>;
     for (const auto& [layer, is_buffer, key, tensor] : read_state_().cast<std::vector<Item>>()) {
-      visit(layer, is_buffer ? TensorKind::buffer : TensorKind::parameter, view_of(key), tensor_of(tensor));
+      visit(layer, is_buffer ? TensorKind::buffer : TensorKind::parameter, view_of(key),
+            tensor_of(tensor));
     }
   }
 
@@ -167,7 +167,8 @@ py::object to_python(const at::Tensor& tensor) {
 }
 
 ShardFinder python_shard_finder(py::object find_shard) {
-  return [find = make_shared_with_gil<py::object>(std::move(find_shard))](const at::Tensor& tensor) -> std::optional<Shard> {
+  return [find = make_shared_with_gil<py::object>(std::move(find_shard))](
+             const at::Tensor& tensor) -> std::optional<Shard> {
     const py::gil_scoped_acquire gil;
     const py::object found = (*find)(to_python(tensor));
     if (found.is_none()) return std::nullopt;
@@ -176,7 +177,8 @@ ShardFinder python_shard_finder(py::object find_shard) {
                           .is_addend = found.attr("is_addend").cast<bool>()},
                 .is_in_flight = found.attr("is_in_flight").cast<bool>()};
     if (const auto parts = found.attr("parts").cast<std::int64_t>(); parts > 0) {
-      shard.place.placement = {found.attr("part").cast<std::int64_t>(), parts, tensor.sizes().vec()};
+      shard.place.placement = {found.attr("part").cast<std::int64_t>(), parts,
+                               tensor.sizes().vec()};
     }
     return shard;
   };

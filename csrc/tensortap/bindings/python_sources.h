@@ -33,8 +33,8 @@ std::shared_ptr<Object> make_shared_with_gil(Arguments&&... arguments) {
 /// `source` is a `ModelSource` of tensortap._record.sources.
 std::shared_ptr<ModelSource> python_model(py::handle source);
 
-/// `optimizer` is a weak reference to a torch optimizer, and `scaler` is a GradScaler. Either may be
-/// None.
+/// `optimizer` is a weak reference to a torch optimizer, and `scaler` is a GradScaler. Either may
+/// be None.
 std::shared_ptr<OptimizerSource> python_optimizer(py::object optimizer, py::object scaler);
 
 /// `find_shard` takes a tensor, and returns a `Shard` of tensortap._record.sources or None.

@@ -44,13 +44,15 @@ class SmdebugNaming : public Naming {
   }
 
   // Two models of one class have the same names.
-  std::optional<std::string> alternative(const std::string& /*taken*/, int /*attempt*/) const override {
+  std::optional<std::string> alternative(const std::string& /*taken*/,
+                                         int /*attempt*/) const override {
     return std::nullopt;
   }
 
   // A layer's inputs, and its outputs, are numbered from 0 in each step, through all containers and
   // calls. Asking again for the same tensor gives the same number.
-  std::optional<std::string> key_across_calls(const Layer& layer, std::int64_t call, TensorKind kind, std::string_view key) override {
+  std::optional<std::string> key_across_calls(const Layer& layer, std::int64_t call,
+                                              TensorKind kind, std::string_view key) override {
     auto& [step, seen] = numbered_[{&layer, kind}];
     if (std::exchange(step, layer.last_step) != layer.last_step) seen.clear();
     for (std::size_t i = seen.size(); i > 0 && seen[i - 1].first >= call; --i) {
@@ -74,7 +76,9 @@ class SmdebugSteps : public StepPolicy {
   bool forward_ends_step(const ForwardFacts& /*facts*/) const override { return true; }
   bool counts_empty_steps() const override { return false; }
   bool set_mode_ends_step() const override { return false; }
-  bool can_precede_forward(TensorKind kind) const override { return kind == TensorKind::saved_tensor; }
+  bool can_precede_forward(TensorKind kind) const override {
+    return kind == TensorKind::saved_tensor;
+  }
 };
 
 class SmdebugSaving : public SavePolicy {
@@ -84,7 +88,8 @@ class SmdebugSaving : public SavePolicy {
 
   Kinds kinds() const override {
     using enum TensorKind;
-    return bit(input) | bit(output) | bit(parameter) | bit(gradient) | bit(saved_tensor) | bit(saved_scalar);
+    return bit(input) | bit(output) | bit(parameter) | bit(gradient) | bit(saved_tensor) |
+           bit(saved_scalar);
   }
 
   bool saves_state(const StateFacts& facts) const override { return facts.model_was_called; }

@@ -16,7 +16,8 @@ namespace jit = torch::jit;
 namespace nn = torch::nn;
 using WeakObject = c10::weak_intrusive_ptr<c10::ivalue::Object>;
 
-/// Returns the name that Python has for the class: "Linear" for `torch::nn::LinearImpl`, "Net" for `my::Net<float>`.
+/// Returns the name that Python has for the class: "Linear" for `torch::nn::LinearImpl`, "Net" for
+/// `my::Net<float>`.
 std::string class_name(const nn::Module& module) {
   std::string name;
   int depth = 0;

@@ -11,8 +11,8 @@ class Optimizer;
 
 namespace tensortap::detail {
 
-/// The recorder reads the source only during the optimizer's step, so the optimizer may be destroyed
-/// before it.
+/// The recorder reads the source only during the optimizer's step, so the optimizer may be
+/// destroyed before it.
 std::shared_ptr<OptimizerSource> source_of(torch::optim::Optimizer& optimizer);
 
 /// Calls `optimizer.step`. It is here so that only one file includes the slow <torch/optim.h>.

@@ -141,10 +141,10 @@ TensorEntry& Catalog::of_call(Layer& layer, std::int64_t call, TensorKind kind,
 
   const std::string full_key = concat(name_of(kind), "_", key);
   const std::string name = naming_->of_call(layer.paths.front(), call, full_key);
-  TensorEntry& entry = add({.name = name, .kind = kind, .call = call, .key = full_key}, &layer,
-                           nullptr,
-                           {.is_loss = is_output && layer.gives_loss(key),
-                            .of_activation_layer = is_output && layer.is_activation});
+  TensorEntry& entry =
+      add({.name = name, .kind = kind, .call = call, .key = full_key}, &layer, nullptr,
+          {.is_loss = is_output && layer.gives_loss(key),
+           .of_activation_layer = is_output && layer.is_activation});
   if (is_first && !shared_key) layer.first_output = &entry;
   return *entries.emplace_back(key, &entry).second;
 }

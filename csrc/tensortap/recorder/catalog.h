@@ -37,7 +37,8 @@ struct Parallelism {
 class TensorEntry;
 using KeyedEntries = std::vector<std::pair<std::string, TensorEntry*>>;
 
-/// A registered module. The fields that every step uses come first, so that they share a cache line.
+/// A registered module. The fields that every step uses come first, so that they share a cache
+/// line.
 struct alignas(64) Layer {
   // These two are read without the recorder's lock.
   std::atomic<bool> is_root = false;

@@ -37,9 +37,12 @@ class Search {
     return inner == outer;
   }
 
-  bool is_suspect(std::int32_t index) const { return detail::is_suspect(traces_, index_, event(index)); }
+  bool is_suspect(std::int32_t index) const {
+    return detail::is_suspect(traces_, index_, event(index));
+  }
 
-  // Returns the latest suspect tensor that the forward method of call `scope` had received, from its caller or from a child, before event `end`.
+  // Returns the latest suspect tensor that the forward method of call `scope` had received, from
+  // its caller or from a child, before event `end`.
   std::int32_t latest_suspect(std::int32_t scope, std::int32_t end) const {
     for (std::int32_t i = end; i-- > (scope < 0 ? 0 : call(scope).first_event);) {
       const Event& candidate = event(i);

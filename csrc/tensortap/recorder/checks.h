@@ -1,6 +1,7 @@
 #pragma once
 
-// Checks of the user's arguments. Each throws an argument error that names the cause and the remedy.
+// Checks of the user's arguments. Each throws an argument error that names the cause and the
+// remedy.
 
 #include <string_view>
 

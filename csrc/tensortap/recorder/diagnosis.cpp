@@ -21,8 +21,7 @@ std::string count_nonfinite(const Event& event, std::string_view things) {
                                 : summary.nans == 0 ? "Inf"
                                                     : "NaN or Inf";
   if (!event.has_counts()) return concat(printable(event.entry->name()), " holds ", what);
-  if (bad == 1 && summary.finite == 0)
-    return concat(printable(event.entry->name()), " is ", what);
+  if (bad == 1 && summary.finite == 0) return concat(printable(event.entry->name()), " is ", what);
   return concat(bad, " of ", bad + summary.finite, " ", things, bad == 1 ? " is " : " are ", what);
 }
 
@@ -40,10 +39,12 @@ std::string explain(const Cause& cause) {
   const std::string place = place_of(cause);
   switch (cause.phase) {
     case Phase::input:
-      return concat("in the input of ", place, ": ", count_nonfinite_in(evidence), ". Check the data.");
+      return concat("in the input of ", place, ": ", count_nonfinite_in(evidence),
+                    ". Check the data.");
     case Phase::parameter:
       return concat("in a ", name_of(evidence.kind()), " of ", place, ": ",
-                    count_nonfinite_in(evidence), ". Check the last update, or the loaded weights.");
+                    count_nonfinite_in(evidence),
+                    ". Check the last update, or the loaded weights.");
     case Phase::forward: {
       const bool is_output = evidence.kind() == TensorKind::output;
       return concat("in the forward pass of ", place, ": ",
@@ -51,8 +52,8 @@ std::string explain(const Cause& cause) {
                     "; its inputs were finite.");
     }
     case Phase::loss:
-      return concat("in the loss", place.empty() ? "" : " " + place, ": ", count_nonfinite_in(evidence),
-                    "; the model's outputs were finite.");
+      return concat("in the loss", place.empty() ? "" : " " + place, ": ",
+                    count_nonfinite_in(evidence), "; the model's outputs were finite.");
     case Phase::backward:
       return concat("in the backward pass of ", place, ": ", count_nonfinite_in(evidence),
                     "; the gradients before it were finite.");
@@ -99,8 +100,7 @@ std::string history(const std::deque<Trace>& traces, std::size_t last, const Eve
   for (std::size_t t = last; t-- > 0 && count < shown;) {
     const auto earlier = std::ranges::find(traces[t].events, evidence.entry, &Event::entry);
     if (earlier == traces[t].events.end() || earlier->summary.finite == 0) continue;
-    const double largest =
-        std::max(std::abs(earlier->summary.min), std::abs(earlier->summary.max));
+    const double largest = std::max(std::abs(earlier->summary.min), std::abs(earlier->summary.max));
     numbers = concat(std::setprecision(3), largest, count++ > 0 ? ", " : "", numbers);
   }
   if (count == 0) return {};

@@ -191,7 +191,8 @@ class Search {
     return first;
   }
 
-  // The fault lies between the last layer with a non-finite gradient and the next with a finite one.
+  // The fault lies between the last layer with a non-finite gradient and the next with a finite
+  // one.
   Cause backward_from(std::int32_t alarm) const {
     std::int32_t begin = alarm;
     std::int32_t end = alarm;

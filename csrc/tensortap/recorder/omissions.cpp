@@ -24,7 +24,7 @@ void Omissions::close(bool has_optimizer) {
       std::ranges::none_of(layers, [](const Layer& l) { return l.last_step >= 0; });
   expected_ = std::move(expected_without_backward_);
   std::vector<std::string> sentences{had_saved_step_ || none_seen ? unseen_modules() : "",
-                                 missing_gradients()};
+                                     missing_gradients()};
   if (!has_optimizer && selection_.asks_for_optimizer()) {
     sentences.emplace_back(
         "Optimizer state and updates need an optimizer: register it with the hook, or in C++ call "
@@ -32,7 +32,7 @@ void Omissions::close(bool has_optimizer) {
   }
   if (const auto empty = selection_.empty_collections(); !empty.empty() && had_saved_step_) {
     sentences.push_back(concat("No tensor joined the collection ", quote_some(empty),
-                           ": check its name and its include_regex."));
+                               ": check its name and its include_regex."));
   }
   warn(sentences);
 }
@@ -64,7 +64,8 @@ std::string Omissions::missing_gradients() {
   };
   std::vector<std::string> names;
   for (const TensorEntry* entry : std::exchange(expected_, {})) {
-    if (entry->last_step() < 0 && !(entry->kind() == TensorKind::activation_gradient && had_one(*entry->layer()))) {
+    if (entry->last_step() < 0 &&
+        !(entry->kind() == TensorKind::activation_gradient && had_one(*entry->layer()))) {
       names.push_back(entry->source()->name());
     }
   }

@@ -201,8 +201,8 @@ void Selection::begin_step(const Step& step) {
   for (Entry& entry : entries_) {
     entry.due = entry.is_due(step, by_hook);
     if (entry.built_in && entry.config.name == "losses") {
- losses_ = {.due = entry.due || !entry.schedule, .raw = true};
-}
+      losses_ = {.due = entry.due || !entry.schedule, .raw = true};
+    }
   }
   due_kinds_ = due_kinds(step);
   ++step_;

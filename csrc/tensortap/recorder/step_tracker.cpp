@@ -66,9 +66,8 @@ bool StepTracker::on_saved_value(const std::string& name, TensorKind kind) {
   const bool is_between_steps =
       !open_ || (can_precede && !policy_->set_mode_ends_step() && coming_mode() != open_->mode);
   const bool precedes = precedes_forward_.try_emplace(name, is_between_steps).first->second;
-  const bool is_for_next_step =
-      is_between_steps ||
-      (precedes && can_precede && expects_forwards_ && forward_would_end_step(true, coming_mode()));
+  const bool is_for_next_step = is_between_steps || (precedes && can_precede && expects_forwards_ &&
+                                                     forward_would_end_step(true, coming_mode()));
   if (is_for_next_step && !kept_values_mode_) kept_values_mode_ = coming_mode();
   return is_for_next_step;
 }

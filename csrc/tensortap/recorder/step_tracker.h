@@ -36,7 +36,8 @@ class StepPolicy {
   virtual bool counts_empty_steps() const { return true; }
   /// If not, a new mode applies from the next step on, and the mode is GLOBAL until one is set.
   virtual bool set_mode_ends_step() const { return true; }
-  /// Whether a value of this kind, if it is saved before the forward pass, goes to that pass's step.
+  /// Whether a value of this kind, if it is saved before the forward pass, goes to that pass's
+  /// step.
   virtual bool can_precede_forward(TensorKind /*kind*/) const { return true; }
 };
 

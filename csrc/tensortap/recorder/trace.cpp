@@ -47,7 +47,8 @@ void Trace::restart(const Step& next, bool light) {
 
 std::int32_t Trace::add_call(Layer& layer, std::int64_t index, std::int32_t parent) {
   const auto first_input = static_cast<std::int32_t>(inputs.size());
-  calls.push_back({&layer, index, parent, static_cast<std::int32_t>(events.size()), first_input, first_input});
+  calls.push_back(
+      {&layer, index, parent, static_cast<std::int32_t>(events.size()), first_input, first_input});
   return static_cast<std::int32_t>(calls.size() - 1);
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// Everything that we use of torch's autograd engine. Our hooks go on the nodes of the graph, because
-// a C++ hook on a tensor itself would erase the user's Python hooks on that tensor.
+// Everything that we use of torch's autograd engine. Our hooks go on the nodes of the graph,
+// because a C++ hook on a tensor itself would erase the user's Python hooks on that tensor.
 
 #include <ATen/core/Tensor.h>
 
@@ -17,18 +17,19 @@ using GradientCallback = std::function<void(const at::Tensor& gradient)>;
 /// changed in place. Does not keep the tensor alive.
 void on_gradient(const at::Tensor& tensor, GradientCallback callback);
 
-/// Holds callbacks for the gradients of leaf tensors. Torch cannot remove a hook from a leaf's node,
-/// which may live for many steps. So each node gets one hook, and `clear` removes its callbacks.
+/// Holds callbacks for the gradients of leaf tensors. Torch cannot remove a hook from a leaf's
+/// node, which may live for many steps. So each node gets one hook, and `clear` removes its
+/// callbacks.
 class LeafHooks {
  public:
   LeafHooks();
   ~LeafHooks();
 
-  /// Calls back after each backward pass has added to `.grad`, with the gradient of that pass alone.
-  /// Keeps the leaf alive until `clear`.
+  /// Calls back after each backward pass has added to `.grad`, with the gradient of that pass
+  /// alone. Keeps the leaf alive until `clear`.
   void add(const at::Tensor& leaf, GradientCallback callback);
-  /// Whether the callback that was added as number `place` can serve another forward pass. It cannot
-  /// if the leaf has been moved, resized or swapped since.
+  /// Whether the callback that was added as number `place` can serve another forward pass. It
+  /// cannot if the leaf has been moved, resized or swapped since.
   bool is_current(std::size_t place, const at::Tensor& leaf) const;
   bool empty() const;
   /// Removes all callbacks but the first `kept`.
@@ -47,8 +48,8 @@ bool is_in_a_graph(const at::Tensor& leaf);
 int current_backward();
 /// Whether what a forward saves for backward may be dropped, as by a non-reentrant checkpoint.
 bool packs_saved_tensors();
-/// Whether this thread is running a node's backward function. If that is so at the end of a backward
-/// pass, that pass is nested in another.
+/// Whether this thread is running a node's backward function. If that is so at the end of a
+/// backward pass, that pass is nested in another.
 bool within_node();
 /// Nodes are numbered as they are made. These give the next number, and that of the running node.
 std::uint64_t next_node_number();

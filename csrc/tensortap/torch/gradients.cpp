@@ -92,8 +92,8 @@ void Gradients::follow_parameter(TensorEntry& entry, const at::Tensor& parameter
     release_parameters();
   }
   const auto number = static_cast<std::int32_t>(followed_++);
-  parameter_hooks_.add(parameter,
-                       report_to(listener_, {.of = Of::parameter, .entry = &gradient, .index = number}));
+  parameter_hooks_.add(
+      parameter, report_to(listener_, {.of = Of::parameter, .entry = &gradient, .index = number}));
   parameters_.push_back(fresh);
 }
 
@@ -139,8 +139,8 @@ void Gradients::on_parameter_gradient(Parameter& parameter, const at::Tensor& of
   parameter.order = observer_.next_order(Section::flow);
   // An optimizer that steps within the backward pass has already dropped `.grad`.
   const bool saves_now = saves_last_pass_ || !parameter.tensor->grad().defined();
-  // On a device, all `.grad` are read together at the end of the pass. That does not do with several
-  // ranks, where only this rank's own gradient tells which of them made a NaN.
+  // On a device, all `.grad` are read together at the end of the pass. That does not do with
+  // several ranks, where only this rank's own gradient tells which of them made a NaN.
   if (!saves_now && is_on_accelerator(of_this_pass) && has_elements(of_this_pass) &&
       !observer_.has_other_ranks()) {
     if (parameter.reserved_event >= 0) return;

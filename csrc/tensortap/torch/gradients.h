@@ -77,8 +77,8 @@ class Gradients {
   void observe_given(TensorEntry& entry, const at::Tensor& gradient);
   /// Reads the parameters' `.grad`, unless a collective is still writing them.
   void end_backward(bool is_reducing);
-  /// Reads each `.grad` that was set outside the backward passes that our hooks saw. Returns whether
-  /// there was one.
+  /// Reads each `.grad` that was set outside the backward passes that our hooks saw. Returns
+  /// whether there was one.
   bool before_update();
   void end_step();
 

@@ -75,7 +75,8 @@ void LightWatch::abandon_call(const Layer& layer) {
   if (now.stack.empty()) now.clear();
 }
 
-void LightWatch::end_call(Layer& layer, const CallTensors& tensors, Trace& trace, const std::optional<Step>& step) {
+void LightWatch::end_call(Layer& layer, const CallTensors& tensors, Trace& trace,
+                          const std::optional<Step>& step) {
   Forward& now = forward();
   std::size_t depth = now.stack.size();
   while (depth > 0 && now.calls[now.stack[depth - 1]].layer != &layer) --depth;
@@ -92,7 +93,9 @@ void LightWatch::end_call(Layer& layer, const CallTensors& tensors, Trace& trace
   if (c10::GradMode::is_enabled()) await_backward(layer, index, tensors.outputs, step);
 }
 
-void LightWatch::await_backward(Layer& layer, std::int64_t call, std::span<const KeyedTensor> outputs, const std::optional<Step>& step) {
+void LightWatch::await_backward(Layer& layer, std::int64_t call,
+                                std::span<const KeyedTensor> outputs,
+                                const std::optional<Step>& step) {
   expects_gradients_ = true;
   const auto has_node = [](const KeyedTensor& output) {
     return output.tensor.requires_grad() && !output.tensor.is_leaf();
@@ -103,8 +106,10 @@ void LightWatch::await_backward(Layer& layer, std::int64_t call, std::span<const
   for (const auto& [key, tensor] : outputs | std::views::filter(has_node)) {
     // One of several outputs may also be used within the model, as an encoder's is. Its gradient
     // then does not tell a fault in the loss from one in the model, so it is not read.
-    TensorEntry* entry = count == 1 ? &catalog_.of_call(layer, call, TensorKind::output, key) : nullptr;
-    on_gradient(tensor, report_to(listener_, {AwaitedGradient::Of::light_watch, entry, step.value_or(no_step)}));
+    TensorEntry* entry =
+        count == 1 ? &catalog_.of_call(layer, call, TensorKind::output, key) : nullptr;
+    on_gradient(tensor, report_to(listener_, {AwaitedGradient::Of::light_watch, entry,
+                                              step.value_or(no_step)}));
   }
 }
 
@@ -161,7 +166,8 @@ std::int32_t LightWatch::add_use(Forward& now, std::int32_t call, TensorKind kin
     break;
   }
   if (held == now.held.size()) now.held.push_back({can_hold ? WeakTensor(tensor) : WeakTensor()});
-  if (const Measurement* saved = observer_.saved_summary_of(tensor); saved && !now.held[held].measurement) {
+  if (const Measurement* saved = observer_.saved_summary_of(tensor);
+      saved && !now.held[held].measurement) {
     now.held[held].measurement = std::make_unique<Measurement>(*saved);
   }
   now.uses.push_back({static_cast<std::int32_t>(held), call, kind, tensor.requires_grad(), false,
@@ -346,8 +352,8 @@ void LightWatch::read(Trace& trace, const Event& flags, const Named& tensors, co
   const auto event_of = [&](TensorEntry* entry) {
     Event event = flags;
     event.entry = entry;
-    event.order =
-        observer_.next_order(entry->kind() == TensorKind::parameter ? Section::state : Section::flow);
+    event.order = observer_.next_order(entry->kind() == TensorKind::parameter ? Section::state
+                                                                              : Section::flow);
     return event;
   };
   std::vector<at::Tensor> on_devices;

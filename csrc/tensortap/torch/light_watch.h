@@ -4,8 +4,8 @@
 // Reading every layer's output would cost a GPU about a quarter of a step. So on an ordinary step,
 // the light watch reads only the model's inputs, its loss (or else its outputs) and the parameters'
 // gradients. It keeps weak references to the other tensors. If the loss is not finite, it reads
-// those that autograd still holds. On a GPU that read is queued at every step, and its kernel returns
-// at once if the loss is finite, so that the host never waits.
+// those that autograd still holds. On a GPU that read is queued at every step, and its kernel
+// returns at once if the loss is finite, so that the host never waits.
 
 #include <ATen/core/Tensor.h>
 

@@ -90,8 +90,9 @@ void ModelState::observe_with_gradients() {
 void ModelState::queue(TensorEntry& entry, const at::Tensor& tensor) {
   const Step& step = observer_.step();
   if (!Catalog::visit_once(entry, step.global)) return;
-  const bool saves = saves_ && policy_.saves_state({step.mode, entry.last_step() >= first_step_of_mode_,
-                                                    entry.layer()->root->last_step == step.global});
+  const bool saves =
+      saves_ && policy_.saves_state({step.mode, entry.last_step() >= first_step_of_mode_,
+                                     entry.layer()->root->last_step == step.global});
   // On a device the alarm may come after the update, which is too late to look at the parameters.
   const bool watched =
       observer_.watches_all() && !tensor.is_cpu() && entry.kind() == TensorKind::parameter;
@@ -105,8 +106,8 @@ void ModelState::queue(TensorEntry& entry, const at::Tensor& tensor) {
 void ModelState::show_to_watch() {
   for (const auto& [entry, tensor] : tensors_) {
     if (!tensor->is_cpu()) continue;
-    observer_.observe({.entry = entry, .order = observer_.next_order(Section::state), .watch = true},
-                      *tensor);
+    observer_.observe(
+        {.entry = entry, .order = observer_.next_order(Section::state), .watch = true}, *tensor);
   }
 }
 

@@ -38,8 +38,8 @@ class ModelState {
 
   /// `saves` says whether the step may save any tensor of the model.
   void begin_step(bool saves, std::int64_t first_step_of_mode);
-  /// Says whether the parameters may have changed. For example, a GAN unfreezes some of them for each
-  /// forward pass.
+  /// Says whether the parameters may have changed. For example, a GAN unfreezes some of them for
+  /// each forward pass.
   void set_stale(bool is_stale) { is_stale_ = is_stale; }
   bool is_stale() const { return is_stale_; }
   /// Whether `observe` must be called during a forward pass, or at the end of its outermost call.

@@ -74,9 +74,9 @@ ModuleCalls::Call ModuleCalls::begin_call(Layer& layer, const CallTensors& tenso
     const auto is_input = [&](const KeyedTensor& output) {
       return output.tensor.is_same(input.tensor);
     };
-    const bool watched =
-        call.traced >= 0 && !observer_.recognize_input(call.traced, input.tensor,
-                                                       std::ranges::any_of(tensors.outputs, is_input));
+    const bool watched = call.traced >= 0 &&
+                         !observer_.recognize_input(call.traced, input.tensor,
+                                                    std::ranges::any_of(tensors.outputs, is_input));
     observe(call, TensorKind::input, input, watched);
   }
   return call;
@@ -90,7 +90,8 @@ void ModuleCalls::observe(const Call& call, TensorKind kind, const KeyedTensor& 
   if (!watched && !is_loss && !may_save) return;
 
   TensorEntry& entry = catalog_.of_call(*call.layer, call.index, kind, key);
-  const SaveSpec* spec = is_loss && is_single(tensor) ? selection_.spec_of_single_losses() : nullptr;
+  const SaveSpec* spec =
+      is_loss && is_single(tensor) ? selection_.spec_of_single_losses() : nullptr;
   if (spec == nullptr && (is_loss || may_save)) spec = observer_.spec_if_due(entry);
   const std::int32_t event =
       observer_.observe({.entry = &entry,

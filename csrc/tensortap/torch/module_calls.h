@@ -43,7 +43,9 @@ class ModuleCalls {
   // What the open step saves. An input or an output is also needed for saving its gradient.
   bool saves_inputs() const { return saves_inputs_; }
   bool saves_outputs() const { return saves_outputs_; }
-  bool saves_model() const { return saves_model_; }  ///< Those, or parameters, buffers or gradients.
+  bool saves_model() const {
+    return saves_model_;
+  }  ///< Those, or parameters, buffers or gradients.
   /// If not, it needs only the calls of roots and of loss modules.
   bool follows_all() const { return follows_all_; }
 

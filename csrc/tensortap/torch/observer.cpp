@@ -219,7 +219,8 @@ Event Observer::event_of(const Observation& observation) {
 
 std::int32_t Observer::to_watch(const Observation& observation, const at::Tensor& tensor,
                                 const Measurement* saved) {
-  Trace* trace = observation.watch && observation.earlier_step == nullptr ? watch_.trace() : nullptr;
+  Trace* trace =
+      observation.watch && observation.earlier_step == nullptr ? watch_.trace() : nullptr;
   // Gradients need no call, so only this limits them in a step that never ends.
   if (trace == nullptr || !can_be_nonfinite(tensor) || trace->events.size() >= 2 * max_events) {
     return -1;
@@ -264,8 +265,8 @@ std::int32_t Observer::to_watch(const Observation& observation, const at::Tensor
 void Observer::add_event(const Observation& observation, const Measurement& summary, bool divided) {
   if (!watch_.is_on()) return;
   Trace& trace = watch_.open_trace();
-  Event& event = observation.reserved >= 0 ? trace.events[observation.reserved]
-                                           : trace.events.emplace_back();
+  Event& event =
+      observation.reserved >= 0 ? trace.events[observation.reserved] : trace.events.emplace_back();
   event = event_of(observation);
   event.divided = divided;
   event.take(summary);

@@ -23,7 +23,8 @@ void OptimizerState::before_update(std::size_t optimizer, const KeyedTensors& te
 
 void OptimizerState::after_update(std::size_t optimizer, const KeyedTensors& tensors) {
   const auto observation_of = [&](TensorEntry& entry) {
-    return Observation{&entry, observer_.next_order(Section::optimizer), observer_.spec_if_due(entry)};
+    return Observation{&entry, observer_.next_order(Section::optimizer),
+                       observer_.spec_if_due(entry)};
   };
   TensorEntry* parameter = nullptr;
   for (const auto& [key, tensor] : tensors) {

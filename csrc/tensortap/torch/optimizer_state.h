@@ -9,8 +9,8 @@
 
 namespace tensortap::detail {
 
-/// Observes the state of the optimizers, and the updates that they make to the parameters. It leaves
-/// out parameters that belong to no registered model, since those have no names.
+/// Observes the state of the optimizers, and the updates that they make to the parameters. It
+/// leaves out parameters that belong to no registered model, since those have no names.
 class OptimizerState {
  public:
   OptimizerState(Catalog& catalog, const ModelState& model, Observer& observer)

@@ -18,8 +18,8 @@ namespace tensortap::detail {
 
 constexpr auto argument = Error::Kind::argument;
 
-/// The only way to the Recording. It holds the lock, and keeps our faults away from the training job.
-/// Autograd's hooks hold it weakly, since they may outlive the Recorder.
+/// The only way to the Recording. It holds the lock, and keeps our faults away from the training
+/// job. Autograd's hooks hold it weakly, since they may outlive the Recorder.
 class RecorderLock final : public BackwardListener {
  public:
   using Action = c10::function_ref<void(Recording&)>;
@@ -147,7 +147,8 @@ class RecorderLock final : public BackwardListener {
 
   void check_usable() const {
     if (in_child()) {
-      fail(argument, "this hook belongs to the process that this one was forked from. Make a hook here.");
+      fail(argument,
+           "this hook belongs to the process that this one was forked from. Make a hook here.");
     }
     if (is_held_by_this_thread()) {
       fail(argument, "the hook was called from within its own work. Call it afterwards.");
@@ -167,8 +168,9 @@ class RecorderLock final : public BackwardListener {
   void stop(const std::exception& error) {
     const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
     active_ = false;
-    fault_ = "recording has stopped after an error: " +
-             first_line(torch_error != nullptr ? torch_error->what_without_backtrace() : error.what());
+    fault_ =
+        "recording has stopped after an error: " +
+        first_line(torch_error != nullptr ? torch_error->what_without_backtrace() : error.what());
     warnings_->once("stopped", *fault_ + " Training goes on.");
   }
 
@@ -188,7 +190,8 @@ namespace {
 void save(RecorderLock& lock, TensorKind kind, const std::string& name, const at::Tensor& value,
           std::span<const std::string> collections) {
   check_name(name, "a saved value");
-  if (!value.defined()) fail(argument, "the tensor for ", quote(name), " is undefined. Give a value.");
+  if (!value.defined())
+    fail(argument, "the tensor for ", quote(name), " is undefined. Give a value.");
   if (kind == TensorKind::saved_scalar && !is_single(value)) {
     fail(argument, "save_scalar takes one element, and ", quote(name), " has ", value.sym_numel(),
          ". Reduce it first, or use save_tensor.");

@@ -104,7 +104,8 @@ class Recorder {
   void on_optimizer(std::size_t optimizer, Phase phase);
   /// Reports that the forward pass uses `whole` in place of the sharded `parameter`, as in FSDP.
   void on_gathered(const at::Tensor& parameter, const at::Tensor& whole);
-  /// Reports that a capture is over. Returns the graph's number, unless we cannot follow its replays.
+  /// Reports that a capture is over. Returns the graph's number, unless we cannot follow its
+  /// replays.
   std::optional<std::uint64_t> end_capture();
   /// Reports that a replay of that graph has just been queued on the current stream.
   void on_replay(std::uint64_t graph);

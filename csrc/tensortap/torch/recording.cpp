@@ -64,7 +64,8 @@ std::vector<Layer*> Recording::add_model(const ModelSpec& spec,
   Program program = *program_;
   const auto earlier = std::ranges::find_if(
       program.models, [&](const Program::Model& model) { return model.layers.front() == root; });
-  (earlier != program.models.end() ? *earlier : program.models.emplace_back()) = {spec.source, layers};
+  (earlier != program.models.end() ? *earlier : program.models.emplace_back()) = {spec.source,
+                                                                                  layers};
   if (program.first_root == nullptr && !root->is_loss && spec.may_end_steps) {
     program.first_root = root;
     steps_.expect_forwards();
@@ -123,7 +124,9 @@ bool Recording::need_to_end_step() {
   return need_to_begin_step() && !snapshot_->is_incomplete();
 }
 
-bool Recording::need_loss_scale() { return !observer_.needs_loss_scale() || need(Snapshot::scalers); }
+bool Recording::need_loss_scale() {
+  return !observer_.needs_loss_scale() || need(Snapshot::scalers);
+}
 
 void Recording::catch_up() {
   if (state_read_ != StateRead::none) {
@@ -150,7 +153,8 @@ void Recording::on_step_begin(const Step& step, bool mode_changed) {
   start();
   selection_.begin_step(step);
   run_.begin_step(step, mode_changed);
-  const bool on_accelerator = std::exchange(has_inputs_on_accelerator_, false) || model_.accelerator();
+  const bool on_accelerator =
+      std::exchange(has_inputs_on_accelerator_, false) || model_.accelerator();
   watch_.begin_step(step, setup_.options.watch.is_light(on_accelerator));
   observer_.begin_step(step);
   calls_.begin_step(run_.is_writing());
@@ -163,7 +167,8 @@ void Recording::on_step_begin(const Step& step, bool mode_changed) {
             calls_.saves_outputs() || watches, watches && !calls_.follows_all()};
   // A closure runs the forward pass, and so begins our step, within the optimizer's `step`.
   for (std::size_t i = 0; i < program_->optimizers.size(); ++i) {
-    if (steps_.is_stepping(i) && selection_.is_due(TensorKind::update)) optimizers_to_copy_.push_back(i);
+    if (steps_.is_stepping(i) && selection_.is_due(TensorKind::update))
+      optimizers_to_copy_.push_back(i);
   }
 }
 
@@ -260,7 +265,8 @@ void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
   const bool enters_root = layer.is_root && phase == Phase::before;
   const bool may_be_light = watch_.is_light() || is_capturing() || !steps_.open();
   const bool ends_forward = phase == Phase::after && may_be_light && light_.is_outermost(layer);
-  if (ends_forward && !layer.is_loss && watch_.is_on() && accelerator_of(tensors.outputs)) need_state();
+  if (ends_forward && !layer.is_loss && watch_.is_on() && accelerator_of(tensors.outputs))
+    need_state();
   if (enters_root && !layer.is_loss) {
     need_to_end_step();
   } else if (!steps_.open()) {
@@ -296,7 +302,8 @@ void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
   if (!only_light || may_give_loss) calls_.on_call(layer, phase, tensors);
   if (calls_.follows_all() && model_.needs_observing(phase == Phase::after)) {
     const bool at_end = phase == Phase::after && !calls_.is_running();
-    if (model_.needs_observing(at_end)) state_read_ = at_end ? StateRead::at_end_of_call : StateRead::during_call;
+    if (model_.needs_observing(at_end))
+      state_read_ = at_end ? StateRead::at_end_of_call : StateRead::during_call;
   }
   if (watch_.is_light()) watch_call_lightly(layer, phase, tensors);
   if (may_give_loss && phase == Phase::after) watch_.check();
@@ -331,7 +338,8 @@ void Recording::watch_call_lightly(Layer& layer, Phase phase, const CallTensors&
 }
 
 void Recording::observe_state_without_calls() {
-  if (!reads_state_at_step_end_ || saw_call_ || !needs_of_layers().call || !model_.is_stale()) return;
+  if (!reads_state_at_step_end_ || saw_call_ || !needs_of_layers().call || !model_.is_stale())
+    return;
   if (trains(steps_.open()->mode)) read_gradients_lightly();
   if (calls_.follows_all()) model_.observe_with_gradients();
   model_.set_stale(false);
@@ -353,7 +361,8 @@ void Recording::on_gradient(const AwaitedGradient& awaited, const at::Tensor& gr
   }
   notice_capture(model_.accelerator());
   await_backward_end();
-  const bool is_of_this_trace = steps_.open() ? steps_.open() == awaited.step : awaited.step.global < 0;
+  const bool is_of_this_trace =
+      steps_.open() ? steps_.open() == awaited.step : awaited.step.global < 0;
   if (Trace* trace = awaited.entry != nullptr && is_of_this_trace ? light_trace() : nullptr) {
     light_.read_output_gradient(*trace, gradient_flags(), *awaited.entry, gradient);
   }
@@ -399,10 +408,12 @@ void Recording::on_backward_end(int pass) {
 void Recording::on_optimizer(std::size_t optimizer, Phase phase) {
   const bool is_before = phase == Phase::before;
   const bool reads_state = is_before && reads_state_at_step_end_ && !(steps_.open() && saw_call_);
-  const bool saves = !is_before && steps_.open() && run_.is_writing() &&
-                     (selection_.is_due(TensorKind::optimizer_state) || optimizers_.has_copies(optimizer));
+  const bool saves =
+      !is_before && steps_.open() && run_.is_writing() &&
+      (selection_.is_due(TensorKind::optimizer_state) || optimizers_.has_copies(optimizer));
   if (reads_state) need_to_begin_step();
-  if (reads_state || (is_before && (has_unread_gradients() || gradients_.follows_subclasses()))) need_state();
+  if (reads_state || (is_before && (has_unread_gradients() || gradients_.follows_subclasses())))
+    need_state();
   if (saves) need_optimizer(optimizer);
   if (!need(Snapshot::scalers) || snapshot_->is_incomplete()) return;
 
@@ -485,7 +496,8 @@ void Recording::save(TensorKind kind, const std::string& name, const at::Tensor&
   if (!need_to_begin_step() || snapshot_->is_incomplete()) return;
   TensorEntry& entry = catalog_.saved(kind, name, collections);
   const SaveSpec spec{.due = true, .raw = run_.is_writing()};
-  if (steps_.on_saved_value(entry.name(), kind)) return observer_.keep_for_next_step(entry, spec, value);
+  if (steps_.on_saved_value(entry.name(), kind))
+    return observer_.keep_for_next_step(entry, spec, value);
   observer_.observe({.entry = &entry,
                      .order = observer_.next_order(Section::flow),
                      .save = &spec,
@@ -499,7 +511,8 @@ void Recording::save_if_selected(const std::string& name, const at::Tensor& valu
   if (!catalog_.is_selected(entry) || !snapshot_->ask(value, program_)) return;
   // Whether a step is due is not known before it has begun.
   if (!steps_.open()) return save(TensorKind::saved_tensor, name, value, {});
-  observer_.observe({&entry, observer_.next_order(Section::flow), observer_.spec_if_due(entry)}, value);
+  observer_.observe({&entry, observer_.next_order(Section::flow), observer_.spec_if_due(entry)},
+                    value);
 }
 
 // Compiled graphs and CUDA graphs
@@ -563,8 +576,8 @@ void Recording::on_replay(std::uint64_t number) {
   }
   // If the update is a graph of its own, we learn of it only after it has been queued.
   const auto has_update = [](const auto& one) { return !one.second.optimizers.empty(); };
-  const bool update_comes_unannounced = !steps_.has_optimizers() || steps_.any_stepping() ||
-                                        std::ranges::any_of(graphs_, has_update);
+  const bool update_comes_unannounced =
+      !steps_.has_optimizers() || steps_.any_stepping() || std::ranges::any_of(graphs_, has_update);
   check_watch(graph.optimizers.empty() && update_comes_unannounced);
 }
 

@@ -15,10 +15,10 @@
 
 namespace tensortap::detail {
 
-/// The state behind a Recorder's lock. It tells the step tracker of each event of the training loop,
-/// and then hands the event's tensors to the part that observes them. The methods are those of
-/// Recorder. Any of them may return early and ask to be called again: see Note [No user code under
-/// the lock].
+/// The state behind a Recorder's lock. It tells the step tracker of each event of the training
+/// loop, and then hands the event's tensors to the part that observes them. The methods are those
+/// of Recorder. Any of them may return early and ask to be called again: see Note [No user code
+/// under the lock].
 class Recording final : private StepTracker::Listener {
  public:
   Recording(Setup setup, const Frontend& frontend, const std::weak_ptr<BackwardListener>& listener,

@@ -22,8 +22,8 @@ class WeakTensor {
 
   /// Whether the tensor has these very elements, in any shape, and they have not changed since.
   bool is(const at::Tensor& tensor) const;
-  /// Returns the elements as a flat tensor. It is undefined if they were freed or changed in place, or if
-  /// they were made on another stream, which the current one may not have waited for.
+  /// Returns the elements as a flat tensor. It is undefined if they were freed or changed in place,
+  /// or if they were made on another stream, which the current one may not have waited for.
   at::Tensor lock() const;
 
  private:

@@ -17,10 +17,10 @@ using enum TensorKind;
 ///
 ///     x -> embed -> block(a -> b) -> head -> criterion
 ///
-/// A step is written as the tensors that are not finite, such as "block.a=inf head=nan". The name of
-/// a layer stands for its output, "x" for the batch, "head.weight" for a parameter, and "d:" before
-/// either for its gradient. A tensor may also be a `mask` of 0 and -inf, `scaled` for a gradient that
-/// overflowed under a loss scaler, or `unread` by the light watch.
+/// A step is written as the tensors that are not finite, such as "block.a=inf head=nan". The name
+/// of a layer stands for its output, "x" for the batch, "head.weight" for a parameter, and "d:"
+/// before either for its gradient. A tensor may also be a `mask` of 0 and -inf, `scaled` for a
+/// gradient that overflowed under a loss scaler, or `unread` by the light watch.
 class Model {
  public:
   explicit Model(bool light) : light_(light) {
@@ -44,14 +44,16 @@ class Model {
     const auto finding = watch_.take_alarm();
     if (!finding) return "none";
     const bool is_rough = finding->message.find("watch=\"full\"") != std::string::npos;
-    return std::to_string(finding->step) + " " + finding->phase + " " + finding->layer + (is_rough ? "~" : "");
+    return std::to_string(finding->step) + " " + finding->phase + " " + finding->layer +
+           (is_rough ? "~" : "");
   }
 
  private:
   void play(std::int64_t number, const std::string& words) {
     values_.clear();
     std::istringstream in(words);
-    for (std::string word; in >> word;) values_[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
+    for (std::string word; in >> word;)
+      values_[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
     const Step step{Mode::TRAIN, number, number};
     run_.begin_step(step, number == 0);
     watch_.begin_step(step, light_);
@@ -75,7 +77,8 @@ class Model {
       if (out[name] >= 0 && (!light_ || name == "Net")) {
         add("d:" + name, *trace.events[out[name]].entry->gradient(), -1, out[name]);
       }
-      if (!layers_[name]->has_children) add("d:" + name + ".weight", catalog_.gradient_of(weight(name)));
+      if (!layers_[name]->has_children)
+        add("d:" + name + ".weight", catalog_.gradient_of(weight(name)));
     }
     watch_.check();
     for (const std::string name : {"embed", "block.a", "block.b", "head"}) {
@@ -155,45 +158,61 @@ void check_all(bool light, std::initializer_list<Case> cases) {
 
 // What a NaN in the output of `block.b`, and in that of `block.a`, spreads to.
 constexpr std::string_view after_b = " block=nan head=nan Net=nan criterion=nan";
-std::string from_b(const std::string& before) { return before + " block.b=nan" + std::string(after_b); }
+std::string from_b(const std::string& before) {
+  return before + " block.b=nan" + std::string(after_b);
+}
 
 TEST_CASE("where both watches have read every output, they name the same place") {
   const bool light = GENERATE(false, true);
   CAPTURE(light);
-  check_all(light,
-            {{"a healthy run", " | | ", "none"},
-             {"the first layer with a bad output", " | " + from_b("block.a=nan"), "1 forward block.a"},
-             {"an overflow that a later layer turns into NaN", " | " + from_b("block.a=inf"), "1 forward block.a"},
-             {"the batch", " | " + from_b("x=nan embed=nan block.a=nan"), "1 input Net"},
-             {"a parameter", " | " + from_b("block.b.weight=nan"), "1 parameter block.b"},
-             {"a bad parameter of another layer is no cause", " | " + from_b("head.weight=nan"), "1 forward block.b"},
-             {"the loss", " | criterion=inf", "1 loss criterion"},
-             {"a NaN that the model replaces", "block.a=nan | block.a=nan", "none"},
-             {"an Inf that was always there", "block.a=inf | block.a=inf | " + from_b("block.a=inf"), "2 forward block.b"},
-             {"a mask, even in the first step", "x=mask " + from_b("embed=nan block.a=nan"), "0 forward embed"},
-             {"an Inf in the output that spoils a gradient", " | head=inf Net=inf d:head.weight=nan", "1 forward head"},
-             {"an Inf in the output that spoils nothing", "head=inf Net=inf", "none"},
-             {"an overflow that the scaler skips", " | d:head.weight=scaled", "none"},
-             {"only the first fault", " | criterion=nan | " + from_b(""), "1 loss criterion"}});
+  check_all(
+      light,
+      {{"a healthy run", " | | ", "none"},
+       {"the first layer with a bad output", " | " + from_b("block.a=nan"), "1 forward block.a"},
+       {"an overflow that a later layer turns into NaN", " | " + from_b("block.a=inf"),
+        "1 forward block.a"},
+       {"the batch", " | " + from_b("x=nan embed=nan block.a=nan"), "1 input Net"},
+       {"a parameter", " | " + from_b("block.b.weight=nan"), "1 parameter block.b"},
+       {"a bad parameter of another layer is no cause", " | " + from_b("head.weight=nan"),
+        "1 forward block.b"},
+       {"the loss", " | criterion=inf", "1 loss criterion"},
+       {"a NaN that the model replaces", "block.a=nan | block.a=nan", "none"},
+       {"an Inf that was always there", "block.a=inf | block.a=inf | " + from_b("block.a=inf"),
+        "2 forward block.b"},
+       {"a mask, even in the first step", "x=mask " + from_b("embed=nan block.a=nan"),
+        "0 forward embed"},
+       {"an Inf in the output that spoils a gradient", " | head=inf Net=inf d:head.weight=nan",
+        "1 forward head"},
+       {"an Inf in the output that spoils nothing", "head=inf Net=inf", "none"},
+       {"an overflow that the scaler skips", " | d:head.weight=scaled", "none"},
+       {"only the first fault", " | criterion=nan | " + from_b(""), "1 loss criterion"}});
 }
 
 TEST_CASE("the full watch names the place exactly") {
-  check_all(false,
-            {{"a block's own code", " | " + std::string(after_b), "1 forward block"},
-             {"a NaN that was replaced before the real one", " | embed=nan head=nan Net=nan", "1 forward head"},
-             {"the backward pass of a layer", " | d:block.a=nan d:block.a.weight=nan d:embed=nan d:embed.weight=nan", "1 backward block.b"},
-             {"a parameter's own gradient", " | d:block.a.weight=inf", "1 backward block.a"},
-             {"the backward pass of the loss", " | d:Net=nan d:head=nan d:head.weight=nan", "1 loss criterion"}});
+  check_all(false, {{"a block's own code", " | " + std::string(after_b), "1 forward block"},
+                    {"a NaN that was replaced before the real one", " | embed=nan head=nan Net=nan",
+                     "1 forward head"},
+                    {"the backward pass of a layer",
+                     " | d:block.a=nan d:block.a.weight=nan d:embed=nan d:embed.weight=nan",
+                     "1 backward block.b"},
+                    {"a parameter's own gradient", " | d:block.a.weight=inf", "1 backward block.a"},
+                    {"the backward pass of the loss", " | d:Net=nan d:head=nan d:head.weight=nan",
+                     "1 loss criterion"}});
 }
 
 TEST_CASE("the light watch says when it knows only a block") {
-  check_all(true,
-            {{"a layer whose input was freed", " | " + from_b("block.a=unread"), "1 forward block~"},
-             {"a block whose inner outputs were freed", " | block.a=unread block.b=unread" + std::string(after_b), "1 forward block~"},
-             {"nothing but the model's output", " | embed=unread block.a=unread block.b=unread block=unread head=unread Net=nan", "1 forward Net~"},
-             {"between two gradients in a block", " | d:block.a.weight=nan d:embed.weight=nan", "1 backward block~"},
-             {"between two gradients of the model", " | d:embed.weight=nan", "1 backward Net~"},
-             {"the gradient of the output", " | d:Net=nan d:head.weight=nan", "1 loss "}});
+  check_all(
+      true,
+      {{"a layer whose input was freed", " | " + from_b("block.a=unread"), "1 forward block~"},
+       {"a block whose inner outputs were freed",
+        " | block.a=unread block.b=unread" + std::string(after_b), "1 forward block~"},
+       {"nothing but the model's output",
+        " | embed=unread block.a=unread block.b=unread block=unread head=unread Net=nan",
+        "1 forward Net~"},
+       {"between two gradients in a block", " | d:block.a.weight=nan d:embed.weight=nan",
+        "1 backward block~"},
+       {"between two gradients of the model", " | d:embed.weight=nan", "1 backward Net~"},
+       {"the gradient of the output", " | d:Net=nan d:head.weight=nan", "1 loss "}});
 }
 
 }  // namespace

@@ -53,8 +53,7 @@ TEST_CASE("tensors are named by path, call and key") {
   CHECK(catalog.info(gradient)->name == "gradient/blocks.0.fc_2/output_1.0");
   CHECK(catalog.info(gradient)->aliases == Names{"gradient/head_2/output_1.0"});
 
-  TensorEntry& bias =
-      catalog.of_state(*layers[1], TensorKind::parameter, "bias_ih", nullptr);
+  TensorEntry& bias = catalog.of_state(*layers[1], TensorKind::parameter, "bias_ih", nullptr);
   CHECK(catalog.info(bias)->collections == Names{"biases"});
   CHECK(catalog.derived_from(bias, TensorKind::optimizer_state, "exp_avg").name() ==
         "optimizer/blocks.0.fc.bias_ih/exp_avg");
@@ -75,7 +74,8 @@ TEST_CASE("a name that comes again in a step is numbered") {
 }
 
 TEST_CASE("a tensor is saved as all of its due collections ask") {
-  Fixture fixture({.save_config = {.save_interval = 2}, .reduction_config = ReductionConfig{{"min"}}});
+  Fixture fixture(
+      {.save_config = {.save_interval = 2}, .reduction_config = ReductionConfig{{"min"}}});
   fixture.selection.set(
       {"mine", {"^fc"}, ReductionConfig{.save_raw_tensor = true}, SaveConfig{.save_interval = 3}},
       true);

@@ -64,7 +64,8 @@ TEST_CASE("roots may share smdebug's names, and a step has the parameters of the
   second.last_step = 0;
   const auto is_saved = [&](TensorEntry& entry) {
     return fixture.catalog.spec(entry).due &&
-           fixture.selection.policy().saves_state({.model_was_called = entry.layer()->root->last_step == 0});
+           fixture.selection.policy().saves_state(
+               {.model_was_called = entry.layer()->root->last_step == 0});
   };
   CHECK_FALSE(is_saved(idle));
   CHECK(is_saved(called));

@@ -13,8 +13,8 @@ namespace {
 ///
 /// Words: `forward` and `other` are calls of the first and of another model, and `layer` one of a
 /// submodule alone. `optimizer` registers one, and `update0` says that the first has stepped.
-/// `train` and `eval` set the model's flag, and `TRAIN`, `EVAL` and `PREDICT` call `set_mode`. `step`
-/// and `close` are the hook's methods. `=name` saves a tensor, and `#name` saves a scalar.
+/// `train` and `eval` set the model's flag, and `TRAIN`, `EVAL` and `PREDICT` call `set_mode`.
+/// `step` and `close` are the hook's methods. `=name` saves a tensor, and `#name` saves a scalar.
 ///
 /// The result lists each step with what fell into it, such as "T0[forward =x] E0[forward]".
 class Loop : public StepTracker::Listener {
@@ -96,8 +96,8 @@ TEST_CASE("automatic steps") {
        {"it waits for every optimizer",
         "optimizer optimizer forward update0 forward update1 forward close",
         "T0[forward forward] T1[forward]"},
-       {"an update outside any step does not end the next", "optimizer update0 forward forward close",
-        "T0[forward forward]"},
+       {"an update outside any step does not end the next",
+        "optimizer update0 forward forward close", "T0[forward forward]"},
        {"a second model ends no step", "other forward other other forward close",
         "T0[other] T1[forward other other] T2[forward]"},
        {"a submodule alone begins a step", "layer layer close", "T0[layer layer]"},
@@ -108,7 +108,8 @@ TEST_CASE("automatic steps") {
         "P0[forward] P1[forward]"},
        {"a new mode ends the step at once", "forward EVAL #loss forward close",
         "T0[forward] E0[#loss forward]"},
-       {"the same mode ends nothing", "optimizer forward TRAIN forward close", "T0[forward forward]"},
+       {"the same mode ends nothing", "optimizer forward TRAIN forward close",
+        "T0[forward forward]"},
        {"step() makes no empty step", "step forward step step close", "T0[forward]"},
        {"a value that is saved after the forward pass stays in its step",
         "forward #loss forward #loss close", "T0[forward #loss] T1[forward #loss]"},
@@ -124,13 +125,14 @@ TEST_CASE("automatic steps") {
 }
 
 TEST_CASE("explicit steps") {
-  check_all(std::make_shared<StepPolicy>(),
-            {{"only step() ends one", "forward forward step forward close",
-              "T0[forward forward] T1[forward]"},
-             {"empty steps count", "step step forward step close", "T0[] T1[] T2[forward]"},
-             {"the flag is read when a step begins", "forward eval forward step forward close",
-              "T0[forward forward] E0[forward]"},
-             {"a saved value never skips ahead", "#lr forward #lr step close", "T0[#lr forward #lr]"}});
+  check_all(
+      std::make_shared<StepPolicy>(),
+      {{"only step() ends one", "forward forward step forward close",
+        "T0[forward forward] T1[forward]"},
+       {"empty steps count", "step step forward step close", "T0[] T1[] T2[forward]"},
+       {"the flag is read when a step begins", "forward eval forward step forward close",
+        "T0[forward forward] E0[forward]"},
+       {"a saved value never skips ahead", "#lr forward #lr step close", "T0[#lr forward #lr]"}});
 }
 
 TEST_CASE("smdebug's steps") {
@@ -141,8 +143,8 @@ TEST_CASE("smdebug's steps") {
               "G0[forward] G1[other]"},
              {"a new mode applies from the next step", "forward TRAIN #loss forward close",
               "G0[forward #loss] T0[forward]"},
-             {"a tensor that is saved after a new mode waits for it", "forward EVAL =x forward close",
-              "G0[forward] E0[=x forward]"},
+             {"a tensor that is saved after a new mode waits for it",
+              "forward EVAL =x forward close", "G0[forward] E0[=x forward]"},
              {"so does one that was saved before it", "=x EVAL forward close", "E0[=x forward]"}});
 }
 
