@@ -8,6 +8,7 @@
 #include "scratch_folder.h"
 #include "tensortap/base/error.h"
 #include "tensortap/store/crc32c.h"
+#include "tensortap/store/smdebug/steps.h"
 #include "tensortap/store/tensor_reader.h"
 #include "tensortap/store/tensorboard/events.h"
 
@@ -35,20 +36,22 @@ void attempt(const Action& action) {
 }
 
 // The bindings build an array of this shape on these bytes.
-void check_value(std::int64_t /*step*/, const Stored& value) {
+void check_value(std::int64_t /*step*/, const StoredValue& value) {
   std::size_t bytes = value.raw ? size_of(value.dtype) : 1;
   for (const auto length : value.shape) bytes *= static_cast<std::size_t>(length);
-  if (bytes != (value.raw ? value.raw->size : value.strings->size())) std::abort();
+  const std::size_t held = value.raw
+                               ? value.raw->size
+                               : dynamic_cast<const smdebug::ImportedValue&>(value).strings->size();
+  if (bytes != held) std::abort();
   if (value.raw) crc32c({reinterpret_cast<const char*>(value.raw->data.get()), bytes});
 }
 
 void read_tensor(const TensorReader& tensor) {
   attempt([&] { tensor.for_each_value({Mode::GLOBAL}, check_value); });
   attempt([&] {
-    tensor.for_each_row({}, [&](const TensorReader::Row& row) {
-      if (!row.measurement.lacks_bytes()) {
-        events_of(tensor.info(), row.measurement, row.end, 0, row.measurement.loose);
-      }
+    tensor.for_each_row({}, [&](const std::string& /*worker*/, const StoredValue& value) {
+      value.row_numbers();
+      events_of(tensor.info(), value, value.saved_numbers(), value.end, 0);
     });
   });
   const auto steps = tensor.steps({});

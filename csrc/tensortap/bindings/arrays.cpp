@@ -37,28 +37,28 @@ std::vector<double>& column_named(std::vector<Column>& columns, const std::strin
 
 }  // namespace
 
-py::array to_array(const Stored& measurement) {
-  if (measurement.strings) {
+py::array to_array(const StoredValue& stored) {
+  if (const auto* imported = as_imported(stored); imported != nullptr && imported->strings) {
     py::list items;
-    for (const auto& text : *measurement.strings) items.append(py::str(text));
+    for (const auto& text : *imported->strings) items.append(py::str(text));
     return py::module_::import("numpy").attr("array")(items, "str");
   }
-  const Bytes& raw = *measurement.raw;
-  const DType dtype = measurement.dtype;
+  const Bytes& raw = *stored.raw;
+  const DType dtype = stored.dtype;
   const bool is_complex = dtype == DType::complex32;
   if (is_complex || dtype == DType::bfloat16 || name_of(dtype).starts_with("float8")) {
-    py::array wide(py::dtype(is_complex ? "complex64" : "float32"), measurement.shape);
+    py::array wide(py::dtype(is_complex ? "complex64" : "float32"), stored.shape);
     widen_to_float(raw.data.get(), is_complex ? DType::float16 : dtype,
                    wide.nbytes() / sizeof(float), static_cast<float*>(wide.mutable_data()));
     return wide;
   }
   if (raw.size <= most_copied_bytes) {
-    py::array copy(numpy_type(dtype), measurement.shape);
+    py::array copy(numpy_type(dtype), stored.shape);
     std::copy_n(raw.data.get(), raw.size, static_cast<std::byte*>(copy.mutable_data()));
     return copy;
   }
   const py::capsule owner(new Bytes(raw), [](void* bytes) { delete static_cast<Bytes*>(bytes); });
-  return {numpy_type(dtype), measurement.shape, raw.data.get(), owner};
+  return {numpy_type(dtype), stored.shape, raw.data.get(), owner};
 }
 
 py::dict to_columns(const TensorReader& tensor, const Scope& scope) {
@@ -72,27 +72,28 @@ py::dict to_columns(const TensorReader& tensor, const Scope& scope) {
   py::list workers;
   py::str worker;
   const std::string* last_worker = nullptr;
-  tensor.for_each_row(scope, [&](const TensorReader::Row& row) {
+  tensor.for_each_row(scope, [&](const std::string& worker_name, const StoredValue& stored) {
     std::size_t position = 0;
     const auto put = [&](const std::string& name, double number) {
       auto& column = column_named(reductions, name, position++);
       column.resize(steps.size(), not_a_number);
       column.push_back(number);
     };
-    double size = row.measurement.has_shape ? 1 : -1;
-    for (const auto length : row.measurement.shape) size *= static_cast<double>(length);
-    if (row.value) put("value", *row.value);
-    for (const auto& [name, number] : row.numbers) {
+    const auto* imported = as_imported(stored);
+    double size = imported == nullptr || imported->has_shape ? 1 : -1;
+    for (const auto length : stored.shape) size *= static_cast<double>(length);
+    if (is_single(stored)) put("value", single_value(stored));
+    for (const auto& [name, number] : stored.row_numbers()) {
       put(name, std::visit([](auto held) { return static_cast<double>(held); }, number));
     }
-    if (std::exchange(last_worker, &row.worker) != &row.worker) worker = row.worker;
+    if (std::exchange(last_worker, &worker_name) != &worker_name) worker = worker_name;
     workers.append(worker);
-    modes.push_back(static_cast<std::int64_t>(row.end.step.mode));
-    steps.push_back(row.end.step.number);
-    globals.push_back(row.end.step.global);
+    modes.push_back(static_cast<std::int64_t>(stored.end.step.mode));
+    steps.push_back(stored.end.step.number);
+    globals.push_back(stored.end.step.global);
     sizes.push_back(static_cast<std::int64_t>(std::min(size, 0x1p62)));
-    times.push_back(row.end.wall_time);
-    scales.push_back(row.end.loss_scale);
+    times.push_back(stored.end.wall_time);
+    scales.push_back(stored.end.loss_scale);
   });
 
   py::dict numbers;

@@ -8,6 +8,7 @@
 #include "tensortap/base/text.h"
 #include "tensortap/bindings/arrays.h"
 #include "tensortap/recorder/checks.h"
+#include "tensortap/store/smdebug/folder.h"
 #include "tensortap/store/tensorboard/export.h"
 
 namespace tensortap::detail {
@@ -44,6 +45,26 @@ void export_events(const RunReader& run, const std::filesystem::path& folder,
   warn(own.warnings().take());
 }
 
+// Returns the text of each collections file if smdebug wrote the run, and otherwise nothing.
+std::optional<std::vector<std::string>> smdebug_collections(RunReader& run) {
+  const auto* folder = dynamic_cast<const smdebug::Folder*>(&run.format());
+  if (folder == nullptr) return std::nullopt;
+  run.refresh();
+  return folder->collections_files();
+}
+
+// Returns the shape, the name of the dtype, whether the elements were saved, and the names of the
+// saved reductions.
+auto describe_value(const TensorReader& tensor, std::int64_t step, const Scope& scope) {
+  const auto stored = tensor.describe(step, scope);
+  const auto* imported = as_imported(*stored);
+  const bool has_shape = imported == nullptr || imported->has_shape;
+  const bool is_text = imported != nullptr && imported->strings;
+  return std::tuple(has_shape ? std::optional(stored->shape) : std::nullopt,
+                    is_text ? "str" : name_of(stored->dtype), stored->has_value(),
+                    stored->reduction_names());
+}
+
 void bind_run(py::module_& module) {
   py::classh<RunReader>(module, "Run")
       .def(py::init<const std::filesystem::path&>())
@@ -52,7 +73,7 @@ void bind_run(py::module_& module) {
            [](RunReader& run) {
              return std::array{"finished", "dead", "live"}[static_cast<std::size_t>(run.state())];
            })
-      .def("smdebug_collections", &RunReader::smdebug_collections)
+      .def("smdebug_collections", smdebug_collections)
       .def("workers", &RunReader::workers)
       .def("modes", [](RunReader& run) { return to_numbers(run.modes(true)); })
       .def("steps", [](RunReader& run, MaybeInt mode) { return run.steps(to_mode(mode)); })
@@ -99,21 +120,15 @@ void bind_tensor(py::module_& module) {
       .def("steps", &TensorReader::steps)
       .def("workers", [](const TensorReader& tensor, std::int64_t step,
                          MaybeInt mode) { return tensor.workers(step, to_mode(mode)); })
-      .def("describe",
-           [](const TensorReader& tensor, std::int64_t step, const Scope& scope) {
-             const Stored stored = tensor.describe(step, scope);
-             return std::tuple(stored.has_shape ? std::optional(stored.shape) : std::nullopt,
-                               stored.strings ? "str" : name_of(stored.dtype), stored.has_value(),
-                               stored_reductions(stored));
-           })
+      .def("describe", describe_value)
       .def("shape", &TensorReader::shape)
       .def("value", [](const TensorReader& tensor, std::int64_t step,
-                       const Scope& scope) { return to_array(tensor.value(step, scope)); })
+                       const Scope& scope) { return to_array(*tensor.value(step, scope)); })
       .def("values",
            [](const TensorReader& tensor, const Scope& scope) {
              py::dict values;
-             tensor.for_each_value(scope, [&](std::int64_t step, const Stored& measurement) {
-               values[py::int_(step)] = to_array(measurement);
+             tensor.for_each_value(scope, [&](std::int64_t step, const StoredValue& stored) {
+               values[py::int_(step)] = to_array(stored);
              });
              return values;
            })

@@ -22,16 +22,14 @@ auto read(RunReader& run, const Action& action) {
   return detail::with_warnings(run.warnings(), action);
 }
 
-at::Tensor to_tensor(const detail::Stored& measurement) {
-  if (!measurement.raw) {
+at::Tensor to_tensor(const detail::StoredValue& stored) {
+  if (!stored.raw) {
     throw Error(Error::Kind::argument,
                 "the value is text, which no at::Tensor holds. Read it in Python.");
   }
-  at::Tensor tensor =
-      at::empty(measurement.shape, at::dtype(detail::scalar_type_of(measurement.dtype)));
-  TORCH_INTERNAL_ASSERT(tensor.nbytes() == measurement.raw->size);
-  if (tensor.nbytes() > 0)
-    std::memcpy(tensor.data_ptr(), measurement.raw->data.get(), tensor.nbytes());
+  at::Tensor tensor = at::empty(stored.shape, at::dtype(detail::scalar_type_of(stored.dtype)));
+  TORCH_INTERNAL_ASSERT(tensor.nbytes() == stored.raw->size);
+  if (tensor.nbytes() > 0) std::memcpy(tensor.data_ptr(), stored.raw->data.get(), tensor.nbytes());
   return tensor;
 }
 
@@ -58,14 +56,14 @@ std::vector<std::string> TrialTensor::workers(std::int64_t step, MaybeMode mode)
 }
 
 at::Tensor TrialTensor::value(std::int64_t step, MaybeMode mode, const MaybeWorker& worker) const {
-  return read(reader_->run(), [&] { return to_tensor(reader_->value(step, {mode, worker})); });
+  return read(reader_->run(), [&] { return to_tensor(*reader_->value(step, {mode, worker})); });
 }
 
 std::map<std::int64_t, at::Tensor> TrialTensor::values(MaybeMode mode,
                                                        const MaybeWorker& worker) const {
   std::map<std::int64_t, at::Tensor> values;
-  const auto keep = [&](std::int64_t step, const detail::Stored& measurement) {
-    values[step] = to_tensor(measurement);
+  const auto keep = [&](std::int64_t step, const detail::StoredValue& stored) {
+    values[step] = to_tensor(stored);
   };
   read(reader_->run(), [&] { reader_->for_each_value({mode, worker}, keep); });
   return values;
@@ -77,8 +75,8 @@ std::vector<std::int64_t> TrialTensor::shape(std::int64_t step, MaybeMode mode,
 }
 
 std::string TrialTensor::dtype(std::int64_t step, MaybeMode mode, const MaybeWorker& worker) const {
-  return std::string(
-      read(reader_->run(), [&] { return name_of(reader_->describe(step, {mode, worker}).dtype); }));
+  return std::string(read(reader_->run(),
+                          [&] { return name_of(reader_->describe(step, {mode, worker})->dtype); }));
 }
 
 double TrialTensor::reduction_value(std::int64_t step, const std::string& name, MaybeMode mode,

@@ -1,10 +1,9 @@
 tensortap_library(store
-  answers.cpp crc32c.cpp decode.cpp encode.cpp file.cpp frame.cpp index_file.cpp layout.cpp
-  lock.cpp log_writer.cpp records.cpp run_reader.cpp segment.cpp segment_index.cpp
-  segment_writer.cpp step_table.cpp tensor_reader.cpp worker_log.cpp writer.cpp
-  smdebug/event.cpp smdebug/folder.cpp smdebug/json_files.cpp smdebug/names.cpp smdebug/steps.cpp
-  tensorboard/event_files.cpp tensorboard/events.cpp tensorboard/export.cpp
-  tensorboard/live_export.cpp)
+  answers.cpp codec.cpp crc32c.cpp file_system.cpp frame.cpp layout.cpp log_writer.cpp records.cpp
+  run_reader.cpp segment.cpp segment_index.cpp source.cpp step_table.cpp tensor_reader.cpp
+  worker_log.cpp writer.cpp
+  smdebug/folder.cpp smdebug/json_files.cpp smdebug/names.cpp smdebug/steps.cpp
+  tensorboard/events.cpp tensorboard/export.cpp tensorboard/live_export.cpp)
 tensortap_add_proto(tensortap_store run)
 tensortap_add_proto(tensortap_store smdebug)
 tensortap_add_proto(tensortap_store tensorboard)

@@ -92,9 +92,8 @@ Result merged_answer(std::span<const Result> parts, const Request& request) {
   return all;
 }
 
-std::vector<std::pair<std::string, Number>> numbers_of(const Result& result,
-                                                       const Request& request) {
-  std::vector<std::pair<std::string, Number>> numbers;
+NamedNumbers numbers_of(const Result& result, const Request& request) {
+  NamedNumbers numbers;
   numbers.reserve(request.reductions().size());
   for (const auto& reduction : request.reductions()) {
     if (reduction.is_extra()) {
@@ -104,6 +103,11 @@ std::vector<std::pair<std::string, Number>> numbers_of(const Result& result,
     }
   }
   return numbers;
+}
+
+NamedNumbers numbers_of(const Measurement& measurement) {
+  if (!measurement.request) return {};
+  return numbers_of(measurement.result, *measurement.request);
 }
 
 }  // namespace tensortap::detail

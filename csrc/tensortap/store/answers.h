@@ -12,6 +12,8 @@
 
 namespace tensortap::detail {
 
+using NamedNumbers = std::vector<std::pair<std::string, Number>>;
+
 /// The ten statistics.
 const Request& plain_request();
 /// abs_max and perhaps l2, which is all that the light watch learns on a device without kernels.
@@ -35,8 +37,9 @@ bool is_single(const Measurement& measurement);
 /// That element; of a complex number, its magnitude.
 double single_value(const Measurement& measurement);
 
-/// Every reduction of the request but the histograms.
-std::vector<std::pair<std::string, Number>> numbers_of(const Result& result,
-                                                       const Request& request);
+/// Returns the name and the value of each reduction of `request`, except for histograms.
+NamedNumbers numbers_of(const Result& result, const Request& request);
+/// The same for the reductions that the measurement holds, which may be none.
+NamedNumbers numbers_of(const Measurement& measurement);
 
 }  // namespace tensortap::detail

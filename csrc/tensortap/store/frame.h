@@ -11,7 +11,7 @@
 #include <string>
 #include <string_view>
 
-#include "tensortap/store/file.h"
+#include "tensortap/store/file_system.h"
 
 namespace tensortap::detail {
 

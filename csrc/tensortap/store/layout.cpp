@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <charconv>
 #include <string_view>
-#include <system_error>
 
-#include "tensortap/base/text.h"
+#include "tensortap/store/file_system.h"
 
 namespace tensortap::detail {
 namespace {
@@ -13,10 +12,7 @@ namespace {
 constexpr std::string_view worker_prefix = "worker_";
 
 std::string file_name(std::int64_t rank, std::int64_t number, FileKind kind) {
-  constexpr std::size_t width = 6;
-  std::string digits = std::to_string(number);
-  digits.insert(0, width - std::min(width, digits.size()), '0');
-  return worker_name(rank) + "." + digits +
+  return worker_name(rank) + "." + zero_padded(number, 6) +
          (kind == FileKind::segment ? ".tensortap" : ".tensortap-index");
 }
 
@@ -27,6 +23,11 @@ std::uint32_t number_at(const std::string& name, std::size_t at) {
 }
 
 }  // namespace
+
+std::string zero_padded(std::int64_t number, std::size_t width) {
+  const std::string digits = std::to_string(number);
+  return std::string(width - std::min(width, digits.size()), '0') + digits;
+}
 
 std::string worker_name(std::int64_t rank) {
   return std::string(worker_prefix) + std::to_string(rank);
@@ -47,17 +48,12 @@ std::filesystem::path WorkerFiles::lock() const {
 std::map<std::int64_t, std::set<std::int64_t>> list_files(const std::filesystem::path& folder,
                                                           FileKind kind) {
   std::map<std::int64_t, std::set<std::int64_t>> found;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    const std::string name = entry->path().filename().string();
+  list_folder(folder, IfUnreadable::fail, [&](const std::filesystem::path& path) {
+    const std::string name = path.filename().string();
     const std::int64_t rank = number_at(name, worker_prefix.size());
     const std::int64_t number = number_at(name, name.find('.') + 1);
     if (name == file_name(rank, number, kind)) found[rank].insert(number);
-  }
-  if (error) {
-    fail(Error::Kind::storage, "cannot list ", quote(folder.string()), ": ", error.message(), ".");
-  }
+  });
   return found;
 }
 

@@ -10,6 +10,10 @@
 
 namespace tensortap::detail {
 
+/// Returns the number with leading zeros, so that file names sort by it.
+std::string zero_padded(std::int64_t number, std::size_t width);
+
+/// Returns "worker_<rank>".
 std::string worker_name(std::int64_t rank);
 
 /// The files of one worker.

@@ -2,33 +2,194 @@
 
 #include <algorithm>
 #include <limits>
+#include <random>
 #include <system_error>
+#include <unordered_map>
 #include <utility>
 
 #include "tensortap/base/text.h"
+#include "tensortap/store/codec.h"
 #include "tensortap/store/worker_log.h"
 
 namespace tensortap::detail {
 namespace {
 
+constexpr std::uint64_t no_limit = std::numeric_limits<std::uint64_t>::max();
+
+// At most what these add to the index file, and the records that end both files.
+constexpr std::uint64_t index_bytes_of_value = 12;
+constexpr std::uint64_t index_bytes_of_block = 64;
+constexpr std::uint64_t index_bytes_of_tensor = 48;
+constexpr std::uint64_t closing_bytes = 256;
+
+std::uint64_t random_id() {
+  std::random_device device;
+  return std::uint64_t{device()} << 32 | device();
+}
+
+std::string_view payload_of(const Measurement& measurement) {
+  if (!measurement.raw) return {};
+  return {reinterpret_cast<const char*>(measurement.raw->data.get()), measurement.raw->size};
+}
+
 WorkerLock claim(const WorkerFiles& files) {
-  constexpr std::string_view remedy = " Choose an out_dir that can be written.";
-  std::error_code error;
-  // Ranks may race to create the folder, so only the outcome counts.
-  std::filesystem::create_directories(files.folder, error);
-  if (std::error_code ignored; !std::filesystem::is_directory(files.folder, ignored)) {
-    fail(Error::Kind::storage, "cannot create the folder ", quote(files.folder.string()), ": ",
-         error.message(), ".", remedy);
-  }
   try {
+    create_folder(files.folder);
     return WorkerLock(files.lock());
   } catch (const Error& refusal) {
     if (refusal.kind() != Error::Kind::storage) throw;
-    fail(Error::Kind::storage, refusal.what(), remedy);
+    fail(Error::Kind::storage, refusal.what(), " Choose an out_dir that can be written.");
   }
 }
 
 }  // namespace
+
+/// Writes one segment and, at its end, its index file.
+class SegmentWriter {
+ public:
+  /// Creates the file, and writes the header at once, so that the run can be opened.
+  SegmentWriter(Disk& disk, WorkerFiles files, std::int64_t number, Header header,
+                std::function<void()> on_progress);
+
+  /// Writes the batch, whose measurements are settled. Returns false, with the step left
+  /// unfinished, if the segment and its index would outgrow `room` bytes.
+  bool write(const Batch& batch, std::uint64_t room);
+  void flush() { frames_.flush(); }
+  bool is_full(const SegmentLimits& limits) const;
+  /// Returns the size of the segment and its index.
+  std::uint64_t finish(SegmentEnd reason);
+
+ private:
+  bool define_what_is_new(const Batch& batch, std::uint64_t room);
+  bool append(const proto::Record& record, std::uint64_t room, std::string_view payload = {});
+
+  Disk& disk_;
+  WorkerFiles files_;
+  std::int64_t number_;
+  FrameWriter frames_;
+  SegmentIndex index_;  // It keeps alive what the keys of the two maps point to.
+  std::unordered_map<const TensorInfo*, std::uint32_t> tensor_ids_;
+  std::unordered_map<const Request*, std::uint32_t> list_ids_;
+  proto::Record value_record_;  // Used again, to spare allocations.
+  std::string message_;
+  std::uint64_t values_ = 0;
+  std::uint64_t index_bytes_ = 0;  // An upper estimate.
+};
+
+SegmentWriter::SegmentWriter(Disk& disk, WorkerFiles files, std::int64_t number, Header header,
+                             std::function<void()> on_progress)
+    : disk_(disk),
+      files_(std::move(files)),
+      number_(number),
+      frames_(disk.create(files_.segment(number)), std::move(on_progress)),
+      index_bytes_(closing_bytes) {
+  header.segment_id = random_id();
+  index_.header = header;
+  proto::Record record;
+  encode(header, *record.mutable_header());
+  append(record, no_limit);
+  append(record, no_limit);
+  frames_.flush();
+}
+
+bool SegmentWriter::write(const Batch& batch, std::uint64_t room) {
+  if (!define_what_is_new(batch, room)) return false;
+
+  auto& stored = *value_record_.mutable_value();
+  encode(batch.step, *stored.mutable_step());
+  for (const auto& [tensor, order, measurement] : batch.values) {
+    stored.set_tensor(tensor_ids_.at(tensor.get()));
+    stored.set_order(order);
+    stored.set_reduction_list(measurement.request ? list_ids_.at(measurement.request.get()) : 0);
+    encode(measurement, stored);
+    const std::uint64_t offset = frames_.offset();
+    index_bytes_ += index_bytes_of_value;
+    if (!append(value_record_, room, payload_of(measurement))) return false;
+    index_.add_value(stored.tensor(), batch.step, order, offset);
+    ++values_;
+  }
+
+  proto::Record record;
+  for (const auto& finding : batch.findings) {
+    encode(finding, *record.mutable_finding());
+    index_bytes_ += record.ByteSizeLong();
+    if (!append(record, room)) return false;
+    index_.findings.push_back(finding);
+  }
+  if (batch.ends_step) {
+    const double scale = batch.loss_scale ? batch.loss_scale->result.summary.max : 0;
+    const StepEnd end{batch.step, batch.wall_time, scale};
+    encode(end, *record.mutable_step_end());
+    const std::uint64_t offset = frames_.offset();
+    index_bytes_ += index_bytes_of_block;
+    if (!append(record, room)) return false;
+    index_.end_step(end, offset, frames_.offset());
+  }
+  return true;
+}
+
+bool SegmentWriter::is_full(const SegmentLimits& limits) const {
+  return frames_.offset() >= limits.bytes || values_ >= limits.values ||
+         index_.blocks.size() >= limits.steps;
+}
+
+std::uint64_t SegmentWriter::finish(SegmentEnd reason) {
+  proto::Record record;
+  record.mutable_segment_end()->set_reason(static_cast<proto::SegmentEnd::Reason>(reason));
+  index_.end_segment(reason, frames_.offset());
+  append(record, no_limit);
+  frames_.sync();
+  if (!path_exists(files_.segment(number_))) {
+    fail(Error::Kind::storage, quote(files_.segment(number_).string()),
+         " was removed or moved while it was written.");
+  }
+
+  FrameWriter index_file(disk_.create(files_.index(number_)));
+  write_index(index_, frames_.offset(), index_file);
+  return frames_.offset() + index_file.offset();
+}
+
+bool SegmentWriter::define_what_is_new(const Batch& batch, std::uint64_t room) {
+  proto::Record record;
+  for (const auto& value : batch.values) {
+    if (const auto [entry, is_new] =
+            tensor_ids_.try_emplace(value.tensor.get(), tensor_ids_.size());
+        is_new) {
+      encode(entry->second, *value.tensor, *record.mutable_definitions()->add_tensors());
+    }
+    const auto& request = value.measurement.request;
+    if (!request) continue;
+    if (const auto [entry, is_new] = list_ids_.try_emplace(request.get(), list_ids_.size() + 1);
+        is_new) {
+      ReductionList list{request};
+      for (const auto& extra : request->extras()) list.extras.push_back(extra.name);
+      encode(entry->second, list, *record.mutable_definitions()->add_reduction_lists());
+      index_.reduction_lists.emplace(entry->second, std::move(list));
+    }
+  }
+  if (!record.has_definitions()) return true;
+
+  index_bytes_ +=
+      record.ByteSizeLong() + index_bytes_of_tensor * record.definitions().tensors_size();
+  // Twice, so that one damaged record costs no tensor its name.
+  for (int copy = 0; copy < 2; ++copy) {
+    if (!append(record, room)) return false;
+  }
+  for (const auto& value : batch.values) {
+    index_.define(tensor_ids_.at(value.tensor.get()), value.tensor);
+  }
+  return true;
+}
+
+bool SegmentWriter::append(const proto::Record& record, std::uint64_t room,
+                           std::string_view payload) {
+  record.SerializeToString(&message_);
+  if (frames_.offset() + frame_bytes(message_.size(), payload.size()) + index_bytes_ > room) {
+    return false;
+  }
+  frames_.append(message_, payload);
+  return true;
+}
 
 LogWriter::LogWriter(LogOptions options, std::function<void()> on_progress)
     : options_(std::move(options)),
@@ -42,8 +203,7 @@ LogWriter::LogWriter(LogOptions options, std::function<void()> on_progress)
     throw EarlierRunError(concat(quote(options_.folder.string()), " already holds a run of ",
                                  worker_name(files_.rank),
                                  ". Choose another out_dir, set overwrite to replace the run, or "
-                                 "set resume_from_step to "
-                                 "continue it."),
+                                 "set resume_from_step to continue it."),
                           files_.rank);
   }
   for (const auto number : indexes) earlier_files_.push_back(files_.index(number));
@@ -60,9 +220,10 @@ LogWriter::LogWriter(LogOptions options, std::function<void()> on_progress)
   }
 }
 
+LogWriter::~LogWriter() = default;
+
 void LogWriter::resume(std::int64_t step) {
-  WorkerLog earlier(files_, std::make_shared<Warnings>());
-  earlier.refresh(list_files(files_.folder, FileKind::segment)[files_.rank]);
+  const WorkerLog earlier = open_log(files_, std::make_shared<Warnings>());
   first_steps_ = earlier.steps().counts_before_train_step(step);
   options_.header.attempt = earlier.header().attempt + 1;
   for (const auto& path : std::exchange(earlier_files_, {})) {
@@ -73,12 +234,7 @@ void LogWriter::resume(std::int64_t step) {
 }
 
 void LogWriter::start() {
-  for (const auto& path : earlier_files_) {
-    if (std::error_code error; std::filesystem::remove(path, error), error) {
-      fail(Error::Kind::storage, "cannot overwrite ", quote(path.string()), ": ", error.message(),
-           ". Choose another out_dir.");
-    }
-  }
+  remove_files(earlier_files_, "Choose another out_dir.");
   const auto first = files_.segment(next_number_);
   try {
     start_segment();
@@ -100,8 +256,14 @@ bool LogWriter::write(const Batch& batch, std::uint64_t bytes_elsewhere) {
   return true;
 }
 
+void LogWriter::flush() { segment_->flush(); }
+
+void LogWriter::finish(SegmentEnd reason) { segment_->finish(reason); }
+
 void LogWriter::start_segment() {
-  segment_.emplace(*options_.disk, files_, next_number_++, options_.header, on_progress_);
+  segment_.reset();
+  segment_ = std::make_unique<SegmentWriter>(*options_.disk, files_, next_number_++,
+                                             options_.header, on_progress_);
 }
 
 }  // namespace tensortap::detail

@@ -5,6 +5,19 @@
 
 namespace tensortap::detail {
 
+std::optional<std::uint64_t> checked_size(std::span<const std::int64_t> shape) {
+  if (shape.size() > max_dimensions) return std::nullopt;
+  std::uint64_t product = 1;
+  bool is_empty = false;
+  for (const std::int64_t length : shape) {
+    is_empty |= length == 0;
+    if (length == 0) continue;
+    if (length < 0 || static_cast<std::uint64_t>(length) > max_count / product) return std::nullopt;
+    product *= static_cast<std::uint64_t>(length);
+  }
+  return is_empty ? 0 : product;
+}
+
 double wall_time() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }

@@ -1,10 +1,10 @@
 #pragma once
 
-// What the writer takes and the reader gives. proto/run.proto is their stored form.
-
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "tensortap/base/finding.h"
@@ -15,6 +15,15 @@
 namespace tensortap::detail {
 
 constexpr std::uint32_t format_version = 1;
+
+// The limits of what a reader accepts from a file. docs/guarantees.md lists them.
+/// Far above any real count or step, and low enough that a few of them add up without overflow.
+constexpr std::uint64_t max_count = std::uint64_t{1} << 58;
+constexpr std::size_t max_dimensions = 64;  // As NumPy, and most of torch.
+constexpr std::size_t max_reductions = 4096;
+
+/// The number of elements, if an array could have this shape.
+std::optional<std::uint64_t> checked_size(std::span<const std::int64_t> shape);
 
 /// Seconds since 1970.
 double wall_time();

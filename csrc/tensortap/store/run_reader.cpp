@@ -16,6 +16,58 @@ namespace {
 
 constexpr auto not_found = Error::Kind::not_found;
 
+// A run in tensortap's own format.
+class SegmentFolder final : public RunFolder {
+ public:
+  SegmentFolder(std::filesystem::path folder, std::shared_ptr<Warnings> warnings)
+      : folder_(std::move(folder)), warnings_(std::move(warnings)) {}
+
+  RunState refresh(WorkerLogs& logs) override {
+    const bool awaits_workers =
+        !logs.empty() && std::ssize(logs) < logs.begin()->second.header().writers;
+    if (state_ == RunState::finished && !awaits_workers) return state_;
+    auto listed = list_files(folder_, FileKind::segment);
+    for (const auto rank : listed | std::views::keys) {
+      logs.try_emplace(rank, WorkerFiles{folder_, rank}, warnings_);
+    }
+    RunState state = RunState::finished;
+    for (auto& [rank, worker] : logs) {
+      worker.refresh(listed[rank]);
+      state = std::max(state, worker.state());
+    }
+    state_ = state;
+    warn_of_stale_workers(logs);
+    return state_;
+  }
+
+ private:
+  void warn_of_stale_workers(const WorkerLogs& logs) {
+    const Header* newest = nullptr;
+    for (const auto& worker : logs | std::views::values) {
+      if (newest == nullptr || worker.header().start_time > newest->start_time) {
+        newest = &worker.header();
+      }
+    }
+    std::vector<std::string> stale;
+    for (const auto& worker : logs | std::views::values) {
+      const Header& header = worker.header();
+      if (worker.state() != RunState::live && header.segment_id != 0 &&
+          (header.world_size != newest->world_size || header.writers != newest->writers ||
+           header.attempt < newest->attempt)) {
+        stale.push_back(worker.name());
+      }
+    }
+    if (stale.empty()) return;
+    warnings_->once("stale workers",
+                    concat("the files of ", quote_some(stale), " in ", quote(folder_.string()),
+                           " are left from an older attempt. Remove them if they do not belong."));
+  }
+
+  std::filesystem::path folder_;
+  std::shared_ptr<Warnings> warnings_;
+  RunState state_ = RunState::live;
+};
+
 // People often name the folder above their runs, or mistype the run's name.
 std::string runs_near(const std::filesystem::path& parent, const std::string& wanted) {
   constexpr std::size_t most_folders = 200;
@@ -24,8 +76,7 @@ std::string runs_near(const std::filesystem::path& parent, const std::string& wa
   std::size_t seen = 0;
   for (std::filesystem::directory_iterator entry(parent, error), end;
        !error && entry != end && seen++ < most_folders; entry.increment(error)) {
-    if (std::error_code ignored; exists(WorkerFiles{entry->path()}.segment(0), ignored) ||
-                                 smdebug::holds_run(entry->path())) {
+    if (path_exists(WorkerFiles{entry->path()}.segment(0)) || smdebug::holds_run(entry->path())) {
       runs.push_back(entry->path().filename().string());
     }
   }
@@ -44,72 +95,20 @@ RunReader::RunReader(const std::filesystem::path& folder) {
     fail(not_found, "there is no folder ", quote(folder.string()), ".", remedy,
          runs_near(folder_.parent_path(), folder_.filename().string()));
   }
+  format_ = std::make_unique<SegmentFolder>(folder_, warnings_);
   refresh();
   if (!workers_.empty()) return;
   if (!smdebug::holds_run(folder_)) {
     fail(not_found, quote(folder.string()), " holds no tensortap run.", remedy,
          runs_near(folder_, ""));
   }
-  smdebug_ = std::make_unique<smdebug::Folder>(folder_, warnings_);
+  format_ = std::make_unique<smdebug::Folder>(folder_, warnings_);
   refresh();
 }
-
-RunReader::~RunReader() = default;
 
 void RunReader::refresh() {
   if (in_use_ != nullptr) std::exchange(in_use_, nullptr)->release();
-  if (smdebug_) {
-    state_ = smdebug_->refresh(workers_);
-  } else {
-    refresh_segments();
-  }
-}
-
-std::optional<std::vector<std::string>> RunReader::smdebug_collections() {
-  if (!smdebug_) return std::nullopt;
-  refresh();
-  return smdebug_->collections_files();
-}
-
-void RunReader::refresh_segments() {
-  if (state_ == RunState::finished && !awaits_workers()) return;
-  auto listed = list_files(folder_, FileKind::segment);
-  for (const auto rank : listed | std::views::keys) {
-    workers_.try_emplace(rank, WorkerFiles{folder_, rank}, warnings_);
-  }
-  RunState state = RunState::finished;
-  for (auto& [rank, worker] : workers_) {
-    worker.refresh(listed[rank]);
-    state = std::max(state, worker.state());
-  }
-  state_ = state;
-  warn_of_stale_workers();
-}
-
-bool RunReader::awaits_workers() const {
-  return !workers_.empty() && std::ssize(workers_) < workers_.begin()->second.header().writers;
-}
-
-void RunReader::warn_of_stale_workers() {
-  const Header* newest = nullptr;
-  for (const auto& worker : workers_ | std::views::values) {
-    if (newest == nullptr || worker.header().start_time > newest->start_time) {
-      newest = &worker.header();
-    }
-  }
-  std::vector<std::string> stale;
-  for (const auto& worker : workers_ | std::views::values) {
-    const Header& header = worker.header();
-    if (worker.state() != RunState::live && header.segment_id != 0 &&
-        (header.world_size != newest->world_size || header.writers != newest->writers ||
-         header.attempt < newest->attempt)) {
-      stale.push_back(worker.name());
-    }
-  }
-  if (stale.empty()) return;
-  warnings_->once("stale workers",
-                  concat("the files of ", quote_some(stale), " in ", quote(folder_.string()),
-                         " are left from an older attempt. Remove them if they do not belong."));
+  state_ = format_->refresh(workers_);
 }
 
 RunState RunReader::state() {
@@ -212,7 +211,7 @@ void RunReader::check_collection(const std::string& name) {
   std::vector<std::string> known;
   for (const auto& [saved, members] : collections()) known.push_back(saved);
   for (const auto& built_in : built_in_collections) known.emplace_back(built_in.name);
-  if (std::ranges::count(known, name) > 0 || (smdebug_ && smdebug_->lists(name))) return;
+  if (std::ranges::count(known, name) > 0 || format_->declares_collection(name)) return;
   fail(not_found, "the run has no collection ", quote(name), ".", suggestion(name, known),
        " collections() lists them all.");
 }

@@ -17,10 +17,6 @@
 
 namespace tensortap::detail {
 
-namespace smdebug {
-class Folder;
-}
-
 struct NameFilter {
   std::optional<std::int64_t> step;
   std::optional<Mode> mode;
@@ -34,16 +30,17 @@ class RunReader {
  public:
   /// Throws at once if the folder holds no run.
   explicit RunReader(const std::filesystem::path& folder);
-  ~RunReader();
 
   const std::filesystem::path& folder() const { return folder_; }
   /// Reports of damage, for the caller to pass on after each call.
   Warnings& warnings() { return *warnings_; }
 
-  /// If smdebug wrote the run, the text of each of its collections files.
-  std::optional<std::vector<std::string>> smdebug_collections();
+  /// Reads what a live run has added since the last call.
+  void refresh();
+  /// Gives access to what only one file format has.
+  const RunFolder& format() const { return *format_; }
   /// By rank. Valid until the next listing.
-  std::map<std::int64_t, WorkerLog>& logs() { return workers_; }
+  WorkerLogs& logs() { return workers_; }
 
   RunState state();
   std::vector<std::string> workers();
@@ -74,11 +71,7 @@ class RunReader {
  private:
   friend class TensorReader;
 
-  void refresh();
-  void refresh_segments();
-  void warn_of_stale_workers();
   void check_collection(const std::string& name);
-  bool awaits_workers() const;
   bool has_saved(Mode mode) const;
   Mode mode_or_default(std::optional<Mode> mode) const;
   const WorkerLog::Tensor* find_tensor(const std::string& name) const;
@@ -88,8 +81,8 @@ class RunReader {
 
   std::filesystem::path folder_;
   std::shared_ptr<Warnings> warnings_ = std::make_shared<Warnings>();
-  std::map<std::int64_t, WorkerLog> workers_;
-  std::unique_ptr<smdebug::Folder> smdebug_;
+  WorkerLogs workers_;
+  std::unique_ptr<RunFolder> format_;
   WorkerLog* in_use_ = nullptr;
   RunState state_ = RunState::live;
 };

@@ -4,7 +4,6 @@
 
 #include "tensortap/base/text.h"
 #include "tensortap/store/codec.h"
-#include "tensortap/store/index_file.h"
 
 namespace tensortap::detail {
 namespace {
@@ -13,15 +12,11 @@ std::uint64_t id_of(const std::optional<Header>& header) { return header ? heade
 
 }  // namespace
 
-struct Segment::Scratch {
-  proto::Record record;
-};
-
 Segment::Segment(const WorkerFiles& files, std::int64_t number, std::shared_ptr<Warnings> warnings)
     : path_(files.segment(number)),
       index_path_(files.index(number)),
       warnings_(std::move(warnings)),
-      scratch_(std::make_unique<Scratch>()) {}
+      record_(std::make_unique<proto::Record>()) {}
 
 Segment::~Segment() = default;
 
@@ -65,25 +60,23 @@ std::span<const std::uint64_t> Segment::offsets(std::uint32_t tensor) {
   return wanted.offsets;
 }
 
-std::optional<Stored> Segment::read(std::uint64_t offset, std::uint32_t tensor, const Step& step,
-                                    bool with_raw) {
+std::unique_ptr<StoredValue> Segment::read(std::uint64_t offset, std::uint32_t tensor,
+                                           const StepEnd& end, bool with_raw) {
   const Frame frame = file().read(offset);
-  auto& record = scratch_->record;
+  auto& record = *record_;
   if (!parse(frame, record) || !record.has_value() || record.value().tensor() != tensor ||
-      decode(record.value().step()) != step) {
-    return std::nullopt;
+      decode(record.value().step()) != end.step) {
+    return nullptr;
   }
   auto measurement = decode(record.value(), frame.payload_bytes, index_);
-  if (!measurement) return std::nullopt;
+  if (!measurement) return nullptr;
   if (measurement->raw && with_raw) {
     const std::size_t size = measurement->raw->size;
     const std::shared_ptr<std::byte[]> data(new std::byte[size]);
-    if (!file().read_payload(frame, {reinterpret_cast<char*>(data.get()), size})) {
-      return std::nullopt;
-    }
+    if (!file().read_payload(frame, {reinterpret_cast<char*>(data.get()), size})) return nullptr;
     measurement->raw->data = {data, data.get()};
   }
-  return Stored{std::move(*measurement)};
+  return std::make_unique<StoredValue>(std::move(*measurement), end);
 }
 
 std::vector<std::uint32_t> Segment::tensors_in(std::size_t block) {
@@ -109,7 +102,7 @@ FrameReader& Segment::file() {
 }
 
 std::optional<Header> Segment::read_header(FrameReader& file) {
-  auto& record = scratch_->record;
+  auto& record = *record_;
   const auto header_at = [&](std::optional<std::uint64_t> offset) {
     return offset && parse(file.read(*offset), record) && record.has_header();
   };
@@ -125,7 +118,7 @@ std::uint64_t Segment::scan(FrameReader& file, std::uint64_t from, std::uint64_t
   while (offset < to) {
     const Frame frame = file.read(offset);
     if (frame.state == Frame::State::cut_off) break;
-    if (parse(frame, scratch_->record) && take_record(offset, frame.end, into)) {
+    if (parse(frame, *record_) && take_record(offset, frame.end, into)) {
       if (damage) report_damage(*std::exchange(damage, std::nullopt), offset, into);
       offset = frame.end;
       continue;
@@ -142,7 +135,7 @@ std::uint64_t Segment::scan(FrameReader& file, std::uint64_t from, std::uint64_t
 
 // False if the record makes no sense.
 bool Segment::take_record(std::uint64_t offset, std::uint64_t end, SegmentIndex& into) {
-  const auto& record = scratch_->record;
+  const auto& record = *record_;
   switch (record.kind_case()) {
     case proto::Record::kDefinitions:
       decode(record.definitions(), into);

@@ -11,6 +11,10 @@
 #include "tensortap/store/layout.h"
 #include "tensortap/store/source.h"
 
+namespace tensortap::proto {
+class Record;
+}
+
 namespace tensortap::detail {
 
 /// Reads one segment, which may still grow.
@@ -24,14 +28,13 @@ class Segment final : public Source {
 
   const SegmentIndex& index() const override { return index_; }
   std::span<const std::uint64_t> offsets(std::uint32_t tensor) override;
-  std::optional<Stored> read(std::uint64_t offset, std::uint32_t tensor, const Step& step,
-                             bool with_raw) override;
+  std::unique_ptr<StoredValue> read(std::uint64_t offset, std::uint32_t tensor, const StepEnd& end,
+                                    bool with_raw) override;
   std::vector<std::uint32_t> tensors_in(std::size_t block) override;
   void release() override { file_.reset(); }
   std::string file_name(const Step& /*step*/) const override { return path_.filename().string(); }
 
  private:
-  struct Scratch;
   FrameReader& file();
   std::optional<Header> read_header(FrameReader& file);
   std::uint64_t scan(FrameReader& file, std::uint64_t from, std::uint64_t to, SegmentIndex& into);
@@ -45,7 +48,7 @@ class Segment final : public Source {
   std::uint64_t scanned_ = 0;
   std::uint64_t size_ = 0;
   std::optional<FrameReader> file_;
-  std::unique_ptr<Scratch> scratch_;
+  std::unique_ptr<proto::Record> record_;  // Reused, to avoid allocations.
 };
 
 }  // namespace tensortap::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
@@ -8,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "tensortap/store/frame.h"
 #include "tensortap/store/records.h"
 
 namespace tensortap::detail {
@@ -67,5 +69,15 @@ class SegmentIndex {
   std::vector<std::pair<std::uint64_t, std::uint32_t>> open_values_;  // (order, tensor)
   bool open_block_has_news_ = false;
 };
+
+void write_index(const SegmentIndex& index, std::uint64_t segment_bytes, FrameWriter& out);
+
+/// All but the tensors' offsets. Nothing if the file is missing, damaged, or of another segment.
+std::optional<SegmentIndex> read_index(const std::filesystem::path& path, std::uint64_t segment_id,
+                                       std::uint64_t segment_bytes);
+
+/// One tensor's offsets. Nothing if they are damaged or gone.
+std::optional<std::vector<std::uint64_t>> read_postings(const std::filesystem::path& path,
+                                                        std::uint64_t at, std::uint32_t tensor);
 
 }  // namespace tensortap::detail

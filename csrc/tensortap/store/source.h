@@ -1,30 +1,53 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "tensortap/store/answers.h"
 #include "tensortap/store/segment_index.h"
 
 namespace tensortap::detail {
 
-using NamedNumbers = std::vector<std::pair<std::string, Number>>;
+/// One tensor at one step, as a reader returns it. The methods answer from the measurement. The
+/// importer of another format overrides them where its files hold something else.
+struct StoredValue : Measurement {
+  StoredValue(Measurement measurement, const StepEnd& step_end)
+      : Measurement(std::move(measurement)), end(step_end) {}
+  StoredValue(StoredValue&&) = default;
+  StoredValue& operator=(StoredValue&&) = default;
+  virtual ~StoredValue() = default;
 
-/// A value as it is read. Only smdebug's runs use the fields beyond the measurement.
-struct Stored : Measurement {
-  /// Reductions that were stored one by one, with no summary to merge or to derive others from.
-  NamedNumbers loose;
-  bool has_shape = true;
-  /// The elements of a tensor of text.
-  std::optional<std::vector<std::string>> strings;
-  std::optional<double> wall_time;
-
-  bool has_value() const { return raw || strings; }
-  /// Whether it was read without its raw bytes.
+  /// Whether it has a raw value whose bytes were not read.
   bool lacks_bytes() const { return raw && !raw->data; }
+
+  /// Whether the tensor's elements were saved.
+  virtual bool has_value() const { return raw.has_value(); }
+  /// Returns the names of the saved reductions, histograms included.
+  virtual std::vector<std::string> reduction_names() const;
+  /// Returns the saved reductions, except for histograms.
+  virtual NamedNumbers saved_numbers() const { return numbers_of(*this); }
+  /// Returns the one reduction that `wanted` holds, if it was saved.
+  virtual std::optional<Number> saved_number(const Request& wanted) const;
+  /// Returns the saved reductions. If the measurement has only a raw value, whose bytes must have
+  /// been read, it computes the ten statistics instead.
+  virtual NamedNumbers row_numbers() const;
+
+  /// Says what was saved, for an error message: "min, max" or "only its shape".
+  virtual std::string describe_contents() const;
+  /// Returns the shape. An importer throws if it has none, and names `tensor` and `step`.
+  virtual std::vector<std::int64_t> saved_shape(const std::string& /*tensor*/,
+                                                std::int64_t /*step*/) const {
+    return shape;
+  }
+  /// An importer throws if its reductions cannot be merged across workers.
+  virtual void check_mergeable(const std::string& /*tensor*/) const {}
+
+  StepEnd end;  ///< The value's step, the time when it was saved, and the loss scale.
 };
 
 /// Consecutive steps of one worker: a segment, or what smdebug wrote.
@@ -36,8 +59,8 @@ class Source {
   /// Where the values of a tensor of the index lie.
   virtual std::span<const std::uint64_t> offsets(std::uint32_t tensor) = 0;
   /// Nothing if the record is damaged. With `with_raw` off, `raw` has a size but may lack data.
-  virtual std::optional<Stored> read(std::uint64_t offset, std::uint32_t tensor, const Step& step,
-                                     bool with_raw) = 0;
+  virtual std::unique_ptr<StoredValue> read(std::uint64_t offset, std::uint32_t tensor,
+                                            const StepEnd& end, bool with_raw) = 0;
   /// The tensors of a block, in execution order.
   virtual std::vector<std::uint32_t> tensors_in(std::size_t block) = 0;
 

@@ -2,17 +2,44 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
+#include <map>
 #include <ranges>
 #include <set>
 
 #include "tensortap/base/text.h"
 #include "tensortap/store/answers.h"
-#include "tensortap/store/replicas.h"
 
 namespace tensortap::detail {
 namespace {
 
 constexpr auto not_found = Error::Kind::not_found;
+
+/// Tells replicas by their content, where the recorder could not tell them by their placement.
+class SeenContents {
+ public:
+  /// False if it has seen the like.
+  bool add(std::vector<std::int64_t> shape, const Summary& summary) {
+    auto& exact = shape;
+    exact.insert(exact.end(), {summary.finite, summary.nans, summary.infs, summary.zeros,
+                               std::bit_cast<std::int64_t>(summary.min + 0.0),
+                               std::bit_cast<std::int64_t>(summary.max + 0.0)});
+    auto& alike = seen_[exact];
+    // Sums depend on the order of adding, which differs between devices.
+    const auto is_near = [&](double a, double b) {
+      return a == b || std::abs(a - b) <= 1e-6 * summary.l1;
+    };
+    for (const Summary& other : alike) {
+      if (is_near(other.l1, summary.l1) && is_near(other.sum, summary.sum)) return false;
+    }
+    alike.push_back(summary);
+    return true;
+  }
+
+ private:
+  std::map<std::vector<std::int64_t>, std::vector<Summary>> seen_;
+};
 
 bool is_all(const Scope& scope) { return scope.worker == "all"; }
 
@@ -20,13 +47,6 @@ void refuse_all(const Scope& scope) {
   if (is_all(scope)) {
     fail(Error::Kind::argument, "raw values are not merged across workers. Name one worker.");
   }
-}
-
-std::string what_is_stored(const Stored& stored) {
-  std::string names;
-  for (const auto& name : stored_reductions(stored)) names += (names.empty() ? "" : ", ") + name;
-  if (!names.empty()) return names;
-  return stored.strings ? "only text" : "only its shape";
 }
 
 std::string nearest_steps(const std::vector<std::int64_t>& steps, std::int64_t step) {
@@ -38,15 +58,6 @@ std::string nearest_steps(const std::vector<std::int64_t>& steps, std::int64_t s
 }
 
 }  // namespace
-
-std::vector<std::string> stored_reductions(const Stored& stored) {
-  std::vector<std::string> names;
-  if (stored.request) {
-    for (const auto& reduction : stored.request->reductions()) names.push_back(reduction.name);
-  }
-  for (const auto& [name, number] : stored.loose) names.push_back(name);
-  return names;
-}
 
 TensorReader::TensorReader(std::shared_ptr<RunReader> run, const std::string& name)
     : run_(std::move(run)), info_(run_->tensor(name)) {}
@@ -132,9 +143,9 @@ std::vector<TensorReader::Found> TensorReader::find(std::int64_t step, const Sco
     if (!placement) return false;
     if (placement->parts > 0) return !parts.insert(placement->part).second;
     const auto stored = read(one, false);
-    const bool only_raw = stored.raw && !stored.request;
-    return !contents.add(stored.shape, only_raw ? computed_answer(read(one, true), {}).summary
-                                                : stored.result.summary);
+    const bool only_raw = stored->raw && !stored->request;
+    return !contents.add(stored->shape, only_raw ? computed_answer(*read(one, true), {}).summary
+                                                 : stored->result.summary);
   });
   return found;
 }
@@ -152,54 +163,40 @@ std::string TensorReader::describe_damage(const Found& found) const {
                 step.number, ", in ", found.worker->file_of(found.place), ", is damaged.");
 }
 
-Stored TensorReader::read(const Found& found, bool with_raw) const {
-  auto measurement = run_->use(*found.worker).read(found.place, with_raw);
-  if (!measurement) fail(Error::Kind::storage, describe_damage(found), " Other steps can be read.");
-  return std::move(*measurement);
+std::unique_ptr<StoredValue> TensorReader::read(const Found& found, bool with_raw) const {
+  auto stored = run_->use(*found.worker).read(found.place, with_raw);
+  if (!stored) fail(Error::Kind::storage, describe_damage(found), " Other steps can be read.");
+  return stored;
 }
 
-Stored TensorReader::describe(std::int64_t step, const Scope& scope) const {
+std::unique_ptr<StoredValue> TensorReader::describe(std::int64_t step, const Scope& scope) const {
   const Found first = find(step, scope).front();
-  Stored measurement = read(first, false);
+  auto stored = read(first, false);
   const auto& placement = first.worker->placement_of(first.place);
-  if (is_all(scope) && placement && placement->parts > 1)
-    measurement.shape = placement->whole_shape;
-  return measurement;
+  if (is_all(scope) && placement && placement->parts > 1) stored->shape = placement->whole_shape;
+  return stored;
 }
 
 std::vector<std::int64_t> TensorReader::shape(std::int64_t step, const Scope& scope) const {
-  Stored stored = describe(step, scope);
-  if (!stored.has_shape) {
-    fail(not_found, "smdebug did not save the shape of ", quote(info_.name), " at step ", step,
-         "; the run has ", what_is_stored(stored), ".");
-  }
-  return std::move(stored.shape);
+  return describe(step, scope)->saved_shape(info_.name, step);
 }
 
-Stored TensorReader::value(std::int64_t step, const Scope& scope) const {
+std::unique_ptr<StoredValue> TensorReader::value(std::int64_t step, const Scope& scope) const {
   refuse_all(scope);
-  Stored measurement = read(find(step, scope).front(), true);
-  if (!measurement.has_value()) {
+  auto stored = read(find(step, scope).front(), true);
+  if (!stored->has_value()) {
     fail(not_found, "the raw value of ", quote(info_.name), " was not saved at step ", step,
-         "; the run has ", what_is_stored(measurement),
+         "; the run has ", stored->describe_contents(),
          ". Use reduction_value(), or record with save_raw_tensor.");
   }
-  return measurement;
+  return stored;
 }
 
 void TensorReader::for_each(WorkerLog& worker, Mode mode, bool with_raw,
-                            const std::function<void(const StepEnd&, Stored&&)>& visit) const {
+                            const std::function<void(const StoredValue&)>& visit) const {
   run_->use(worker).for_each_step(*worker.tensor(info_.name), mode, [&](const auto& place) {
-    auto measurement = worker.read(place, with_raw);
-    // A value that is only raw has its reductions computed.
-    if (measurement && measurement->lacks_bytes() &&
-        (!measurement->request || is_single(*measurement))) {
-      measurement = worker.read(place, true);
-    }
-    if (measurement) {
-      StepEnd end = place.end;
-      end.wall_time = measurement->wall_time.value_or(end.wall_time);
-      visit(end, std::move(*measurement));
+    if (const auto stored = with_raw ? worker.read(place, true) : worker.read_for_numbers(place)) {
+      visit(*stored);
     } else {
       const auto message = describe_damage({&worker, place}) + " It is left out.";
       run_->warnings().once(message, message);
@@ -207,8 +204,8 @@ void TensorReader::for_each(WorkerLog& worker, Mode mode, bool with_raw,
   });
 }
 
-void TensorReader::for_each_value(const Scope& scope,
-                                  const std::function<void(std::int64_t, Stored&&)>& visit) const {
+void TensorReader::for_each_value(
+    const Scope& scope, const std::function<void(std::int64_t, const StoredValue&)>& visit) const {
   refuse_all(scope);
   run_->refresh();
   const Mode mode = mode_of(scope);
@@ -216,100 +213,83 @@ void TensorReader::for_each_value(const Scope& scope,
   if (holders.empty()) return;
   bool any = false;
   std::optional<std::int64_t> reduced_step;
-  for_each(*holders.front(), mode, true, [&](const StepEnd& end, Stored&& measurement) {
-    if (measurement.has_value()) {
+  for_each(*holders.front(), mode, true, [&](const StoredValue& stored) {
+    if (stored.has_value()) {
       any = true;
-      visit(end.step.number_in(mode), std::move(measurement));
+      visit(stored.end.step.number_in(mode), stored);
     } else {
-      reduced_step = end.step.number_in(mode);
+      reduced_step = stored.end.step.number_in(mode);
     }
   });
   if (!any && reduced_step) value(*reduced_step, scope);  // Throws, and says what to record.
 }
 
-Result TensorReader::reduce(std::int64_t step, const Scope& scope, const Request& request) const {
-  std::vector<Result> parts;
-  for (const auto& found : find(step, scope)) {
-    const Stored measurement = read(found, false);
-    if (auto stored = stored_answer(measurement, request)) {
-      parts.push_back(std::move(*stored));
-    } else if (measurement.raw) {
-      parts.push_back(
-          computed_answer(measurement.lacks_bytes() ? read(found, true) : measurement, request));
-    } else if (is_all(scope) && !measurement.loose.empty()) {
-      fail(Error::Kind::argument, "the reductions that smdebug saved of ", quote(info_.name),
-           " cannot be merged across workers. Ask for them of one worker at a time.");
-    } else {
-      fail(not_found, quote(request.reductions().front().name), " of ", quote(info_.name),
-           " was not saved at step ", step, "; the run has ", what_is_stored(measurement),
-           ". Add it to the ReductionConfig, or record with save_raw_tensor.");
-    }
-  }
-  return merged_answer(parts, request);
+// `stored` is the value at `part`, which may have been read without its raw bytes.
+Result TensorReader::reduce_part(const Found& part, const StoredValue& stored, std::int64_t step,
+                                 const Scope& scope, const Request& request) const {
+  if (auto answer = stored_answer(stored, request)) return std::move(*answer);
+  if (stored.lacks_bytes()) return computed_answer(*read(part, true), request);
+  if (stored.raw) return computed_answer(stored, request);
+  if (is_all(scope)) stored.check_mergeable(info_.name);
+  fail(not_found, quote(request.reductions().front().name), " of ", quote(info_.name),
+       " was not saved at step ", step, "; the run has ", stored.describe_contents(),
+       ". Add it to the ReductionConfig, or record with save_raw_tensor.");
 }
 
-std::optional<Number> TensorReader::loose_number(std::int64_t step, const Scope& scope,
-                                                 const Reduction& wanted) const {
-  if (!run_->smdebug_) return std::nullopt;
-  const auto found = find(step, scope);
-  if (found.size() > 1) return std::nullopt;
-  for (const auto& [name, number] : read(found.front(), false).loose) {
-    if (Reduction::parse(name) == wanted) return number;
+Result TensorReader::reduce(const std::vector<Found>& parts, std::int64_t step, const Scope& scope,
+                            const Request& request) const {
+  std::vector<Result> results;
+  results.reserve(parts.size());
+  for (const auto& part : parts) {
+    results.push_back(reduce_part(part, *read(part, false), step, scope, request));
   }
-  return std::nullopt;
+  return merged_answer(results, request);
 }
 
 Number TensorReader::reduction_value(std::int64_t step, const std::string& name,
                                      const Scope& scope) const {
   const Request request(std::array{name});
   if (request.reductions().front().op == Reduction::Op::histogram) {
-    fail(Error::Kind::argument, quote(name), " is no single number. Use histogram().");
+    fail(Error::Kind::argument, quote(name), " is not a single number. Use histogram().");
   }
-  if (const auto loose = loose_number(step, scope, request.reductions().front())) return *loose;
-  return numbers_of(reduce(step, scope, request), request).front().second;
+  const auto parts = find(step, scope);
+  if (parts.size() > 1) return numbers_of(reduce(parts, step, scope, request), request)[0].second;
+  const auto stored = read(parts.front(), false);
+  if (const auto saved = stored->saved_number(request)) return *saved;
+  return numbers_of(reduce_part(parts.front(), *stored, step, scope, request), request)[0].second;
 }
 
 NamedNumbers TensorReader::reduction_values(std::int64_t step, const Scope& scope) const {
-  const auto found = find(step, scope);
-  const Stored first = read(found.front(), false);
-  if (!first.loose.empty() && found.size() == 1) return first.loose;
-  if (!first.request && !first.raw && first.loose.empty()) return {};
-  if (first.request && found.size() == 1) return numbers_of(first.result, *first.request);
+  const auto parts = find(step, scope);
+  const auto first = read(parts.front(), false);
+  auto saved = first->saved_numbers();
+  const bool has_reductions = first->request || !saved.empty();
+  if (has_reductions ? parts.size() == 1 : !first->raw) return saved;
 
   std::vector<std::string> names;
-  for (const auto& reduction : (first.request ? *first.request : plain_request()).reductions()) {
+  for (const auto& reduction : (first->request ? *first->request : plain_request()).reductions()) {
     if (!reduction.is_extra() || reduction.op == Reduction::Op::prod)
       names.push_back(reduction.name);
   }
+  if (names.empty()) return {};
   const Request mergeable(names);
-  return names.empty() ? NamedNumbers{} : numbers_of(reduce(step, scope, mergeable), mergeable);
+  return numbers_of(reduce(parts, step, scope, mergeable), mergeable);
 }
 
 Histogram TensorReader::histogram(std::int64_t step, const Scope& scope, bool absolute) const {
   const Request request(std::array<std::string, 1>{absolute ? "abs_histogram" : "histogram"});
-  Result result = reduce(step, scope, request);
+  Result result = reduce(find(step, scope), step, scope, request);
   return std::move(absolute ? result.abs_histogram : result.histogram);
 }
 
-void TensorReader::for_each_row(const Scope& scope,
-                                const std::function<void(const Row&)>& visit) const {
+void TensorReader::for_each_row(
+    const Scope& scope,
+    const std::function<void(const std::string&, const StoredValue&)>& visit) const {
   run_->refresh();
   const Mode mode = mode_of(scope);
   for (auto* worker : workers_of(scope)) {
-    for_each(*worker, mode, false, [&](const StepEnd& end, Stored&& measurement) {
-      Row row{worker->name(), end, measurement};
-      if (measurement.request) {
-        row.numbers = numbers_of(measurement.result, *measurement.request);
-      } else if (measurement.raw) {
-        row.numbers = numbers_of(computed_answer(measurement, plain_request()), plain_request());
-      }
-      for (const auto& loose : measurement.loose) {
-        std::erase_if(row.numbers, [&](const auto& number) { return number.first == loose.first; });
-        row.numbers.push_back(loose);
-      }
-      if (is_single(measurement)) row.value = single_value(measurement);
-      visit(row);
-    });
+    for_each(*worker, mode, false,
+             [&](const StoredValue& stored) { visit(worker->name(), stored); });
   }
 }
 

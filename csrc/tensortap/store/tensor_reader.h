@@ -5,7 +5,6 @@
 #include <memory>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "tensortap/store/run_reader.h"
@@ -18,9 +17,6 @@ struct Scope {
   std::optional<Mode> mode;
   std::optional<std::string> worker;
 };
-
-/// The names of the reductions that were stored, histograms too.
-std::vector<std::string> stored_reductions(const Stored& stored);
 
 /// One tensor of a run, over its steps. What was not saved, or is damaged, throws.
 class TensorReader {
@@ -37,14 +33,14 @@ class TensorReader {
   std::vector<std::string> workers(std::int64_t step, std::optional<Mode> mode) const;
 
   /// The dtype, the shape and the reductions, without reading the raw value.
-  Stored describe(std::int64_t step, const Scope& scope) const;
+  std::unique_ptr<StoredValue> describe(std::int64_t step, const Scope& scope) const;
   /// Throws if the run does not have it.
   std::vector<std::int64_t> shape(std::int64_t step, const Scope& scope) const;
   /// With its raw bytes, which the caller may keep and change.
-  Stored value(std::int64_t step, const Scope& scope) const;
+  std::unique_ptr<StoredValue> value(std::int64_t step, const Scope& scope) const;
   /// Visits the raw value of each step that has one. A damaged one is left out, with a warning.
   void for_each_value(const Scope& scope,
-                      const std::function<void(std::int64_t, Stored&&)>& visit) const;
+                      const std::function<void(std::int64_t, const StoredValue&)>& visit) const;
 
   /// Stored, or else computed from the raw value.
   Number reduction_value(std::int64_t step, const std::string& name, const Scope& scope) const;
@@ -52,15 +48,9 @@ class TensorReader {
   NamedNumbers reduction_values(std::int64_t step, const Scope& scope) const;
   Histogram histogram(std::int64_t step, const Scope& scope, bool absolute = false) const;
 
-  struct Row {
-    const std::string& worker;
-    const StepEnd& end;
-    const Stored& measurement;
-    NamedNumbers numbers;
-    std::optional<double> value;  ///< Of a raw tensor of one element.
-  };
   /// Visits `reduction_values` of every step; with no worker named, of every worker.
-  void for_each_row(const Scope& scope, const std::function<void(const Row&)>& visit) const;
+  void for_each_row(const Scope& scope,
+                    const std::function<void(const std::string&, const StoredValue&)>& visit) const;
 
  private:
   struct Found {
@@ -73,12 +63,13 @@ class TensorReader {
   std::vector<Found> look_up(std::int64_t step, const Scope& scope) const;
   std::vector<Found> find(std::int64_t step, const Scope& scope) const;
   std::string describe_damage(const Found& found) const;
-  Stored read(const Found& found, bool with_raw) const;
-  std::optional<Number> loose_number(std::int64_t step, const Scope& scope,
-                                     const Reduction& wanted) const;
-  Result reduce(std::int64_t step, const Scope& scope, const Request& request) const;
+  std::unique_ptr<StoredValue> read(const Found& found, bool with_raw) const;
+  Result reduce_part(const Found& part, const StoredValue& stored, std::int64_t step,
+                     const Scope& scope, const Request& request) const;
+  Result reduce(const std::vector<Found>& parts, std::int64_t step, const Scope& scope,
+                const Request& request) const;
   void for_each(WorkerLog& worker, Mode mode, bool with_raw,
-                const std::function<void(const StepEnd&, Stored&&)>& visit) const;
+                const std::function<void(const StoredValue&)>& visit) const;
 
   std::shared_ptr<RunReader> run_;
   TensorInfo info_;

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "tensortap/base/text.h"
-#include "tensortap/store/lock.h"
 
 namespace tensortap::detail {
 namespace {
@@ -43,9 +42,8 @@ void WorkerLog::refresh(const std::set<std::int64_t>& numbers) {
   if (end && end != SegmentEnd::sealed) {
     catch_up(RunState::finished);
   } else {
-    std::error_code ignored;
     const auto next = files_.segment(parts_.empty() ? 0 : parts_.back().number + 1);
-    catch_up(held || std::filesystem::exists(next, ignored) ? RunState::live : RunState::dead);
+    catch_up(held || path_exists(next) ? RunState::live : RunState::dead);
   }
 }
 
@@ -208,8 +206,16 @@ std::optional<WorkerLog::Place> WorkerLog::find(const Tensor& tensor, const Step
   return std::nullopt;
 }
 
-std::optional<Stored> WorkerLog::read(const Place& place, bool with_raw) {
-  return open(place.segment).read(place.offset, place.id, place.end.step, with_raw);
+std::unique_ptr<StoredValue> WorkerLog::read(const Place& place, bool with_raw) {
+  return open(place.segment).read(place.offset, place.id, place.end, with_raw);
+}
+
+std::unique_ptr<StoredValue> WorkerLog::read_for_numbers(const Place& place) {
+  auto value = read(place, false);
+  if (value && value->lacks_bytes() && (!value->request || is_single(*value))) {
+    return read(place, true);
+  }
+  return value;
 }
 
 void WorkerLog::release() {
@@ -221,6 +227,12 @@ Source& WorkerLog::open(std::uint32_t segment) {
   if (open_segment_ != segment) release();
   open_segment_ = segment;
   return *parts_[segment].source;
+}
+
+WorkerLog open_log(const WorkerFiles& run, std::shared_ptr<Warnings> warnings) {
+  WorkerLog log(run, std::move(warnings));
+  log.refresh(list_files(run.folder, FileKind::segment)[run.rank]);
+  return log;
 }
 
 }  // namespace tensortap::detail

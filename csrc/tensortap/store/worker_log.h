@@ -3,18 +3,49 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
-#include "tensortap/store/name_order.h"
 #include "tensortap/store/segment.h"
 #include "tensortap/store/step_table.h"
 
 namespace tensortap::detail {
+
+/// Weaves the execution orders of several steps into one.
+class NameOrder {
+ public:
+  NameOrder() = default;
+  // The map points into the list.
+  NameOrder(NameOrder&&) = default;
+  NameOrder& operator=(NameOrder&&) = default;
+
+  /// A new name goes before the next known name of its step, or last if none follows.
+  void add(std::span<const std::string_view> names) {
+    auto next = names_.end();
+    for (auto name = names.rbegin(); name != names.rend(); ++name) {
+      if (const auto known = places_.find(*name); known != places_.end()) {
+        next = known->second;
+      } else {
+        next = names_.emplace(next, *name);
+        places_.emplace(*next, next);
+      }
+    }
+  }
+
+  const std::list<std::string>& names() const { return names_; }
+
+ private:
+  std::list<std::string> names_;
+  std::unordered_map<std::string_view, std::list<std::string>::iterator> places_;
+};
 
 enum class RunState : std::uint8_t { finished, dead, live };
 
@@ -63,7 +94,10 @@ class WorkerLog {
                      const std::function<void(const Place&)>& visit);
   std::optional<Place> find(const Tensor& tensor, const Step& step);
   /// Nothing if the record is damaged.
-  std::optional<Stored> read(const Place& place, bool with_raw);
+  std::unique_ptr<StoredValue> read(const Place& place, bool with_raw);
+  /// The same, but reads the raw bytes only where a chart or a table needs them: for a scalar, and
+  /// for a value that was saved without reductions.
+  std::unique_ptr<StoredValue> read_for_numbers(const Place& place);
   std::string file_of(const Place& place) const {
     return parts_[place.segment].source->file_name(place.end.step);
   }
@@ -104,6 +138,23 @@ class WorkerLog {
   Header header_;
   RunState state_ = RunState::live;
   std::optional<std::uint32_t> open_segment_;
+};
+
+/// Reads the worker's run as it is now.
+WorkerLog open_log(const WorkerFiles& run, std::shared_ptr<Warnings> warnings);
+
+/// The logs of a run's workers, by rank.
+using WorkerLogs = std::map<std::int64_t, WorkerLog>;
+
+/// Finds the workers and the new steps in a run's folder. Each file format has one implementation.
+class RunFolder {
+ public:
+  virtual ~RunFolder() = default;
+  /// Brings `logs` up to date with the files, and returns the state of the run. Every call must get
+  /// the same `logs`, to which nothing else adds or removes a worker.
+  virtual RunState refresh(WorkerLogs& logs) = 0;
+  /// Whether the files name this collection apart from any tensor, so that it may be empty.
+  virtual bool declares_collection(const std::string& /*name*/) const { return false; }
 };
 
 }  // namespace tensortap::detail

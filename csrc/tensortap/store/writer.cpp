@@ -11,7 +11,6 @@
 #include <utility>
 
 #include "tensortap/base/text.h"
-#include "tensortap/store/limits.h"
 #include "tensortap/store/tensorboard/live_export.h"
 
 namespace tensortap::detail {

@@ -256,7 +256,7 @@ TEST_CASE("replicas count once when workers are merged, and shards each once") {
   }
   const TensorReader tensor(std::make_shared<RunReader>(folder.path()), "w");
   CHECK(std::get<double>(tensor.reduction_value(0, "sum", {.worker = "all"})) == 21);
-  CHECK(tensor.describe(0, {.worker = "all"}).shape == std::vector<std::int64_t>{6});
+  CHECK(tensor.describe(0, {.worker = "all"})->shape == std::vector<std::int64_t>{6});
 }
 
 }  // namespace

@@ -50,7 +50,7 @@ std::int64_t check_steps(const std::shared_ptr<RunReader>& run, std::int64_t fir
   for (std::int64_t step = first; step < std::ssize(steps); ++step) {
     REQUIRE(steps[step] == step);
     for (const std::string name : {"a", "b", "bulk"}) {
-      const bool is_right = text_of(TensorReader(run, name).value(step, {})) ==
+      const bool is_right = text_of(*TensorReader(run, name).value(step, {})) ==
                             (name == "bulk" ? bulk_of(step) : sample_bytes(name, step));
       REQUIRE(is_right);
     }
@@ -105,7 +105,7 @@ TEST_CASE("after kill -9 at any moment, every flushed step reads, and no step re
     resumed.flush();
     REQUIRE(run->state() == RunState::live);
     REQUIRE(std::ssize(TensorReader(run, "b").steps({})) == kept + 1);
-    REQUIRE(text_of(TensorReader(run, "a").value(kept, {})) == sample_bytes("a", kept));
+    REQUIRE(text_of(*TensorReader(run, "a").value(kept, {})) == sample_bytes("a", kept));
   }
   munmap(shared, sizeof(Counter));
 }

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "tensortap/base/text.h"
-#include "tensortap/store/limits.h"
 
 namespace tensortap::detail::smdebug {
 namespace {
@@ -18,27 +17,15 @@ constexpr const char* collections_folder = "collections/000000000";
 // A folder that changed this recently may change again within the same tick of the file clock.
 constexpr auto clock_tick = std::chrono::seconds(2);
 
-bool is_there(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(path, ignored);
-}
-
 fs::file_time_type change_of(const fs::path& path) {
   std::error_code ignored;
   return fs::last_write_time(path, ignored);
 }
 
-std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::vector<fs::path> paths;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    paths.push_back(entry->path());
-  }
-  if (error && error != std::errc::no_such_file_or_directory &&
-      error != std::errc::not_a_directory) {
-    fail(Error::Kind::storage, "cannot list ", quote(folder.string()), ": ", error.message(), ".");
-  }
+Paths entries_of(const fs::path& folder) {
+  Paths paths;
+  list_folder(folder, IfUnreadable::fail_unless_missing,
+              [&](const fs::path& path) { paths.push_back(path); });
   return paths;
 }
 
@@ -60,23 +47,24 @@ std::optional<std::int64_t> rank_of(std::string_view worker) {
 }  // namespace
 
 bool holds_run(const fs::path& folder) {
-  const auto has = [&](const char* name) { return is_there(folder / name); };
+  const auto has = [&](const char* name) { return path_exists(folder / name); };
   return has(end_marker) || has("claim.smd") || has(collections_folder) || has("index/000000000") ||
          (has("index") && has("events"));
 }
 
 Folder::Folder(fs::path path, std::shared_ptr<Warnings> warnings)
     : path_(std::move(path)), warnings_(std::move(warnings)), last_change_(change_of(path_)) {
-  if (is_there(path_ / end_marker) && is_there(path_ / "events") && !is_there(path_ / "index")) {
+  if (path_exists(path_ / end_marker) && path_exists(path_ / "events") &&
+      !path_exists(path_ / "index")) {
     fail(Error::Kind::not_found, quote(path_.string()),
          " holds a run of smdebug without its folder 'index', which lists the tensors. Copy that "
          "too.");
   }
 }
 
-RunState Folder::refresh(Logs& logs) {
+RunState Folder::refresh(WorkerLogs& logs) {
   // Ask before reading: the marker is written last.
-  const bool ended = is_there(path_ / end_marker);
+  const bool ended = path_exists(path_ / end_marker);
   const bool has_new_collections = read_collections();
   Listing listing = list_new_steps();
   if (!workers_.empty() && (has_new_collections || !follows_on(listing))) {
@@ -182,7 +170,7 @@ bool Folder::follows_on(const Listing& listing) const {
 }
 
 // `worker_<rank>` keeps its rank. Any other name gets the next that is free.
-void Folder::add_workers(const Listing& listing, Logs& logs) {
+void Folder::add_workers(const Listing& listing, WorkerLogs& logs) {
   for (const bool ranked : {true, false}) {
     for (const auto& [name, files] : listing) {
       if (workers_.contains(name) || rank_of(name).has_value() != ranked) continue;

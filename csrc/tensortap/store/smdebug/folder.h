@@ -17,16 +17,16 @@ namespace tensortap::detail::smdebug {
 
 bool holds_run(const std::filesystem::path& folder);
 
-class Folder {
+class Folder final : public RunFolder {
  public:
-  using Logs = std::map<std::int64_t, WorkerLog>;
-
   Folder(std::filesystem::path path, std::shared_ptr<Warnings> warnings);
 
-  /// Brings `logs`, which nothing else may change, up to date.
-  RunState refresh(Logs& logs);
+  RunState refresh(WorkerLogs& logs) override;
+  bool declares_collection(const std::string& name) const override {
+    return collections_.lists(name);
+  }
+  /// Returns the text of each collections file that had been written at the last `refresh`.
   std::vector<std::string> collections_files() const;
-  bool lists(const std::string& collection) const { return collections_.lists(collection); }
 
  private:
   using Time = std::filesystem::file_time_type;
@@ -40,7 +40,7 @@ class Folder {
   bool read_collections();
   Listing list_new_steps();
   bool follows_on(const Listing& listing) const;
-  void add_workers(const Listing& listing, Logs& logs);
+  void add_workers(const Listing& listing, WorkerLogs& logs);
   template <typename Take>
   void read_json(const std::filesystem::path& file, const char* loss, const Take& take);
 

@@ -5,7 +5,7 @@
 #include "tensortap/base/step.h"
 #include "tensortap/base/tensor_info.h"
 #include "tensortap/base/text.h"
-#include "tensortap/store/limits.h"
+#include "tensortap/store/records.h"
 
 namespace tensortap::detail::smdebug {
 namespace {

@@ -1,15 +1,103 @@
 #include "tensortap/store/smdebug/steps.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <limits>
+#include <ranges>
 #include <utility>
 
+#include "smdebug.pb.h"
 #include "tensortap/base/text.h"
-#include "tensortap/store/answers.h"
-#include "tensortap/store/smdebug/event.h"
+#include "tensortap/store/crc32c.h"
+#include "tensortap/store/layout.h"
 
 namespace tensortap::detail::smdebug {
 namespace {
+
+// This is protobuf's own limit, so smdebug cannot have written a larger record.
+constexpr std::uint64_t max_record_bytes = std::numeric_limits<std::int32_t>::max();
+constexpr std::size_t record_header_bytes = 12;
+constexpr std::size_t footer_bytes = 4;
+// In place of the message's checksum, smdebug writes that of this text.
+constexpr std::string_view stand_in = "0x12345678";
+
+constexpr std::array<std::pair<int, DType>, 15> dtypes{{
+    {1, DType::float32},
+    {2, DType::float64},
+    {3, DType::int32},
+    {4, DType::uint8},
+    {5, DType::int16},
+    {6, DType::int8},
+    {8, DType::complex64},
+    {9, DType::int64},
+    {10, DType::boolean},
+    {14, DType::bfloat16},
+    {17, DType::uint16},
+    {18, DType::complex128},
+    {19, DType::float16},
+    {22, DType::uint32},
+    {23, DType::uint64},
+}};
+
+// One record of an event file, which holds either a tensor or one reduction of it.
+struct Event {
+  std::string tag;
+  std::int64_t global_step = 0;
+  ImportedValue value;
+};
+
+template <typename Integer>
+Integer number_at(std::string_view bytes, std::size_t at) {
+  Integer number = 0;
+  std::memcpy(&number, &bytes[at], sizeof number);
+  return number;
+}
+
+bool decode(smdebug_proto::Tensor& in, ImportedValue& out) {
+  for (const auto& dimension : in.shape().dimensions()) out.shape.push_back(dimension.size());
+  const auto elements = checked_size(out.shape);
+  if (!elements) return false;
+  if (in.dtype() == 0) {
+    const auto& strings = out.strings.emplace(in.strings().begin(), in.strings().end());
+    return out.shape.size() == 1 && strings.size() == *elements &&
+           std::ranges::all_of(strings, is_utf8);
+  }
+  const auto* known = std::ranges::find(dtypes, in.dtype(), &std::pair<int, DType>::first);
+  if (known == dtypes.end()) return false;
+  out.dtype = known->second;
+  const auto bytes = std::make_shared<std::string>(std::move(*in.mutable_content()));
+  out.raw = Bytes{{bytes, reinterpret_cast<const std::byte*>(bytes->data())}, bytes->size()};
+  return bytes->size() == *elements * size_of(out.dtype);
+}
+
+// Returns the length of the record that begins with `header`, or nothing if that is damaged.
+std::optional<std::uint64_t> record_length(std::string_view header) {
+  if (header.size() < record_header_bytes) return std::nullopt;
+  const auto length = number_at<std::uint64_t>(header, 0);
+  const bool sound = number_at<std::uint32_t>(header, 8) == masked_crc(header.substr(0, 8));
+  if (!sound || length > max_record_bytes) return std::nullopt;
+  return record_header_bytes + length + footer_bytes;
+}
+
+std::optional<Event> parse_event(std::string_view record) {
+  if (record_length(record) != record.size()) return std::nullopt;
+  const std::size_t end = record.size() - footer_bytes;
+  const auto message = record.substr(record_header_bytes, end - record_header_bytes);
+  const auto footer = number_at<std::uint32_t>(record, end);
+  if (footer != masked_crc(stand_in) && footer != masked_crc(message)) return std::nullopt;
+
+  smdebug_proto::Event in;
+  if (!in.ParseFromArray(message.data(), static_cast<int>(message.size())) ||
+      in.summary().value_size() != 1) {
+    return std::nullopt;
+  }
+  auto& value = *in.mutable_summary()->mutable_value(0);
+  Event event{value.tag(), in.step(), ImportedValue()};
+  event.value.end.wall_time = in.wall_time();
+  if (!decode(*value.mutable_tensor(), event.value)) return std::nullopt;
+  return event;
+}
 
 // Nothing is allocated for a length that the file and the record's own header do not bear out.
 std::optional<Event> read_event(const InputFile& file, const Extent& extent) {
@@ -24,6 +112,44 @@ std::optional<Event> read_event(const InputFile& file, const Extent& extent) {
 }
 
 }  // namespace
+
+std::vector<std::string> ImportedValue::reduction_names() const {
+  const auto names = reductions | std::views::keys;
+  return {names.begin(), names.end()};
+}
+
+std::optional<Number> ImportedValue::saved_number(const Request& wanted) const {
+  for (const auto& [name, number] : reductions) {
+    if (Reduction::parse(name) == wanted.reductions().front()) return number;
+  }
+  return std::nullopt;
+}
+
+NamedNumbers ImportedValue::row_numbers() const {
+  NamedNumbers numbers = StoredValue::row_numbers();
+  for (const auto& saved : reductions) {
+    std::erase_if(numbers, [&](const auto& number) { return number.first == saved.first; });
+    numbers.push_back(saved);
+  }
+  return numbers;
+}
+
+std::string ImportedValue::describe_contents() const {
+  return strings && reductions.empty() ? "only text" : StoredValue::describe_contents();
+}
+
+std::vector<std::int64_t> ImportedValue::saved_shape(const std::string& tensor,
+                                                     std::int64_t step) const {
+  if (has_shape) return shape;
+  fail(Error::Kind::not_found, "smdebug did not save the shape of ", quote(tensor), " at step ",
+       step, "; the run has ", describe_contents(), ".");
+}
+
+void ImportedValue::check_mergeable(const std::string& tensor) const {
+  if (reductions.empty()) return;
+  fail(Error::Kind::argument, "the reductions that smdebug saved of ", quote(tensor),
+       " cannot be merged across workers. Ask for them of one worker at a time.");
+}
 
 Steps::Steps(std::filesystem::path folder, std::string worker)
     : folder_(std::move(folder)), worker_(std::move(worker)) {}
@@ -62,29 +188,30 @@ void Steps::add(std::int64_t global_step, StepIndex step, const Collections& col
   index_.end_step({at, std::numeric_limits<double>::quiet_NaN()}, values_.size(), values_.size());
 }
 
-std::optional<Stored> Steps::read(std::uint64_t offset, std::uint32_t /*tensor*/, const Step& step,
-                                  bool /*with_raw*/) {
+std::unique_ptr<StoredValue> Steps::read(std::uint64_t offset, std::uint32_t /*tensor*/,
+                                         const StepEnd& end, bool /*with_raw*/) {
   const Value& value = values_[offset];
-  Stored stored;
-  stored.has_shape = value.shape.has_value();
-  if (value.shape) stored.shape = *value.shape;
+  auto stored = std::make_unique<ImportedValue>(end);
+  stored->has_shape = value.shape.has_value();
+  if (value.shape) stored->shape = *value.shape;
   try {
-    if (!value.pieces.empty() && !read_pieces(value, step, stored)) return std::nullopt;
+    if (!value.pieces.empty() && !read_pieces(value, end.step, *stored)) return nullptr;
   } catch (const Error&) {
-    return std::nullopt;  // The event file is gone, which costs only this step.
+    return nullptr;  // The event file is missing. The other steps can still be read.
   }
   return stored;
 }
 
-bool Steps::read_pieces(const Value& value, const Step& step, Stored& into) const {
+bool Steps::read_pieces(const Value& value, const Step& step, ImportedValue& into) const {
   const InputFile file(folder_ / file_name(step));
   Tag tag("");
   tag.tensor = index_.tensors.at(value.tensor).info->name;
-  NamedNumbers loose;
+  NamedNumbers reductions;
   for (const auto& [reduction, extent] : value.pieces) {
     tag.reduction = reduction;
     auto event = read_event(file, extent);
     if (!event || event->tag != tag.text() || event->global_step != step.global) return false;
+    event->value.end.step = step;
     if (reduction.empty()) {
       into = std::move(event->value);
       continue;
@@ -92,15 +219,15 @@ bool Steps::read_pieces(const Value& value, const Step& step, Stored& into) cons
     if (!is_single(event->value)) return false;
     const double number = single_value(event->value);
     if (Reduction::parse(reduction).is_count() && number >= 0 && number <= 0x1p53) {
-      loose.emplace_back(reduction, static_cast<std::int64_t>(number));
+      reductions.emplace_back(reduction, static_cast<std::int64_t>(number));
     } else {
-      loose.emplace_back(reduction, number);
+      reductions.emplace_back(reduction, number);
       // smdebug reduces in the tensor's own type.
       if (!into.has_value()) into.dtype = event->value.dtype;
     }
-    into.wall_time = event->value.wall_time;
+    into.end = event->value.end;
   }
-  into.loose = std::move(loose);
+  into.reductions = std::move(reductions);
   return true;
 }
 
@@ -113,9 +240,7 @@ std::vector<std::uint32_t> Steps::tensors_in(std::size_t block) {
 
 // The index names this file too, but a path from a file is not to be followed.
 std::string Steps::file_name(const Step& step) const {
-  constexpr std::size_t width = 12;
-  std::string number = std::to_string(step.global);
-  number.insert(0, width - std::min(width, number.size()), '0');
+  const std::string number = zero_padded(step.global, 12);
   return "events/" + number + "/" + number + "_" + worker_ + ".tfevents";
 }
 

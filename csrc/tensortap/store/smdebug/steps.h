@@ -8,11 +8,33 @@
 #include <unordered_map>
 #include <vector>
 
-#include "tensortap/store/file.h"
+#include "tensortap/store/file_system.h"
 #include "tensortap/store/smdebug/names.h"
 #include "tensortap/store/source.h"
 
 namespace tensortap::detail::smdebug {
+
+/// A value that smdebug saved. Unlike a value of tensortap, it may be text, and it may lack a
+/// shape. Its reductions are separate numbers, so they cannot be merged and no others follow from
+/// them.
+struct ImportedValue final : StoredValue {
+  explicit ImportedValue(const StepEnd& step_end = {}) : StoredValue({}, step_end) {}
+
+  bool has_value() const override { return raw || strings; }
+  std::vector<std::string> reduction_names() const override;
+  NamedNumbers saved_numbers() const override { return reductions; }
+  std::optional<Number> saved_number(const Request& wanted) const override;
+  /// If both a raw value and reductions were saved, the saved numbers replace the computed ones.
+  NamedNumbers row_numbers() const override;
+  std::string describe_contents() const override;
+  std::vector<std::int64_t> saved_shape(const std::string& tensor,
+                                        std::int64_t step) const override;
+  void check_mergeable(const std::string& tensor) const override;
+
+  NamedNumbers reductions;
+  std::optional<std::vector<std::string>> strings;  ///< The elements, if the tensor holds text.
+  bool has_shape = true;
+};
 
 /// The steps of one worker, as its index files list them. An offset is a position in `values_`.
 class Steps final : public Source {
@@ -26,8 +48,8 @@ class Steps final : public Source {
   std::span<const std::uint64_t> offsets(std::uint32_t tensor) override {
     return index_.tensors.at(tensor).offsets;
   }
-  std::optional<Stored> read(std::uint64_t offset, std::uint32_t tensor, const Step& step,
-                             bool with_raw) override;
+  std::unique_ptr<StoredValue> read(std::uint64_t offset, std::uint32_t tensor, const StepEnd& end,
+                                    bool with_raw) override;
   std::vector<std::uint32_t> tensors_in(std::size_t block) override;
   void release() override {}
   std::string file_name(const Step& step) const override;
@@ -44,7 +66,7 @@ class Steps final : public Source {
     std::optional<std::vector<std::int64_t>> shape;
   };
 
-  bool read_pieces(const Value& value, const Step& step, Stored& into) const;
+  bool read_pieces(const Value& value, const Step& step, ImportedValue& into) const;
 
   std::filesystem::path folder_;
   std::string worker_;

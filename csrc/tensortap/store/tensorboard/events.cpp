@@ -2,17 +2,23 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
+#include <system_error>
+#include <utility>
 #include <variant>
 
 #include "tensorboard.pb.h"
 #include "tensortap/base/collections.h"
 #include "tensortap/base/text.h"
-#include "tensortap/store/answers.h"
 #include "tensortap/store/crc32c.h"
-#include "tensortap/store/layout.h"
 
 namespace tensortap::detail {
 namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::size_t buffer_bytes = std::size_t{64} * 1024;
+constexpr std::string_view name_prefix = "events.out.tfevents.";
 
 void append_little_endian(std::uint64_t number, unsigned bytes, std::string& out) {
   for (unsigned i = 0; i < bytes; ++i) out.push_back(static_cast<char>(number >> (8 * i)));
@@ -28,6 +34,19 @@ std::string framed(const tensorboard::Event& event) {
   record += message;
   append_little_endian(masked_crc(message), 4, record);
   return record;
+}
+
+// Returns the record with which each event file begins.
+std::string opening_record() {
+  tensorboard::Event event;
+  event.set_wall_time(wall_time());
+  event.set_file_version("brain.Event:2");
+  return framed(event);
+}
+
+std::string_view folder_of(Mode mode) {
+  constexpr std::array<std::string_view, 4> folders{"train", "eval", "predict", "global"};
+  return folders.at(index_of(mode));
 }
 
 // Built-in collections overlap, as outputs and layers do, so only the first of them gets a chart.
@@ -94,10 +113,12 @@ class Encoder {
     }
   }
 
-  void add_histogram(const Result& result, bool absolute) {
-    if ((absolute ? result.abs_histogram : result.histogram).counts.empty()) return;
-    encode(result, absolute, *value_->mutable_histo());
-    add(mode_, (absolute ? "/abs" : "") + plain_tag_);
+  void add_histograms(const Result& result) {
+    for (const bool absolute : {false, true}) {
+      if ((absolute ? result.abs_histogram : result.histogram).counts.empty()) continue;
+      encode(result, absolute, *value_->mutable_histo());
+      add(mode_, (absolute ? "/abs" : "") + plain_tag_);
+    }
   }
 
   std::vector<EventRecord> take() { return std::move(events_); }
@@ -119,48 +140,144 @@ class Encoder {
   std::vector<EventRecord> events_;
 };
 
+std::string worker_suffix(const WorkerFiles& run) { return ".tensortap." + worker_name(run.rank); }
+
+// The run is known by the way to it, which stays the same when both folders move together.
+std::string run_suffix(const fs::path& folder, const WorkerFiles& run) {
+  std::error_code ignored;
+  const fs::path way = fs::proximate(run.folder / ".", folder / ".", ignored) / "";
+  return concat(".", std::to_string(crc32c(way.lexically_normal().string())), worker_suffix(run));
+}
+
+// The job may change its working directory later.
+fs::path local_folder(const fs::path& folder) {
+  if (folder.empty() || folder.string().find("://") != std::string::npos) {
+    fail(Error::Kind::argument, "TensorBoard events cannot go to ", quote(folder.string()),
+         ". Name a local or mounted folder.");
+  }
+  return fs::absolute(folder);
+}
+
+WorkerLock claim(const fs::path& folder, const WorkerFiles& run) {
+  try {
+    create_folder(folder);
+    return WorkerLock(folder / (worker_name(run.rank) + ".tensorboard-lock"));
+  } catch (const Error& error) {
+    if (error.kind() == Error::Kind::exists) {
+      fail(error.kind(), "TensorBoard events of ", worker_name(run.rank), " are being written to ",
+           quote(folder.string()), " now. Choose another folder, or wait until that has ended.");
+    }
+    fail(error.kind(), error.what(), " Choose a folder for TensorBoard that can be written.");
+  }
+}
+
 }  // namespace
 
-std::string_view folder_of(Mode mode) {
-  constexpr std::array<std::string_view, 4> folders{"train", "eval", "predict", "global"};
-  return folders.at(index_of(mode));
-}
-
-bool events_need_raw(const Measurement& measurement) {
-  return measurement.raw && (!measurement.request || is_single(measurement));
-}
-
 std::vector<EventRecord> events_of(const TensorInfo& tensor, const Measurement& measurement,
-                                   const StepEnd& at, std::int64_t rank,
-                                   const NamedNumbers& loose) {
+                                   const NamedNumbers& saved, const StepEnd& at,
+                                   std::int64_t rank) {
   Encoder encoder(tensor, at, rank);
-  const auto add_all = [&](const Result& result, const Request& request) {
-    encoder.add_reductions(loose.empty() ? numbers_of(result, request) : loose);
-    for (const bool absolute : {false, true}) encoder.add_histogram(result, absolute);
-  };
   if (is_single(measurement)) {
     // A tag is a scalar or a histogram, never both.
     encoder.add_scalar(single_value(measurement));
     const bool of_layer =
         !tensor.layer.empty() && !std::ranges::count(tensor.collections, "losses");
-    if (of_layer && measurement.request) {
-      encoder.add_reductions(numbers_of(measurement.result, *measurement.request));
-    }
-  } else if (measurement.request) {
-    add_all(measurement.result, *measurement.request);
-  } else if (measurement.raw) {
-    add_all(computed_answer(measurement, request_for_raw()), request_for_raw());
+    if (of_layer && measurement.request) encoder.add_reductions(saved);
+  } else if (measurement.raw && !measurement.request) {
+    const Result computed = computed_answer(measurement, request_for_raw());
+    encoder.add_reductions(saved.empty() ? numbers_of(computed, request_for_raw()) : saved);
+    encoder.add_histograms(computed);
   } else {
-    encoder.add_reductions(loose);
+    encoder.add_reductions(saved);
+    if (measurement.request) encoder.add_histograms(measurement.result);
   }
   return encoder.take();
 }
 
-std::string opening_record() {
-  tensorboard::Event event;
-  event.set_wall_time(wall_time());
-  event.set_file_version("brain.Event:2");
-  return framed(event);
+FoundEvents find_events(const fs::path& folder, const WorkerFiles& run) {
+  const std::string of_worker = worker_suffix(run);
+  const std::string of_run = run_suffix(folder, run);
+  FoundEvents found;
+  const auto consider = [&](const fs::path& path) {
+    const std::string name = path.filename().string();
+    if (!name.starts_with(name_prefix) || !name.ends_with(of_worker)) return;
+    (name.ends_with(of_run) ? found.of_this_run : found.of_other_runs).push_back(path);
+  };
+  for (const Mode mode : {Mode::TRAIN, Mode::EVAL, Mode::PREDICT, Mode::GLOBAL}) {
+    list_folder(folder / folder_of(mode), IfUnreadable::skip, [&](const fs::path& entry) {
+      consider(entry);
+      list_folder(entry, IfUnreadable::skip, consider);
+    });
+  }
+  return found;
+}
+
+void remove_events(const Paths& paths) {
+  remove_files(paths, "Choose another folder for TensorBoard.");
+}
+
+void refuse_other_runs(const FoundEvents& found, const fs::path& folder) {
+  if (found.of_other_runs.empty()) return;
+  fail(Error::Kind::exists, quote(folder.string()),
+       " holds the TensorBoard events of another run, and their curves would mix. Give each run a "
+       "folder of its own, or remove that one.");
+}
+
+EventFiles::EventFiles(const fs::path& folder, const WorkerFiles& run, std::shared_ptr<Disk> disk)
+    : folder_(local_folder(folder)),
+      run_{fs::absolute(run.folder), run.rank},
+      disk_(std::move(disk)),
+      lock_(claim(folder_, run_)) {}
+
+std::uint64_t EventFiles::bytes_of(const std::vector<EventRecord>& events) const {
+  std::uint64_t bytes = 0;
+  std::set<std::string_view> new_folders;
+  for (const auto& [folder, record] : events) {
+    bytes += record.size();
+    if (!files_.contains(folder) && new_folders.insert(folder).second) {
+      bytes += opening_record().size();
+    }
+  }
+  return bytes;
+}
+
+void EventFiles::append(const std::vector<EventRecord>& events) {
+  for (const auto& [folder, record] : events) {
+    File& file = file_in(folder);
+    file.buffer += record;
+    bytes_ += record.size();
+    if (file.buffer.size() < buffer_bytes) continue;
+    file.output->write(file.buffer);
+    file.buffer.clear();
+  }
+}
+
+void EventFiles::flush() {
+  for (auto& [folder, file] : files_) {
+    file.output->write(file.buffer);
+    file.buffer.clear();
+  }
+}
+
+void EventFiles::discard() {
+  Paths paths;
+  for (const auto& [folder, file] : files_) paths.push_back(file.path);
+  files_.clear();
+  bytes_ = 0;
+  remove_events(paths);
+}
+
+EventFiles::File& EventFiles::file_in(const std::string& folder) {
+  if (const auto found = files_.find(folder); found != files_.end()) return found->second;
+  create_folder(folder_ / folder);
+  // TensorBoard reads a folder's files in the order of their names.
+  std::string time = std::to_string(static_cast<std::int64_t>(wall_time() * 1e6));
+  time.insert(time.size() - std::min<std::size_t>(6, time.size()), 1, '.');
+  File file{.path = folder_ / folder / concat(name_prefix, time, run_suffix(folder_, run_)),
+            .buffer = opening_record()};
+  file.output = disk_->create(file.path);
+  bytes_ += file.buffer.size();
+  return files_.emplace(folder, std::move(file)).first->second;
 }
 
 }  // namespace tensortap::detail

@@ -1,7 +1,5 @@
 #include "tensortap/store/tensorboard/export.h"
 
-#include <utility>
-
 #include "tensortap/base/text.h"
 
 namespace tensortap::detail {
@@ -12,28 +10,20 @@ void export_tensor(WorkerLog& log, const WorkerLog::Tensor& tensor, EventFiles& 
   log.for_each_step(tensor, Mode::GLOBAL, [&](const WorkerLog::Place& place) {
     const Step& step = place.end.step;
     if (step.number < next[index_of(step.mode)]) return;
-    auto measurement = log.read(place, false);
-    if (measurement && measurement->lacks_bytes() && events_need_raw(*measurement))
-      measurement = log.read(place, true);
-    if (!measurement) {
+    const auto value = log.read_for_numbers(place);
+    if (!value) {
       warnings.once("damaged events of " + tensor.info.name,
                     concat("records of ", quote(tensor.info.name), " in ", log.file_of(place),
                            " are damaged. They are left out of the TensorBoard events."));
       return;
     }
-    const StepEnd at{step, measurement->wall_time.value_or(place.end.wall_time)};
-    files.append(events_of(tensor.info, *measurement, at, files.run().rank, measurement->loose));
+    files.append(
+        events_of(tensor.info, *value, value->saved_numbers(), value->end, files.run().rank));
     next[index_of(step.mode)] = step.number + 1;
   });
 }
 
 }  // namespace
-
-WorkerLog open_log(const WorkerFiles& run, std::shared_ptr<Warnings> warnings) {
-  WorkerLog log(run, std::move(warnings));
-  log.refresh(list_files(run.folder, FileKind::segment)[run.rank]);
-  return log;
-}
 
 NextSteps export_log(WorkerLog& log, EventFiles& files, Warnings& warnings,
                      const std::function<void()>& on_tensor) {

@@ -11,15 +11,12 @@
 #include <unordered_map>
 
 #include "tensortap/store/run_reader.h"
-#include "tensortap/store/tensorboard/event_files.h"
+#include "tensortap/store/tensorboard/events.h"
 
 namespace tensortap::detail {
 
 /// For each tensor, the step in each mode that follows the last one exported.
 using NextSteps = std::unordered_map<std::string, StepCounts>;
-
-/// Reads the worker's run as it is now.
-WorkerLog open_log(const WorkerFiles& run, std::shared_ptr<Warnings> warnings);
 
 /// Appends the events of all that `log` holds, and calls `on_tensor` after each tensor.
 NextSteps export_log(WorkerLog& log, EventFiles& files, Warnings& warnings,

@@ -52,7 +52,8 @@ std::uint64_t LiveExport::prepare(const Batch& batch) {
         continue;
       }
       next = at.step.number + 1;
-      std::ranges::move(events_of(*value.tensor, value.measurement, at, files_->run().rank),
+      std::ranges::move(events_of(*value.tensor, value.measurement, numbers_of(value.measurement),
+                                  at, files_->run().rank),
                         std::back_inserter(prepared_));
     }
     bytes_ = files_->bytes() + files_->bytes_of(prepared_);

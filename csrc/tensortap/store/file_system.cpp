@@ -1,0 +1,219 @@
+#include "tensortap/store/file_system.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <mutex>
+#include <set>
+#include <system_error>
+#include <utility>
+
+#include "tensortap/base/text.h"
+
+namespace tensortap::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+template <typename Call>
+auto uninterrupted(const Call& call) {
+  auto result = call();
+  while (result < 0 && errno == EINTR) result = call();
+  return result;
+}
+
+class RealFile final : public OutputFile {
+ public:
+  explicit RealFile(const fs::path& path) : file_(path, O_WRONLY | O_CREAT | O_EXCL, "create") {}
+
+  std::size_t write_some(std::string_view bytes) override {
+    const auto written =
+        uninterrupted([&] { return ::write(file_.get(), bytes.data(), bytes.size()); });
+    if (written == 0) errno = ENOSPC;  // As some FUSE file systems say it. Retrying would spin.
+    if (written <= 0) file_.fail_to("write");
+    size_ += written;
+    if (size_ - advised_ >= cache_window) spare_the_cache();
+    return static_cast<std::size_t>(written);
+  }
+
+  void sync() override {
+    const bool failed = uninterrupted([&] { return ::fsync(file_.get()); }) < 0;
+    // Some network and FUSE file systems have no sync.
+    if (failed && errno != EINVAL && errno != ENOSYS && errno != ENOTSUP) file_.fail_to("sync");
+  }
+
+ private:
+  static constexpr off_t cache_window = off_t{8} << 20;
+
+  // Gigabytes that nobody reads would push the job's own data out of the page cache, and new pages
+  // cost more than used ones. This starts their writing, without waiting, and drops what is
+  // written.
+  void spare_the_cache() {
+    ::posix_fadvise(file_.get(), 0, size_, POSIX_FADV_DONTNEED);
+    advised_ = size_;
+  }
+
+  Descriptor file_;
+  off_t size_ = 0;
+  off_t advised_ = 0;
+};
+
+class RealDisk final : public Disk {
+  std::unique_ptr<OutputFile> create(const fs::path& path) override {
+    return std::make_unique<RealFile>(path);
+  }
+};
+
+struct HeldLocks {
+  std::mutex mutex;
+  std::set<int> descriptors;
+};
+
+// A DataLoader worker that outlived a killed job would otherwise keep the run locked.
+HeldLocks& held_locks() {
+  static HeldLocks* const held = [] {
+    pthread_atfork([] { held_locks().mutex.lock(); }, [] { held_locks().mutex.unlock(); },
+                   [] {
+                     for (const int descriptor : held_locks().descriptors) ::close(descriptor);
+                     held_locks().descriptors.clear();
+                     held_locks().mutex.unlock();
+                   });
+    return new HeldLocks;  // Never destroyed: a hook may close during exit.
+  }();
+  return *held;
+}
+
+struct flock whole_file(short type) {
+  struct flock range{};
+  range.l_type = type;
+  range.l_whence = SEEK_SET;
+  return range;
+}
+
+// For a file system without locks. A live writer appends after every step.
+bool has_changed_lately(const fs::path& lock) {
+  const std::string prefix = lock.stem().string() + ".";
+  const auto lately = fs::file_time_type::clock::now() - longest_silence;
+  bool has_changed = false;
+  list_folder(lock.parent_path(), IfUnreadable::skip, [&](const fs::path& path) {
+    std::error_code ignored;
+    has_changed |=
+        path.filename().string().starts_with(prefix) && fs::last_write_time(path, ignored) > lately;
+  });
+  return has_changed;
+}
+
+}  // namespace
+
+bool path_exists(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+void list_folder(const fs::path& folder, IfUnreadable policy,
+                 const std::function<void(const fs::path&)>& visit) {
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    visit(entry->path());
+  }
+  if (!error || policy == IfUnreadable::skip) return;
+  const bool is_missing =
+      error == std::errc::no_such_file_or_directory || error == std::errc::not_a_directory;
+  if (is_missing && policy == IfUnreadable::fail_unless_missing) return;
+  fail(Error::Kind::storage, "cannot list ", quote(folder.string()), ": ", error.message(), ".");
+}
+
+void create_folder(const fs::path& folder) {
+  std::error_code error;
+  // Several ranks may create the folder at once, so an error matters only if it is missing after.
+  fs::create_directories(folder, error);
+  if (std::error_code ignored; !fs::is_directory(folder, ignored)) {
+    fail(Error::Kind::storage, "cannot create the folder ", quote(folder.string()), ": ",
+         error.message(), ".");
+  }
+}
+
+void remove_files(const Paths& paths, std::string_view remedy) {
+  for (const auto& path : paths) {
+    if (std::error_code error; fs::remove(path, error), error) {
+      fail(Error::Kind::storage, "cannot replace ", quote(path.string()), ": ", error.message(),
+           ". ", remedy);
+    }
+  }
+}
+
+std::shared_ptr<Disk> real_disk() { return std::make_shared<RealDisk>(); }
+
+Descriptor::Descriptor(fs::path path, int flags, std::string_view action)
+    : path_(std::move(path)),
+      // O_NONBLOCK, or opening a pipe that bears one of our names would hang.
+      number_(uninterrupted(
+          [&] { return ::open(path_.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666); })) {
+  if (number_ < 0) fail_to(action);
+}
+
+Descriptor::~Descriptor() { ::close(number_); }
+
+void Descriptor::fail_to(std::string_view action) const {
+  const auto cause = std::generic_category().message(errno);
+  fail(Error::Kind::storage, "cannot ", action, " ", quote(path_.string()), ": ", cause, ".");
+}
+
+InputFile::InputFile(const fs::path& path) : file_(path, O_RDONLY, "read") {}
+
+std::uint64_t InputFile::size() const {
+  struct stat status{};
+  if (::fstat(file_.get(), &status) < 0) file_.fail_to("read");
+  return static_cast<std::uint64_t>(status.st_size);
+}
+
+std::size_t InputFile::read(std::uint64_t offset, std::span<char> into) const {
+  std::size_t done = 0;
+  while (done < into.size()) {
+    const auto got = uninterrupted([&] {
+      return ::pread(file_.get(), &into[done], into.size() - done,
+                     static_cast<off_t>(offset + done));
+    });
+    if (got < 0) file_.fail_to("read");
+    if (got == 0) break;
+    done += static_cast<std::size_t>(got);
+  }
+  return done;
+}
+
+// This is an open-file-description lock. Unlike with flock, a reader can test it without taking it.
+// Unlike a process lock, it also excludes a second writer in the same process.
+WorkerLock::WorkerLock(const fs::path& path) : file_(path, O_RDWR | O_CREAT, "create") {
+  auto& held = held_locks();
+  const std::scoped_lock guard(held.mutex);
+  auto range = whole_file(F_WRLCK);
+  if (::fcntl(file_.get(), F_OFD_SETLK, &range) < 0 && (errno == EAGAIN || errno == EACCES)) {
+    fail(Error::Kind::exists, "another hook is writing ", path.stem().string(), " in ",
+         quote(path.parent_path().string()), ". Close that hook, or choose another out_dir.");
+  }
+  held.descriptors.insert(file_.get());
+}
+
+WorkerLock::~WorkerLock() {
+  auto& held = held_locks();
+  const std::scoped_lock guard(held.mutex);
+  // A child that is only starting may still share the descriptor.
+  auto range = whole_file(F_UNLCK);
+  ::fcntl(file_.get(), F_OFD_SETLK, &range);
+  held.descriptors.erase(file_.get());
+}
+
+bool WorkerLock::may_be_held(const fs::path& path) {
+  const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) return errno != ENOENT && has_changed_lately(path);
+  auto range = whole_file(F_RDLCK);
+  const bool known = ::fcntl(descriptor, F_OFD_GETLK, &range) == 0;
+  ::close(descriptor);
+  return known ? range.l_type != F_UNLCK : has_changed_lately(path);
+}
+
+}  // namespace tensortap::detail
