@@ -35,7 +35,7 @@ void attempt(const Action& action) {
   }
 }
 
-// The bindings build an array of this shape on these bytes.
+// The bindings build an array of this shape on these bytes, so the sizes must agree.
 void check_value(std::int64_t /*step*/, const StoredValue& value) {
   std::size_t bytes = value.raw ? size_of(value.dtype) : 1;
   for (const auto length : value.shape) bytes *= static_cast<std::size_t>(length);

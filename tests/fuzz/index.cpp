@@ -1,4 +1,4 @@
-// The index file of a sound segment.
+// Fuzzes the index file of a valid segment.
 
 #include "harness.h"
 

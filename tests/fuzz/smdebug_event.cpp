@@ -1,4 +1,5 @@
-// A record of smdebug's event files, as it is and in sound framing: as a value and as a reduction.
+// Fuzzes one record of smdebug's event files, which is read both as a value and as a reduction.
+// Input that does not look like a framed record gets valid framing first.
 
 #include "harness.h"
 #include "tensortap/store/crc32c.h"

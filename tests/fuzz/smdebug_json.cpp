@@ -1,4 +1,4 @@
-// smdebug's index files and its collections file, beside sound events. A line `==` ends a file.
+// Fuzzes smdebug's index and collections files, beside a valid event file. A line `==` ends a file.
 
 #include "harness.h"
 

@@ -11,11 +11,11 @@ namespace {
 
 constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 
-// Up to here, a copy costs less than an owner for the bytes.
-constexpr std::size_t most_copied_bytes = 1024;
+// Up to this size, copying the bytes is faster than giving them to NumPy with a capsule.
+constexpr std::size_t max_copied_bytes = 1024;
 
 py::dtype numpy_type(DType dtype) {
-  // Never released, since the interpreter ends first.
+  // These are never released, because the interpreter ends before static objects are destroyed.
   static std::array<py::handle, static_cast<std::size_t>(last_dtype) + 1> known;
   auto& type = known[static_cast<std::size_t>(dtype)];
   if (!type) type = py::dtype(std::string(name_of(dtype))).release();
@@ -27,7 +27,7 @@ struct Column {
   std::vector<double> numbers;
 };
 
-// Rows mostly have the same columns, so the name is looked for at `likely` first.
+// Most rows have the same columns, so this tries the position `likely` first.
 std::vector<double>& column_named(std::vector<Column>& columns, const std::string& name,
                                   std::size_t likely) {
   if (likely < columns.size() && columns[likely].name == name) return columns[likely].numbers;
@@ -52,7 +52,7 @@ py::array to_array(const StoredValue& stored) {
                    wide.nbytes() / sizeof(float), static_cast<float*>(wide.mutable_data()));
     return wide;
   }
-  if (raw.size <= most_copied_bytes) {
+  if (raw.size <= max_copied_bytes) {
     py::array copy(numpy_type(dtype), stored.shape);
     std::copy_n(raw.data.get(), raw.size, static_cast<std::byte*>(copy.mutable_data()));
     return copy;

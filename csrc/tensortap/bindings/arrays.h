@@ -1,6 +1,6 @@
 #pragma once
 
-// StoredValue values as NumPy arrays.
+// Converts a run's values to NumPy arrays.
 
 #include <pybind11/numpy.h>
 
@@ -17,10 +17,10 @@ inline const smdebug::ImportedValue* as_imported(const StoredValue& value) {
   return dynamic_cast<const smdebug::ImportedValue*>(&value);
 }
 
-/// The raw value. A type that NumPy lacks is widened.
+/// Returns the value's elements. A dtype that NumPy lacks becomes float32 or complex64.
 py::array to_array(const StoredValue& stored);
 
-/// One tensor's rows as columns, each a list or an array. A reduction that a row lacks is NaN.
+/// Returns one tensor's table as a dict of columns. A reduction that a row lacks is NaN there.
 py::dict to_columns(const TensorReader& tensor, const Scope& scope);
 
 template <typename T>

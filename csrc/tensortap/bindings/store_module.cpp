@@ -1,4 +1,4 @@
-// tensortap._store: reading runs and checking configs, with no torch.
+// The module tensortap._store, which reads runs and checks configs. It does not need torch.
 
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
@@ -37,12 +37,12 @@ void sleep_interruptibly(std::chrono::milliseconds time) {
 
 void export_events(const RunReader& run, const std::filesystem::path& folder,
                    const py::object& progress) {
-  RunReader own(run.folder());  // `progress` may use the other.
-  export_tensorboard(own, folder, [&](std::size_t done, std::size_t total) {
+  RunReader reader(run.folder());  // A second reader, because `progress` may use `run`.
+  export_tensorboard(reader, folder, [&](std::size_t done, std::size_t total) {
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     if (!progress.is_none()) progress(done, total);
   });
-  warn(own.warnings().take());
+  warn(reader.warnings().take());
 }
 
 // Returns the text of each collections file if smdebug wrote the run, and otherwise nothing.

@@ -22,8 +22,9 @@ class RunReader;
 class TensorReader;
 }  // namespace detail
 
-/// One tensor of a run, over its steps. The mode defaults to TRAIN, or else to the tensor's first.
-/// The worker defaults to the first; "all" merges the ranks' summaries.
+/// Reads one tensor of a run. The mode defaults to the first of TRAIN, EVAL and PREDICT in which
+/// the tensor was saved. The worker defaults to the first one that has the tensor, and "all" merges
+/// the reductions of all ranks. A method throws an Error if what it is asked for was not saved.
 class TrialTensor {
  public:
   struct Histogram {
@@ -40,7 +41,7 @@ class TrialTensor {
   std::vector<std::int64_t> steps(std::optional<Mode> mode = {}) const;
   std::vector<std::string> workers(std::int64_t step, std::optional<Mode> mode = {}) const;
 
-  /// On the CPU, with the dtype that was saved.
+  /// Returns the raw value on the CPU, with the dtype that was saved.
   at::Tensor value(std::int64_t step, std::optional<Mode> mode = {},
                    const std::optional<std::string>& worker = {}) const;
   std::map<std::int64_t, at::Tensor> values(std::optional<Mode> mode = {},
@@ -48,10 +49,11 @@ class TrialTensor {
   std::vector<std::int64_t> shape(std::int64_t step, std::optional<Mode> mode = {},
                                   const std::optional<std::string>& worker = {}) const;
 
-  /// Torch's name of its type in training, such as "bfloat16".
+  /// Returns torch's name for the dtype that the tensor had in training, such as "bfloat16".
   std::string dtype(std::int64_t step, std::optional<Mode> mode = {},
                     const std::optional<std::string>& worker = {}) const;
 
+  /// Returns the saved reduction, or else computes it from the raw value.
   double reduction_value(std::int64_t step, const std::string& name, std::optional<Mode> mode = {},
                          const std::optional<std::string>& worker = {}) const;
   std::map<std::string, double> reduction_values(
@@ -67,7 +69,7 @@ class TrialTensor {
   std::shared_ptr<const detail::TensorReader> reader_;
 };
 
-/// Narrows `Trial::tensor_names`.
+/// Makes `Trial::tensor_names` return only the tensors that match every field that is set.
 struct TensorFilter {
   std::optional<std::int64_t> step{};
   std::optional<Mode> mode{};
@@ -75,13 +77,14 @@ struct TensorFilter {
   std::optional<std::string> collection{};
 };
 
-/// A trial, its copies and its tensors share one reader, which serves one thread at a time.
+/// A recorded run. A trial, its copies and its tensors share one reader, so only one thread may use
+/// them at a time.
 class Trial {
  public:
-  /// Throws at once if the folder holds no run.
+  /// Throws if the folder holds no run.
   explicit Trial(const std::filesystem::path& path);
 
-  /// In execution order.
+  /// Returns the names in execution order.
   std::vector<std::string> tensor_names(const TensorFilter& filter = {}) const;
   bool has_tensor(const std::string& name) const;
   TrialTensor tensor(const std::string& name) const;
@@ -93,14 +96,15 @@ class Trial {
   std::int64_t global_step(Mode mode, std::int64_t mode_step) const;
   std::vector<std::string> workers() const;
 
-  /// The names of each collection's tensors.
+  /// Returns the names of each collection's tensors.
   std::map<std::string, std::vector<std::string>> collections() const;
   std::vector<std::string> collection(const std::string& name) const;
 
-  /// Throws if the run ends before these steps do, or the time runs out.
+  /// Waits until a live run has finished these steps. Throws if it ends first, or on a timeout.
   void wait_for_steps(const std::vector<std::int64_t>& steps, std::optional<Mode> mode = {},
                       std::optional<double> timeout_seconds = {}) const;
 
+  /// Returns the earliest NaN or Inf that the watch found on any worker.
   std::optional<Finding> first_nonfinite() const;
 
  private:

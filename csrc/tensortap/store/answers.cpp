@@ -17,7 +17,7 @@ std::size_t position(const std::vector<Reduction>& reductions, const Reduction& 
 }  // namespace
 
 const Request& plain_request() {
-  // Never destroyed: a hook may close, and write, during exit.
+  // It is never destroyed, because a hook may close and write while the process exits.
   static const Request* const request = new Request(ten_statistics());
   return *request;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
-// Reductions from stored measurements.
+// Gets reductions from a measurement: from its saved numbers, from its raw value, or by merging the
+// results of several workers.
 
 #include <optional>
 #include <span>
@@ -14,27 +15,30 @@ namespace tensortap::detail {
 
 using NamedNumbers = std::vector<std::pair<std::string, Number>>;
 
-/// The ten statistics.
+/// Returns the request for the ten default statistics.
 const Request& plain_request();
-/// abs_max and perhaps l2, which is all that the light watch learns on a device without kernels.
+/// Returns the request for abs_max, and for l2 if `with_l2` is set. The light watch computes only
+/// these on a device for which tensortap has no kernels.
 const Request& norms_request(bool with_l2);
-/// For one of those, which live for ever. Copies of the pointer touch no reference count.
+/// Wraps one of the requests above, which are never destroyed. Copying the pointer changes no
+/// reference count.
 inline std::shared_ptr<const Request> unowned(const Request& request) {
   return {std::shared_ptr<void>(), &request};
 }
 
-/// The answer to `request` from what is stored, if all of it is.
+/// Returns the result for `request` if the measurement holds every reduction that it asks for.
 std::optional<Result> stored_answer(const Measurement& measurement, const Request& request);
 
-/// The answer from the raw value, by the kernel that recording uses.
+/// Computes the result from the raw value, with the same kernel that recording uses.
 Result computed_answer(const Measurement& measurement, const Request& request);
 
-/// The answer for all parts together. Throws for a reduction that cannot be merged.
+/// Merges the results of a tensor's shards. Throws if a reduction, such as a quantile, cannot be
+/// merged.
 Result merged_answer(std::span<const Result> parts, const Request& request);
 
-/// Whether it is raw, and has one element.
+/// Whether the measurement has a raw value of exactly one element.
 bool is_single(const Measurement& measurement);
-/// That element; of a complex number, its magnitude.
+/// Returns that one element, or its magnitude if it is complex.
 double single_value(const Measurement& measurement);
 
 /// Returns the name and the value of each reduction of `request`, except for histograms.

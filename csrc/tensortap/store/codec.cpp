@@ -76,7 +76,7 @@ bool decode(const proto::Value& in, const ReductionList& list, Result& out) {
   return decode(in.histogram(), out.histogram) && decode(in.abs_histogram(), out.abs_histogram);
 }
 
-// A later release may know more reductions; the others must still read.
+// A later release may save reductions that this one does not know. The others must stay readable.
 bool is_known_reduction(const std::string& name) {
   try {
     Reduction::parse(name);

@@ -39,10 +39,12 @@ std::uint64_t load_word(const char* at) {
 }
 
 #ifdef __x86_64__
-// The instruction takes three cycles, so three lanes run side by side.
+// The CRC instruction has a latency of three cycles, so three parts of the input (lanes) are
+// processed at once.
 constexpr std::size_t lane_bytes = 1024;
 
-// The state after a lane of zero bytes. That is linear, so it is looked up byte by byte.
+// Returns the state after one lane of zero bytes. This function is linear, so it can be looked up
+// for each byte of the state separately.
 std::uint32_t skip_lane(std::uint64_t state) {
   static const auto skips = [] {
     std::array<Table, 4> result{};

@@ -19,7 +19,7 @@ namespace {
 namespace fs = std::filesystem;
 
 template <typename Call>
-auto uninterrupted(const Call& call) {
+auto retry_if_interrupted(const Call& call) {
   auto result = call();
   while (result < 0 && errno == EINTR) result = call();
   return result;
@@ -31,16 +31,17 @@ class RealFile final : public OutputFile {
 
   std::size_t write_some(std::string_view bytes) override {
     const auto written =
-        uninterrupted([&] { return ::write(file_.get(), bytes.data(), bytes.size()); });
-    if (written == 0) errno = ENOSPC;  // As some FUSE file systems say it. Retrying would spin.
+        retry_if_interrupted([&] { return ::write(file_.get(), bytes.data(), bytes.size()); });
+    // Some FUSE file systems report a full disk in this way. A retry would loop for ever.
+    if (written == 0) errno = ENOSPC;
     if (written <= 0) file_.fail_to("write");
     size_ += written;
-    if (size_ - advised_ >= cache_window) spare_the_cache();
+    if (size_ - advised_ >= cache_window) drop_from_page_cache();
     return static_cast<std::size_t>(written);
   }
 
   void sync() override {
-    const bool failed = uninterrupted([&] { return ::fsync(file_.get()); }) < 0;
+    const bool failed = retry_if_interrupted([&] { return ::fsync(file_.get()); }) < 0;
     // Some network and FUSE file systems have no sync.
     if (failed && errno != EINVAL && errno != ENOSYS && errno != ENOTSUP) file_.fail_to("sync");
   }
@@ -48,10 +49,10 @@ class RealFile final : public OutputFile {
  private:
   static constexpr off_t cache_window = off_t{8} << 20;
 
-  // Gigabytes that nobody reads would push the job's own data out of the page cache, and new pages
-  // cost more than used ones. This starts their writing, without waiting, and drops what is
-  // written.
-  void spare_the_cache() {
+  // Written data would push the training job's own data out of the page cache, and a new page costs
+  // more than a reused one. This call starts writing pages to the disk without waiting, and drops
+  // those that are already written.
+  void drop_from_page_cache() {
     ::posix_fadvise(file_.get(), 0, size_, POSIX_FADV_DONTNEED);
     advised_ = size_;
   }
@@ -72,7 +73,8 @@ struct HeldLocks {
   std::set<int> descriptors;
 };
 
-// A DataLoader worker that outlived a killed job would otherwise keep the run locked.
+// A forked child closes these descriptors. Otherwise a DataLoader worker that outlived a killed job
+// would keep the run locked.
 HeldLocks& held_locks() {
   static HeldLocks* const held = [] {
     pthread_atfork([] { held_locks().mutex.lock(); }, [] { held_locks().mutex.unlock(); },
@@ -81,7 +83,7 @@ HeldLocks& held_locks() {
                      held_locks().descriptors.clear();
                      held_locks().mutex.unlock();
                    });
-    return new HeldLocks;  // Never destroyed: a hook may close during exit.
+    return new HeldLocks;  // Never destroyed, because a hook may close during exit.
   }();
   return *held;
 }
@@ -93,15 +95,15 @@ struct flock whole_file(short type) {
   return range;
 }
 
-// For a file system without locks. A live writer appends after every step.
-bool has_changed_lately(const fs::path& lock) {
+// This replaces the lock on a file system that has none. A live writer appends after every step.
+bool has_changed_recently(const fs::path& lock) {
   const std::string prefix = lock.stem().string() + ".";
-  const auto lately = fs::file_time_type::clock::now() - longest_silence;
+  const auto cutoff = fs::file_time_type::clock::now() - longest_silence;
   bool has_changed = false;
   list_folder(lock.parent_path(), IfUnreadable::skip, [&](const fs::path& path) {
     std::error_code ignored;
     has_changed |=
-        path.filename().string().starts_with(prefix) && fs::last_write_time(path, ignored) > lately;
+        path.filename().string().starts_with(prefix) && fs::last_write_time(path, ignored) > cutoff;
   });
   return has_changed;
 }
@@ -150,8 +152,8 @@ std::shared_ptr<Disk> real_disk() { return std::make_shared<RealDisk>(); }
 
 Descriptor::Descriptor(fs::path path, int flags, std::string_view action)
     : path_(std::move(path)),
-      // O_NONBLOCK, or opening a pipe that bears one of our names would hang.
-      number_(uninterrupted(
+      // Without O_NONBLOCK, this would hang on a pipe that has the name of one of the run's files.
+      number_(retry_if_interrupted(
           [&] { return ::open(path_.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666); })) {
   if (number_ < 0) fail_to(action);
 }
@@ -174,7 +176,7 @@ std::uint64_t InputFile::size() const {
 std::size_t InputFile::read(std::uint64_t offset, std::span<char> into) const {
   std::size_t done = 0;
   while (done < into.size()) {
-    const auto got = uninterrupted([&] {
+    const auto got = retry_if_interrupted([&] {
       return ::pread(file_.get(), &into[done], into.size() - done,
                      static_cast<off_t>(offset + done));
     });
@@ -201,7 +203,7 @@ WorkerLock::WorkerLock(const fs::path& path) : file_(path, O_RDWR | O_CREAT, "cr
 WorkerLock::~WorkerLock() {
   auto& held = held_locks();
   const std::scoped_lock guard(held.mutex);
-  // A child that is only starting may still share the descriptor.
+  // Unlock explicitly, because a child that was just forked may still share the descriptor.
   auto range = whole_file(F_UNLCK);
   ::fcntl(file_.get(), F_OFD_SETLK, &range);
   held.descriptors.erase(file_.get());
@@ -209,11 +211,11 @@ WorkerLock::~WorkerLock() {
 
 bool WorkerLock::may_be_held(const fs::path& path) {
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) return errno != ENOENT && has_changed_lately(path);
+  if (descriptor < 0) return errno != ENOENT && has_changed_recently(path);
   auto range = whole_file(F_RDLCK);
   const bool known = ::fcntl(descriptor, F_OFD_GETLK, &range) == 0;
   ::close(descriptor);
-  return known ? range.l_type != F_UNLCK : has_changed_lately(path);
+  return known ? range.l_type != F_UNLCK : has_changed_recently(path);
 }
 
 }  // namespace tensortap::detail

@@ -1,5 +1,7 @@
 #pragma once
 
+// Reads, writes, lists and locks files. A failure throws a storage error that names the file.
+
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -17,7 +19,7 @@ using Paths = std::vector<std::filesystem::path>;
 /// Where no lock shows whether a writer is alive, it counts as dead after this long with no write.
 constexpr std::chrono::minutes longest_silence{30};
 
-/// Returns false also if the path cannot be examined.
+/// Whether the path exists. It returns false, and does not throw, if that cannot be found out.
 bool path_exists(const std::filesystem::path& path);
 
 /// What `list_folder` does with a folder that it cannot read.
@@ -30,14 +32,16 @@ void list_folder(const std::filesystem::path& folder, IfUnreadable policy,
 /// Creates the folder and its parents, unless they exist.
 void create_folder(const std::filesystem::path& folder);
 
-/// Removes those of the files that exist. `remedy` ends the message of an error.
+/// Removes the files, and ignores those that are missing. `remedy` ends the message of an error.
 void remove_files(const Paths& paths, std::string_view remedy);
 
+/// A file that is open for appending.
 class OutputFile {
  public:
   virtual ~OutputFile() = default;
-  /// Appends some of `bytes`, and returns how many.
+  /// Appends at least one byte of `bytes`, and returns how many it wrote.
   virtual std::size_t write_some(std::string_view bytes) = 0;
+  /// Waits until the written bytes are on the disk.
   virtual void sync() = 0;
 
   void write(std::string_view bytes) {
@@ -45,27 +49,27 @@ class OutputFile {
   }
 };
 
-/// All writing goes through this, so that a test can fill or slow the disk.
+/// Creates every file that a writer appends to, so that a test can make the disk slow or full.
 class Disk {
  public:
   virtual ~Disk() = default;
-  /// Never replaces a file.
+  /// Creates a new file. Throws if the path already exists.
   virtual std::unique_ptr<OutputFile> create(const std::filesystem::path& path) = 0;
 };
 
 std::shared_ptr<Disk> real_disk();
 
-/// An open file descriptor.
+/// Owns an open file descriptor.
 class Descriptor {
  public:
-  /// `action` completes "cannot ... <path>" in the error.
+  /// Opens the file. If that fails, it throws the error "cannot <action> <path>".
   Descriptor(std::filesystem::path path, int flags, std::string_view action);
   Descriptor(const Descriptor&) = delete;
   Descriptor& operator=(const Descriptor&) = delete;
   ~Descriptor();
 
   int get() const { return number_; }
-  /// Throws for the current `errno`.
+  /// Throws the error "cannot <action> <path>", with the current `errno` as the cause.
   [[noreturn]] void fail_to(std::string_view action) const;
 
  private:
@@ -73,27 +77,31 @@ class Descriptor {
   int number_;
 };
 
+/// A file that is open for reading at any offset.
 class InputFile {
  public:
   explicit InputFile(const std::filesystem::path& path);
 
   std::uint64_t size() const;
-  /// Returns how many bytes it read: fewer than asked for only at the end of the file.
+  /// Fills `into` and returns the number of bytes read, which is smaller only at the end of the
+  /// file.
   std::size_t read(std::uint64_t offset, std::span<char> into) const;
 
  private:
   Descriptor file_;
 };
 
-/// Marks a worker's files as being written, until it is destroyed or the process dies. A forked
-/// child does not inherit it. On a file system without locks it excludes nobody.
+/// Marks a worker's files as being written, until the lock is destroyed or the process dies. A
+/// forked child does not inherit it. On a file system without locks, it does not stop a second
+/// writer.
 class WorkerLock {
  public:
-  /// Throws an `exists` error if another writer, in any process, holds it.
+  /// Throws an `exists` error if another writer holds the lock, in this process or in another.
   explicit WorkerLock(const std::filesystem::path& path);
   ~WorkerLock();
 
-  /// If that cannot be found out, whether the worker's files have changed of late.
+  /// Whether a writer holds the lock. If the file system cannot tell, it returns whether one of the
+  /// worker's files has changed within `longest_silence`.
   static bool may_be_held(const std::filesystem::path& path);
 
  private:

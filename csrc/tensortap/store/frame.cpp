@@ -12,10 +12,10 @@ namespace {
 
 constexpr std::string_view marker = "\xF7t";
 constexpr std::size_t checked_header_bytes = 16;
-// A chunk is still in the cache when it is written, after its checksum was taken.
+// A chunk of this size stays in the CPU cache between computing its checksum and writing it.
 constexpr std::size_t chunk_bytes = std::size_t{256} << 10;
-constexpr std::size_t least_direct_bytes = std::size_t{32} << 10;
-constexpr std::size_t least_window_bytes = 1024;
+constexpr std::size_t min_unbuffered_bytes = std::size_t{32} << 10;
+constexpr std::size_t min_window_bytes = 1024;
 
 void put(std::string& out, std::uint64_t number, std::size_t bytes) {
   out.append(reinterpret_cast<const char*>(&number), bytes);
@@ -27,14 +27,14 @@ std::uint64_t get(std::string_view in, std::size_t at, std::size_t bytes) {
   return number;
 }
 
-// The checksum covers the frame's offset. Frames that merely lie within a payload, such as a run
-// saved as a tensor of bytes, thus never pass for records.
+// The checksum includes the frame's offset. So frames that lie within a payload, as when a run's
+// file is saved as a tensor of bytes, are never mistaken for records.
 std::uint32_t header_crc(std::string_view header, std::uint64_t offset) {
   const std::string_view place(reinterpret_cast<const char*>(&offset), sizeof offset);
   return crc32c(header.substr(0, checked_header_bytes), crc32c(place));
 }
 
-bool is_sound(std::string_view header, std::uint64_t offset) {
+bool is_valid_header(std::string_view header, std::uint64_t offset) {
   return header.size() == frame_header_bytes && header.starts_with(marker) &&
          get(header, 16, 4) == header_crc(header, offset) && get(header, 8, 4) <= max_message_bytes;
 }
@@ -61,7 +61,7 @@ void FrameWriter::append(std::string_view message, std::string_view payload) {
   for (std::size_t at = 0; at < payload.size(); at += chunk_bytes) {
     const auto chunk = payload.substr(at, chunk_bytes);
     crc = crc32c(chunk, crc);
-    if (chunk.size() < least_direct_bytes) {
+    if (chunk.size() < min_unbuffered_bytes) {
       buffer_ += chunk;
     } else {
       flush();
@@ -94,7 +94,7 @@ FrameReader::FrameReader(const std::filesystem::path& path) : file_(path), size_
 Frame FrameReader::read(std::uint64_t offset) {
   const auto header = bytes_at(offset, frame_header_bytes);
   if (header.size() < frame_header_bytes) return {};
-  if (!is_sound(header, offset)) return {.state = Frame::State::damaged_header};
+  if (!is_valid_header(header, offset)) return {.state = Frame::State::damaged_header};
 
   const std::uint64_t message_bytes = get(header, 8, 4);
   const std::uint64_t crc = get(header, 12, 4);
@@ -103,15 +103,15 @@ Frame FrameReader::read(std::uint64_t offset) {
   frame.end = offset + frame_bytes(message_bytes, frame.payload_bytes);
   if (frame.end > size_) return {};
   frame.message = bytes_at(offset + frame_header_bytes, message_bytes);
-  const bool sound = frame.message.size() == message_bytes && crc32c(frame.message) == crc;
-  frame.state = sound ? Frame::State::whole : Frame::State::damaged_message;
+  const bool is_valid = frame.message.size() == message_bytes && crc32c(frame.message) == crc;
+  frame.state = is_valid ? Frame::State::whole : Frame::State::damaged_message;
   return frame;
 }
 
 bool FrameReader::read_payload(const Frame& frame, std::span<char> into) {
   if (into.empty()) return true;
   const std::size_t got =
-      into.size() < least_direct_bytes
+      into.size() < min_unbuffered_bytes
           ? bytes_at(frame.payload_offset, into.size()).copy(into.data(), into.size())
           : file_.read(frame.payload_offset, into);
   const auto trailer = bytes_at(frame.payload_offset + into.size(), 4);
@@ -123,7 +123,7 @@ std::optional<std::uint64_t> FrameReader::find_next(std::uint64_t offset) {
   for (std::uint64_t start = offset + 1; start < size_; start += chunk_bytes) {
     const auto bytes = bytes_at(start, chunk_bytes + frame_header_bytes);
     for (auto at = bytes.find(marker); at < chunk_bytes; at = bytes.find(marker, at + 1)) {
-      if (is_sound(bytes.substr(at, frame_header_bytes), start + at)) return start + at;
+      if (is_valid_header(bytes.substr(at, frame_header_bytes), start + at)) return start + at;
     }
   }
   return std::nullopt;
@@ -134,11 +134,11 @@ std::string_view FrameReader::bytes_at(std::uint64_t offset, std::size_t count) 
   count = std::min<std::uint64_t>(count, size_ - offset);
   const std::uint64_t window_end = window_offset_ + window_.size();
   if (offset < window_offset_ || offset + count > window_end) {
-    // Read ahead only while reads follow one another: a single curve skips most of the file.
-    const bool follows = offset >= window_offset_ && offset <= window_end + least_window_bytes;
+    // Read ahead only while the reads are consecutive. Reading one tensor skips most of the file.
+    const bool follows = offset >= window_offset_ && offset <= window_end + min_window_bytes;
     const std::size_t ahead = follows ? std::min(2 * window_.size(), chunk_bytes) : 0;
     window_.resize(
-        std::min<std::uint64_t>(std::max({count, ahead, least_window_bytes}), size_ - offset));
+        std::min<std::uint64_t>(std::max({count, ahead, min_window_bytes}), size_ - offset));
     window_offset_ = offset;
     try {
       window_.resize(file_.read(offset, window_));

@@ -1,6 +1,7 @@
 #pragma once
 
-// A frame holds one protobuf message and, optionally, raw bytes. See docs/format.md.
+// A run's files are sequences of frames. A frame holds one protobuf message and an optional payload
+// of raw bytes, each with a checksum. docs/format.md gives the layout.
 
 #include <cstddef>
 #include <cstdint>
@@ -18,19 +19,23 @@ namespace tensortap::detail {
 constexpr std::size_t frame_header_bytes = 20;
 constexpr std::size_t max_message_bytes = std::size_t{256} << 20;
 
+/// Returns the size of a frame whose message and payload have these sizes.
 constexpr std::uint64_t frame_bytes(std::uint64_t message, std::uint64_t payload = 0) {
   return frame_header_bytes + message + (payload > 0 ? payload + sizeof(std::uint32_t) : 0);
 }
 
+/// Appends frames to a file through a buffer. The destructor does not flush the buffer.
 class FrameWriter {
  public:
   /// `on_progress` is called after each write to the file.
   explicit FrameWriter(std::unique_ptr<OutputFile> file, std::function<void()> on_progress = {});
 
   void append(std::string_view message, std::string_view payload = {});
-  /// Where the next frame will start.
+  /// Returns the offset at which the next frame will start.
   std::uint64_t offset() const { return written_ + buffer_.size(); }
+  /// Hands the buffer to the operating system.
   void flush();
+  /// Flushes, and waits until the file is on the disk.
   void sync();
 
  private:
@@ -45,8 +50,8 @@ class FrameWriter {
 struct Frame {
   enum class State : std::uint8_t {
     whole,
-    cut_off,          ///< The file ends inside it: the writer died, or is still writing.
-    damaged_header,   ///< Its length is not known.
+    cut_off,          ///< The file ends inside it. The writer died, or is still writing.
+    damaged_header,   ///< The frame's length is not known.
     damaged_message,  ///< The next frame starts at `end`.
   };
   State state = State::cut_off;
@@ -56,17 +61,17 @@ struct Frame {
   std::uint64_t end = 0;
 };
 
-/// Reads the file as long as it was when it was opened.
+/// Reads frames from a file. It ignores bytes that are appended after it opens the file.
 class FrameReader {
  public:
   explicit FrameReader(const std::filesystem::path& path);
 
   std::uint64_t size() const { return size_; }
-  /// Checks the header and the message, but does not read the payload.
+  /// Reads the frame at `offset` and checks its header and message. It does not read the payload.
   Frame read(std::uint64_t offset);
-  /// Fills `into`, of the payload's size. False if the payload is damaged.
+  /// Fills `into`, which must have the payload's size. Returns false if the payload is damaged.
   bool read_payload(const Frame& frame, std::span<char> into);
-  /// The first sound header after `offset`.
+  /// Returns the offset of the first valid frame header after `offset`, to skip damaged bytes.
   std::optional<std::uint64_t> find_next(std::uint64_t offset);
 
  private:

@@ -16,7 +16,8 @@ std::string zero_padded(std::int64_t number, std::size_t width);
 /// Returns "worker_<rank>".
 std::string worker_name(std::int64_t rank);
 
-/// The files of one worker.
+/// Gives the paths of one worker's files. Its segments are numbered from 0, and each finished
+/// segment has an index file.
 struct WorkerFiles {
   std::filesystem::path folder;
   std::int64_t rank = 0;
@@ -28,7 +29,8 @@ struct WorkerFiles {
 
 enum class FileKind : std::uint8_t { segment, index };
 
-/// For each rank, the numbers of its files of that kind. All other files are ignored.
+/// Returns the numbers of each rank's files of this kind, and ignores all other files. Throws if
+/// the folder cannot be listed.
 std::map<std::int64_t, std::set<std::int64_t>> list_files(const std::filesystem::path& folder,
                                                           FileKind kind);
 

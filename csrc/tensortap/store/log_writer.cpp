@@ -16,7 +16,7 @@ namespace {
 
 constexpr std::uint64_t no_limit = std::numeric_limits<std::uint64_t>::max();
 
-// At most what these add to the index file, and the records that end both files.
+// Upper bounds on what each item adds to the index file, and on the records that end both files.
 constexpr std::uint64_t index_bytes_of_value = 12;
 constexpr std::uint64_t index_bytes_of_block = 64;
 constexpr std::uint64_t index_bytes_of_tensor = 48;
@@ -32,13 +32,13 @@ std::string_view payload_of(const Measurement& measurement) {
   return {reinterpret_cast<const char*>(measurement.raw->data.get()), measurement.raw->size};
 }
 
-WorkerLock claim(const WorkerFiles& files) {
+WorkerLock lock_worker(const WorkerFiles& files) {
   try {
     create_folder(files.folder);
     return WorkerLock(files.lock());
-  } catch (const Error& refusal) {
-    if (refusal.kind() != Error::Kind::storage) throw;
-    fail(Error::Kind::storage, refusal.what(), " Choose an out_dir that can be written.");
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::storage) throw;
+    fail(Error::Kind::storage, error.what(), " Choose an out_dir that can be written.");
   }
 }
 
@@ -51,26 +51,26 @@ class SegmentWriter {
   SegmentWriter(Disk& disk, WorkerFiles files, std::int64_t number, Header header,
                 std::function<void()> on_progress);
 
-  /// Writes the batch, whose measurements are settled. Returns false, with the step left
-  /// unfinished, if the segment and its index would outgrow `room` bytes.
+  /// Returns false, and leaves the step unfinished, if the segment and its index would exceed
+  /// `room` bytes.
   bool write(const Batch& batch, std::uint64_t room);
   void flush() { frames_.flush(); }
   bool is_full(const SegmentLimits& limits) const;
-  /// Returns the size of the segment and its index.
+  /// Ends the segment and writes its index. Returns the size of both files.
   std::uint64_t finish(SegmentEnd reason);
 
  private:
-  bool define_what_is_new(const Batch& batch, std::uint64_t room);
+  bool write_new_definitions(const Batch& batch, std::uint64_t room);
   bool append(const proto::Record& record, std::uint64_t room, std::string_view payload = {});
 
   Disk& disk_;
   WorkerFiles files_;
   std::int64_t number_;
   FrameWriter frames_;
-  SegmentIndex index_;  // It keeps alive what the keys of the two maps point to.
+  SegmentIndex index_;  // Keeps alive the objects that the next two maps point to.
   std::unordered_map<const TensorInfo*, std::uint32_t> tensor_ids_;
   std::unordered_map<const Request*, std::uint32_t> list_ids_;
-  proto::Record value_record_;  // Used again, to spare allocations.
+  proto::Record value_record_;  // Reused, to avoid allocations.
   std::string message_;
   std::uint64_t values_ = 0;
   std::uint64_t index_bytes_ = 0;  // An upper estimate.
@@ -93,7 +93,7 @@ SegmentWriter::SegmentWriter(Disk& disk, WorkerFiles files, std::int64_t number,
 }
 
 bool SegmentWriter::write(const Batch& batch, std::uint64_t room) {
-  if (!define_what_is_new(batch, room)) return false;
+  if (!write_new_definitions(batch, room)) return false;
 
   auto& stored = *value_record_.mutable_value();
   encode(batch.step, *stored.mutable_step());
@@ -149,7 +149,7 @@ std::uint64_t SegmentWriter::finish(SegmentEnd reason) {
   return frames_.offset() + index_file.offset();
 }
 
-bool SegmentWriter::define_what_is_new(const Batch& batch, std::uint64_t room) {
+bool SegmentWriter::write_new_definitions(const Batch& batch, std::uint64_t room) {
   proto::Record record;
   for (const auto& value : batch.values) {
     if (const auto [entry, is_new] =
@@ -171,7 +171,7 @@ bool SegmentWriter::define_what_is_new(const Batch& batch, std::uint64_t room) {
 
   index_bytes_ +=
       record.ByteSizeLong() + index_bytes_of_tensor * record.definitions().tensors_size();
-  // Twice, so that one damaged record costs no tensor its name.
+  // Write the definitions twice, so that no tensor loses its name if one record is damaged.
   for (int copy = 0; copy < 2; ++copy) {
     if (!append(record, room)) return false;
   }
@@ -196,7 +196,7 @@ LogWriter::LogWriter(LogOptions options, std::function<void()> on_progress)
       on_progress_(std::move(on_progress)),
       // The job may change its working directory later.
       files_{std::filesystem::absolute(options_.folder), options_.header.rank},
-      lock_(claim(files_)) {
+      lock_(lock_worker(files_)) {
   const auto segments = list_files(files_.folder, FileKind::segment)[files_.rank];
   const auto indexes = list_files(files_.folder, FileKind::index)[files_.rank];
   if (!segments.empty() && !options_.overwrite && !options_.resume_from_step) {
@@ -239,7 +239,7 @@ void LogWriter::start() {
   try {
     start_segment();
   } catch (const Error&) {
-    // A stump would have the next try refused.
+    // Delete the partial segment, so that a retry succeeds.
     std::error_code ignored;
     std::filesystem::remove(first, ignored);
     throw;

@@ -11,8 +11,8 @@
 
 namespace tensortap::detail {
 
-/// A segment is sealed at the first step's end past any of these. The last two bound the index,
-/// which is in memory until then.
+/// Once a segment reaches one of these limits, the writer starts a new one after the current step.
+/// `values` and `steps` bound the size of the index, which stays in memory until then.
 struct SegmentLimits {
   std::uint64_t bytes = std::uint64_t{1} << 30;
   std::uint64_t values = std::uint64_t{1} << 20;
@@ -23,7 +23,7 @@ class SegmentWriter;
 
 struct LogOptions {
   std::filesystem::path folder;
-  Header header;  ///< The rank, the world size and the number of writers.
+  Header header;  ///< The caller sets `rank`, `world_size` and `writers`.
   bool overwrite = false;
   std::optional<std::int64_t> resume_from_step;
   std::optional<std::uint64_t> max_bytes;
@@ -31,21 +31,27 @@ struct LogOptions {
   std::shared_ptr<Disk> disk = real_disk();
 };
 
-/// Owns one worker's files, and writes batches to its segments, on the caller's thread.
+/// Writes one worker's batches to its segments, on the caller's thread. It throws if the disk
+/// fails.
 class LogWriter {
  public:
-  /// Locks the worker's files, and refuses an earlier run. Removes and writes nothing yet.
+  /// Locks the worker's files. Throws if they hold an earlier run that is neither to be overwritten
+  /// nor resumed. It removes and writes nothing before `start`. `on_progress` is called after each
+  /// write to a segment.
   LogWriter(LogOptions options, std::function<void()> on_progress);
   ~LogWriter();
 
-  /// The numbers with which steps go on: zeros, unless the run is resumed.
+  /// Returns the number of each mode's first step. All are zero unless the run is resumed.
   const StepCounts& first_steps() const { return first_steps_; }
 
-  /// Removes what is to be overwritten, and starts the first segment.
+  /// Removes the earlier run if it is to be overwritten, and creates the first segment.
   void start();
-  /// False once `max_bytes` is reached, of which other files take `bytes_elsewhere`.
+  /// Writes a batch that has no pending measurement. Returns false, and leaves the step unfinished,
+  /// if the run would exceed `max_bytes`. Other files count `bytes_elsewhere` towards that limit.
   bool write(const Batch& batch, std::uint64_t bytes_elsewhere = 0);
+  /// Hands all buffered records to the operating system.
   void flush();
+  /// Ends the last segment and writes its index. Nothing may be written after this.
   void finish(SegmentEnd reason);
 
  private:

@@ -21,11 +21,11 @@ struct Bytes {
 
 struct Measurement;
 
-/// The part of a measurement that is still on its way from a device.
+/// The part of a measurement that is still being copied from a device.
 class Pending {
  public:
   virtual ~Pending() = default;
-  /// One of the transfers that have not arrived, or null if all have.
+  /// Returns one of the transfers that have not finished, or null if all have.
   virtual std::shared_ptr<const Transfer> awaited() const = 0;
   /// Whether `finish` would return at once.
   bool ready() const { return awaited() == nullptr; }
@@ -34,7 +34,7 @@ class Pending {
   virtual void finish(Measurement& measurement) const = 0;
 };
 
-/// All that is kept of one tensor at one moment.
+/// What is saved of one tensor at one step: its reductions, its raw value, or both.
 struct Measurement {
   DType dtype = DType::unknown;
   std::vector<std::int64_t> shape;

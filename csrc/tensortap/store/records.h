@@ -1,5 +1,7 @@
 #pragma once
 
+// The records that the writer takes and the reader returns. proto/run.proto is their stored form.
+
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -16,18 +18,19 @@ namespace tensortap::detail {
 
 constexpr std::uint32_t format_version = 1;
 
-// The limits of what a reader accepts from a file. docs/guarantees.md lists them.
-/// Far above any real count or step, and low enough that a few of them add up without overflow.
+// A reader accepts only files within these limits, which docs/guarantees.md lists. `max_count` is
+// far above any real count or step, and low enough that a few of them add up without overflow.
 constexpr std::uint64_t max_count = std::uint64_t{1} << 58;
-constexpr std::size_t max_dimensions = 64;  // As NumPy, and most of torch.
+constexpr std::size_t max_dimensions = 64;  // The limit of NumPy, and of most of torch.
 constexpr std::size_t max_reductions = 4096;
 
-/// The number of elements, if an array could have this shape.
+/// Returns the number of elements, or nothing if the shape is invalid or exceeds the limits.
 std::optional<std::uint64_t> checked_size(std::span<const std::int64_t> shape);
 
-/// Seconds since 1970.
+/// Returns the current time in seconds since 1970.
 double wall_time();
 
+/// The first record of a segment. proto/run.proto describes the fields.
 struct Header {
   std::uint64_t segment_id = 0;
   std::int64_t rank = 0;
@@ -38,42 +41,45 @@ struct Header {
   double start_time = 0;
 };
 
+/// One tensor at one step, as the writer takes it.
 struct Value {
   std::shared_ptr<const TensorInfo> tensor;
   std::uint64_t order = 0;  ///< Sorts a step's values into execution order.
   Measurement measurement;
 };
 
+/// The record that follows a step's values.
 struct StepEnd {
   Step step;
   double wall_time = 0;
-  double loss_scale = 0;  ///< 0 without a scaler.
+  double loss_scale = 0;  ///< The GradScaler's scale, or 0 if there is none.
 };
 
 struct FindingRecord {
   Finding finding;
   std::int64_t global_step = 0;
   double wall_time = 0;
-  std::uint64_t precedence = 0;  ///< Among the ranks' findings of one step, the lowest is first.
+  std::uint64_t precedence = 0;  ///< If ranks have findings at one step, the lowest comes first.
 };
 
-/// The numbers are those of proto/run.proto.
+/// Why a segment ends: the next one continues it, the run was closed, or recording stopped early.
+/// The numbers match proto/run.proto.
 enum class SegmentEnd : std::uint8_t { sealed, closed, stopped };
 
-/// A step, or a part of one. All parts of a step come before the next step's first.
+/// A step, or a part of one. All parts of a step must be written before any of the next step.
 struct Batch {
   Step step;
   std::vector<Value> values;
   std::vector<FindingRecord> findings;
   bool ends_step = false;
   double wall_time = 0;
-  std::optional<Measurement> loss_scale;  ///< Measured, since it may live on a device.
+  std::optional<Measurement> loss_scale;  ///< A measurement, because it may be on a device.
 };
 
-/// The memory that a measurement holds, roughly.
+/// Estimates the memory that a measurement holds.
 std::size_t bytes_held(const Measurement& measurement);
 
-/// Waits for whatever is still on its way from a device.
+/// Waits until the measurement's pending data has arrived from its device, and fills it in.
 void settle(Measurement& measurement);
 
 /// The measurement of a tensor over `divisor`, which is the summary of one number. The division

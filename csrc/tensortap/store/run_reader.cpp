@@ -68,14 +68,15 @@ class SegmentFolder final : public RunFolder {
   RunState state_ = RunState::live;
 };
 
-// People often name the folder above their runs, or mistype the run's name.
+// Returns a hint for the error message, because users often give the folder above their runs or
+// mistype a run's name.
 std::string runs_near(const std::filesystem::path& parent, const std::string& wanted) {
-  constexpr std::size_t most_folders = 200;
+  constexpr std::size_t max_folders = 200;
   std::vector<std::string> runs;
   std::error_code error;
   std::size_t seen = 0;
   for (std::filesystem::directory_iterator entry(parent, error), end;
-       !error && entry != end && seen++ < most_folders; entry.increment(error)) {
+       !error && entry != end && seen++ < max_folders; entry.increment(error)) {
     if (path_exists(WorkerFiles{entry->path()}.segment(0)) || smdebug::holds_run(entry->path())) {
       runs.push_back(entry->path().filename().string());
     }
@@ -249,7 +250,7 @@ std::map<std::string, std::vector<std::string>> RunReader::collections() {
 
 std::optional<Finding> RunReader::first_nonfinite() {
   refresh();
-  // Global steps do not compare across ranks, since one rank may evaluate alone.
+  // Global steps cannot be compared across ranks, because one rank may run evaluation alone.
   const auto rank_of = [](const FindingRecord& record) {
     return std::tie(record.finding.step, record.precedence, record.wall_time);
   };

@@ -1,6 +1,6 @@
 #pragma once
 
-// The one reader of a run, behind both the Python and the C++ Trial. See also tensor_reader.h.
+// The reader behind both the Python and the C++ Trial. tensor_reader.h reads a tensor's values.
 
 #include <chrono>
 #include <cstdint>
@@ -17,6 +17,7 @@
 
 namespace tensortap::detail {
 
+/// Selects the tensors that match every field that is set.
 struct NameFilter {
   std::optional<std::int64_t> step;
   std::optional<Mode> mode;
@@ -24,46 +25,50 @@ struct NameFilter {
   std::optional<std::string> collection;
 };
 
-/// A finished or a live run, of ours or of smdebug. A listing first takes in what a live run has
-/// added; a look-up does so only if it misses. Not thread-safe.
+/// Reads a finished or a live run. A method that lists things first reads what a live run has
+/// added. A method that looks one thing up does so only if it does not find it. It is not
+/// thread-safe.
 class RunReader {
  public:
-  /// Throws at once if the folder holds no run.
+  /// Opens the run in whichever format the folder has. Throws if the folder holds no run.
   explicit RunReader(const std::filesystem::path& folder);
 
   const std::filesystem::path& folder() const { return folder_; }
-  /// Reports of damage, for the caller to pass on after each call.
+  /// Holds warnings about damaged files. The caller should show them after each call.
   Warnings& warnings() { return *warnings_; }
 
   /// Reads what a live run has added since the last call.
   void refresh();
   /// Gives access to what only one file format has.
   const RunFolder& format() const { return *format_; }
-  /// By rank. Valid until the next listing.
+  /// Returns the workers' logs. A refresh may replace them.
   WorkerLogs& logs() { return workers_; }
 
   RunState state();
   std::vector<std::string> workers();
-  /// The modes that have a saved step. `with_modeless` adds GLOBAL, last, if one ran in no mode.
+  /// Returns the modes that have a saved step. With `with_modeless`, GLOBAL comes last if a saved
+  /// step ran with no mode.
   std::vector<Mode> modes(bool with_modeless = false);
-  /// The steps at which any worker saved something.
+  /// Returns the steps at which any worker saved something. The mode defaults to the first one that
+  /// has a saved step.
   std::vector<std::int64_t> steps(std::optional<Mode> mode);
-  /// Any step that has ended, saved or not.
+  /// Returns a step that has ended, whether or not it saved anything. Throws for any other step.
   Step step(Mode mode, std::int64_t number);
 
-  /// In execution order.
+  /// Returns the names in execution order.
   std::vector<std::string> tensor_names(const NameFilter& filter);
   bool has_tensor(const std::string& name);
-  /// By its name or an alias. An unknown name throws, and suggests the nearest.
+  /// Looks up a tensor by its name or an alias. For an unknown name it throws, and suggests the
+  /// nearest one.
   TensorInfo tensor(const std::string& name);
-  /// The collections that have a tensor, with their tensors' names.
+  /// Returns each collection that is not empty, with the names of its tensors.
   std::map<std::string, std::vector<std::string>> collections();
 
-  /// The watch's earliest finding.
+  /// Returns the earliest NaN or Inf that the watch found on any worker.
   std::optional<Finding> first_nonfinite();
 
-  /// Returns once every worker that is still alive has ended these steps. Throws if the run ends
-  /// before, or the time runs out. `sleep` passes the time between two looks, and may throw.
+  /// Waits until every live worker has finished these steps. Throws if the run ends first, or on a
+  /// timeout. If `sleep` is given, it is called to wait between polls, and may throw.
   void wait_for_steps(std::span<const std::int64_t> steps, std::optional<Mode> mode,
                       std::optional<double> timeout_seconds,
                       const std::function<void(std::chrono::milliseconds)>& sleep = {});
@@ -76,7 +81,8 @@ class RunReader {
   Mode mode_or_default(std::optional<Mode> mode) const;
   const WorkerLog::Tensor* find_tensor(const std::string& name) const;
   std::vector<std::string> all_names() const;
-  /// Leaves no file of another worker open.
+  /// Closes the file of the worker that was read last, if that is another one, and returns
+  /// `worker`.
   WorkerLog& use(WorkerLog& worker);
 
   std::filesystem::path folder_;

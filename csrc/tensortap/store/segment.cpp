@@ -43,7 +43,7 @@ bool Segment::refresh() {
 std::span<const std::uint64_t> Segment::offsets(std::uint32_t tensor) {
   auto& wanted = index_.tensors.at(tensor);
   if (!wanted.postings) return wanted.offsets;
-  FrameReader& frames = file();  // Throws if the run, and with it the index file, was replaced.
+  FrameReader& frames = file();  // Throws if the run has been overwritten.
   if (auto stored = read_postings(index_path_, *wanted.postings, tensor)) {
     wanted.offsets = std::move(*stored);
     wanted.postings.reset();
@@ -110,7 +110,7 @@ std::optional<Header> Segment::read_header(FrameReader& file) {
   return std::nullopt;
 }
 
-// Returns where to go on when the file has grown.
+// Indexes the records between two offsets. Returns the offset at which the next scan should start.
 std::uint64_t Segment::scan(FrameReader& file, std::uint64_t from, std::uint64_t to,
                             SegmentIndex& into) {
   std::uint64_t offset = from;
@@ -118,7 +118,7 @@ std::uint64_t Segment::scan(FrameReader& file, std::uint64_t from, std::uint64_t
   while (offset < to) {
     const Frame frame = file.read(offset);
     if (frame.state == Frame::State::cut_off) break;
-    if (parse(frame, *record_) && take_record(offset, frame.end, into)) {
+    if (parse(frame, *record_) && index_record(offset, frame.end, into)) {
       if (damage) report_damage(*std::exchange(damage, std::nullopt), offset, into);
       offset = frame.end;
       continue;
@@ -133,8 +133,8 @@ std::uint64_t Segment::scan(FrameReader& file, std::uint64_t from, std::uint64_t
   return offset;
 }
 
-// False if the record makes no sense.
-bool Segment::take_record(std::uint64_t offset, std::uint64_t end, SegmentIndex& into) {
+// Adds the record that was just parsed to the index. Returns false if it is invalid.
+bool Segment::index_record(std::uint64_t offset, std::uint64_t end, SegmentIndex& into) {
   const auto& record = *record_;
   switch (record.kind_case()) {
     case proto::Record::kDefinitions:

@@ -17,13 +17,15 @@ class Record;
 
 namespace tensortap::detail {
 
-/// Reads one segment, which may still grow.
+/// Reads one segment, which a writer may still be appending to. It skips damaged records, with a
+/// warning.
 class Segment final : public Source {
  public:
   Segment(const WorkerFiles& files, std::int64_t number, std::shared_ptr<Warnings> warnings);
   ~Segment() override;
 
-  /// Takes in what was written since the last call. False if the file was replaced by another.
+  /// Indexes the records that were added since the last call. Returns false if the file has been
+  /// replaced by another.
   bool refresh();
 
   const SegmentIndex& index() const override { return index_; }
@@ -38,7 +40,7 @@ class Segment final : public Source {
   FrameReader& file();
   std::optional<Header> read_header(FrameReader& file);
   std::uint64_t scan(FrameReader& file, std::uint64_t from, std::uint64_t to, SegmentIndex& into);
-  bool take_record(std::uint64_t offset, std::uint64_t end, SegmentIndex& into);
+  bool index_record(std::uint64_t offset, std::uint64_t end, SegmentIndex& into);
   void report_damage(std::uint64_t from, std::uint64_t to, const SegmentIndex& so_far);
 
   std::filesystem::path path_;

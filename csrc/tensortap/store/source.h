@@ -50,22 +50,25 @@ struct StoredValue : Measurement {
   StepEnd end;  ///< The value's step, the time when it was saved, and the loss scale.
 };
 
-/// Consecutive steps of one worker: a segment, or what smdebug wrote.
+/// Holds consecutive steps of one worker. It is a segment, or the files of an imported run.
 class Source {
  public:
   virtual ~Source() = default;
 
   virtual const SegmentIndex& index() const = 0;
-  /// Where the values of a tensor of the index lie.
+  /// Returns the offsets of a tensor's values, in ascending order. The index must define the
+  /// tensor.
   virtual std::span<const std::uint64_t> offsets(std::uint32_t tensor) = 0;
-  /// Nothing if the record is damaged. With `with_raw` off, `raw` has a size but may lack data.
+  /// Reads the value at `offset`, which the index lists for this tensor and step. Returns null if
+  /// the record is damaged. Without `with_raw`, a raw value has its size but may lack its bytes.
   virtual std::unique_ptr<StoredValue> read(std::uint64_t offset, std::uint32_t tensor,
                                             const StepEnd& end, bool with_raw) = 0;
-  /// The tensors of a block, in execution order.
+  /// Returns the tensors of a block, in execution order.
   virtual std::vector<std::uint32_t> tensors_in(std::size_t block) = 0;
 
-  /// A file may stay open from a read until this call.
+  /// Closes any file that a read has left open.
   virtual void release() = 0;
+  /// Returns the name of the file that holds the step, for messages.
   virtual std::string file_name(const Step& step) const = 0;
 };
 

@@ -11,7 +11,7 @@ std::int64_t global_of(const StepTable::Entry& entry) { return entry.step.global
 
 void StepTable::add(const Entry& entry) {
   if (entry.step.global >= count(Mode::GLOBAL)) {
-    extend_stretches(entry.step);
+    extend_ranges(entry.step);
     if (sorted_ == entries_.size()) ++sorted_;
   }
   entries_.push_back(entry);
@@ -32,22 +32,22 @@ void StepTable::sort_late_entries() {
   sorted_ = entries_.size();
 }
 
-void StepTable::extend_stretches(const Step& step) {
-  auto& all = stretches_[index_of(Mode::GLOBAL)];
+void StepTable::extend_ranges(const Step& step) {
+  auto& all = ranges_[index_of(Mode::GLOBAL)];
   if (!all.empty()) {
     const Step first = all.back().first;
     const std::int64_t distance = step.global - first.global;
     const bool same = step.mode == first.mode && step.number - first.number == distance;
-    // The numbers of two modeless steps agree, whatever ran between them.
-    if (marks_stretches_ || (same && step.mode != Mode::GLOBAL)) {
+    // A step with no mode has its global number, so that says nothing about the steps in between.
+    if (records_mode_changes_ || (same && step.mode != Mode::GLOBAL)) {
       const std::int64_t length = distance + (same ? 1 : 0);
-      all.back().length = stretches_[index_of(first.mode)].back().length = length;
+      all.back().length = ranges_[index_of(first.mode)].back().length = length;
       counts_[index_of(first.mode)] = first.number + length;
       if (same) return;
     }
   }
   all.push_back({step});
-  if (step.mode != Mode::GLOBAL) stretches_[index_of(step.mode)].push_back({step});
+  if (step.mode != Mode::GLOBAL) ranges_[index_of(step.mode)].push_back({step});
 }
 
 std::vector<std::int64_t> StepTable::saved(Mode mode) const {
@@ -61,14 +61,14 @@ std::vector<std::int64_t> StepTable::saved(Mode mode) const {
 }
 
 std::optional<Step> StepTable::find(Mode mode, std::int64_t number) const {
-  const auto& stretches = stretches_[index_of(mode)];
-  const auto start_of = [&](const Stretch& stretch) { return stretch.first.number_in(mode); };
-  const auto after = std::ranges::upper_bound(stretches, number, {}, start_of);
-  if (after == stretches.begin()) return std::nullopt;
-  const Stretch& stretch = *std::prev(after);
-  const std::int64_t distance = number - start_of(stretch);
-  if (distance >= stretch.length) return std::nullopt;
-  return Step{stretch.first.mode, stretch.first.number + distance, stretch.first.global + distance};
+  const auto& ranges = ranges_[index_of(mode)];
+  const auto start_of = [&](const StepRange& range) { return range.first.number_in(mode); };
+  const auto after = std::ranges::upper_bound(ranges, number, {}, start_of);
+  if (after == ranges.begin()) return std::nullopt;
+  const StepRange& range = *std::prev(after);
+  const std::int64_t distance = number - start_of(range);
+  if (distance >= range.length) return std::nullopt;
+  return Step{range.first.mode, range.first.number + distance, range.first.global + distance};
 }
 
 std::span<const StepTable::Entry> StepTable::blocks_of(const Step& step) const {
@@ -79,12 +79,12 @@ StepCounts StepTable::counts_before_train_step(std::int64_t number) const {
   constexpr auto train = index_of(Mode::TRAIN);
   constexpr auto global = index_of(Mode::GLOBAL);
   StepCounts counts{};
-  for (const auto& [first, length] : stretches_[global]) {
+  for (const auto& [first, length] : ranges_[global]) {
     const std::int64_t kept = first.mode == Mode::TRAIN
                                   ? std::clamp<std::int64_t>(number - first.number, 0, length)
                                   : length;
     if (kept == 0) {
-      // A run that began later than `number` is hidden whole.
+      // If the run began after step `number`, resuming there hides all of it.
       counts[global] = std::min(first.global, counts[global] + number - counts[train]);
       counts[train] = number;
       return counts;

@@ -10,10 +10,11 @@
 
 namespace tensortap::detail {
 
-/// The steps of one worker, and their blocks.
+/// Lists the steps of one worker and their blocks, and converts between a mode's step numbers and
+/// global ones.
 ///
-/// Steps that saved nothing have no block, except the first step of each stretch of one mode and
-/// the last step before a flush. The numbers of all other steps follow from those.
+/// A step that saved nothing has a block only if it is the first after a change of mode, or the
+/// last before a flush. The table infers the numbers of the other steps from those.
 class StepTable {
  public:
   struct Entry {
@@ -23,38 +24,41 @@ class StepTable {
     bool has_values = false;
   };
 
-  /// Without `marks_stretches`, nothing is known of the steps between two of different modes.
-  explicit StepTable(bool marks_stretches = true) : marks_stretches_(marks_stretches) {}
+  /// `records_mode_changes` says that the first step after each change of mode has a block. If it
+  /// is false, the table does not know the steps between two saved steps of different modes.
+  explicit StepTable(bool records_mode_changes = true)
+      : records_mode_changes_(records_mode_changes) {}
 
   void add(const Entry& entry);
-  /// Call it after adding, before any other method.
+  /// Sorts the blocks that were added to earlier steps. Call it after `add`, before any query.
   void sort_late_entries();
 
-  /// The steps that hold values, rising.
+  /// Returns the steps that hold values, in ascending order.
   std::vector<std::int64_t> saved(Mode mode) const;
-  /// Whether a step that ran in this very mode holds values. For GLOBAL, a modeless one.
+  /// Whether any step of exactly this mode holds values. GLOBAL means steps that ran with no mode.
   bool has_saved(Mode mode) const { return has_saved_[index_of(mode)]; }
-  /// How many steps of the mode are known to have ended.
+  /// Returns how many steps of the mode are known to have ended.
   std::int64_t count(Mode mode) const { return counts_[index_of(mode)]; }
 
-  /// Any step that has ended, saved or not.
+  /// Returns the step if it has ended, whether or not it saved anything.
   std::optional<Step> find(Mode mode, std::int64_t number) const;
   std::span<const Entry> blocks_of(const Step& step) const;
 
-  /// Where each mode's count stood when that TRAIN step began, or would have begun.
+  /// Returns how many steps of each mode ran before this TRAIN step. A resumed run continues from
+  /// these numbers. The step itself need not have run.
   StepCounts counts_before_train_step(std::int64_t number) const;
 
  private:
   /// Consecutive steps of one mode.
-  struct Stretch {
+  struct StepRange {
     Step first;
     std::int64_t length = 1;
   };
-  void extend_stretches(const Step& step);
+  void extend_ranges(const Step& step);
 
-  bool marks_stretches_;
-  std::vector<Entry> entries_;                     // By global number.
-  std::array<std::vector<Stretch>, 4> stretches_;  // Of each mode, and of all.
+  bool records_mode_changes_;
+  std::vector<Entry> entries_;                    // Sorted by global step.
+  std::array<std::vector<StepRange>, 4> ranges_;  // For each mode; GLOBAL has all of them.
   std::size_t sorted_ = 0;
   StepCounts counts_{};
   std::array<bool, 4> has_saved_{};

@@ -16,17 +16,17 @@ namespace {
 
 constexpr auto not_found = Error::Kind::not_found;
 
-/// Tells replicas by their content, where the recorder could not tell them by their placement.
-class SeenContents {
+/// Recognizes replicas by their shape and statistics, for tensors whose placement is not known.
+class ReplicaDetector {
  public:
-  /// False if it has seen the like.
+  /// Returns false if an equal tensor was added before.
   bool add(std::vector<std::int64_t> shape, const Summary& summary) {
     auto& exact = shape;
     exact.insert(exact.end(), {summary.finite, summary.nans, summary.infs, summary.zeros,
                                std::bit_cast<std::int64_t>(summary.min + 0.0),
                                std::bit_cast<std::int64_t>(summary.max + 0.0)});
     auto& alike = seen_[exact];
-    // Sums depend on the order of adding, which differs between devices.
+    // Compare sums with a tolerance, because devices add in different orders.
     const auto is_near = [&](double a, double b) {
       return a == b || std::abs(a - b) <= 1e-6 * summary.l1;
     };
@@ -77,7 +77,7 @@ Mode TensorReader::mode_of(const Scope& scope) const {
   return scope.mode ? *scope.mode : default_mode();
 }
 
-// Those of the scope that have the tensor; all such if the scope names none.
+// Returns the workers that have the tensor, or only the one that the scope names.
 std::vector<WorkerLog*> TensorReader::workers_of(const Scope& scope) const {
   const bool any = !scope.worker || is_all(scope);
   bool known = any;
@@ -99,9 +99,9 @@ std::vector<std::int64_t> TensorReader::steps(const Scope& scope) const {
   const Mode mode = mode_of(scope);
   std::vector<std::int64_t> numbers;
   for (auto* worker : workers_of(scope)) {
-    run_->use(*worker).for_each_place(*worker->tensor(info_.name), mode, [&](const auto& place) {
-      numbers.push_back(place.end.step.number_in(mode));
-    });
+    run_->use(*worker).for_each_location(
+        *worker->tensor(info_.name), mode,
+        [&](const auto& location) { numbers.push_back(location.end.step.number_in(mode)); });
     if (!std::ranges::is_sorted(numbers)) std::ranges::sort(numbers);
     numbers.erase(std::ranges::unique(numbers).begin(), numbers.end());
   }
@@ -115,15 +115,15 @@ std::vector<TensorReader::Found> TensorReader::look_up(std::int64_t step,
   for (auto* worker : workers_of(scope)) {
     const auto at = worker->steps().find(mode, step);
     if (!at) continue;
-    if (const auto place = run_->use(*worker).find(*worker->tensor(info_.name), *at)) {
-      found.push_back({worker, *place});
+    if (const auto location = run_->use(*worker).find(*worker->tensor(info_.name), *at)) {
+      found.push_back({worker, *location});
       if (!is_all(scope)) break;
     }
   }
   return found;
 }
 
-// One value, or with "all" one for each distinct part of the tensor.
+// Returns one value. With the worker "all", it returns one for each distinct shard of the tensor.
 std::vector<TensorReader::Found> TensorReader::find(std::int64_t step, const Scope& scope) const {
   auto found = is_all(scope) ? std::vector<Found>{} : look_up(step, scope);
   if (found.empty()) {
@@ -137,9 +137,9 @@ std::vector<TensorReader::Found> TensorReader::find(std::int64_t step, const Sco
   }
   if (found.size() == 1) return found;
   std::set<std::int64_t> parts;
-  SeenContents contents;
+  ReplicaDetector contents;
   std::erase_if(found, [&](const Found& one) {
-    const auto& placement = one.worker->placement_of(one.place);
+    const auto& placement = one.worker->placement_of(one.location);
     if (!placement) return false;
     if (placement->parts > 0) return !parts.insert(placement->part).second;
     const auto stored = read(one, false);
@@ -158,13 +158,13 @@ std::vector<std::string> TensorReader::workers(std::int64_t step, std::optional<
 }
 
 std::string TensorReader::describe_damage(const Found& found) const {
-  const Step& step = found.place.end.step;
+  const Step& step = found.location.end.step;
   return concat("the record of ", quote(info_.name), " at ", name_of(step.mode), " step ",
-                step.number, ", in ", found.worker->file_of(found.place), ", is damaged.");
+                step.number, ", in ", found.worker->file_of(found.location), ", is damaged.");
 }
 
 std::unique_ptr<StoredValue> TensorReader::read(const Found& found, bool with_raw) const {
-  auto stored = run_->use(*found.worker).read(found.place, with_raw);
+  auto stored = run_->use(*found.worker).read(found.location, with_raw);
   if (!stored) fail(Error::Kind::storage, describe_damage(found), " Other steps can be read.");
   return stored;
 }
@@ -172,7 +172,7 @@ std::unique_ptr<StoredValue> TensorReader::read(const Found& found, bool with_ra
 std::unique_ptr<StoredValue> TensorReader::describe(std::int64_t step, const Scope& scope) const {
   const Found first = find(step, scope).front();
   auto stored = read(first, false);
-  const auto& placement = first.worker->placement_of(first.place);
+  const auto& placement = first.worker->placement_of(first.location);
   if (is_all(scope) && placement && placement->parts > 1) stored->shape = placement->whole_shape;
   return stored;
 }
@@ -194,11 +194,12 @@ std::unique_ptr<StoredValue> TensorReader::value(std::int64_t step, const Scope&
 
 void TensorReader::for_each(WorkerLog& worker, Mode mode, bool with_raw,
                             const std::function<void(const StoredValue&)>& visit) const {
-  run_->use(worker).for_each_step(*worker.tensor(info_.name), mode, [&](const auto& place) {
-    if (const auto stored = with_raw ? worker.read(place, true) : worker.read_for_numbers(place)) {
+  run_->use(worker).for_each_step(*worker.tensor(info_.name), mode, [&](const auto& location) {
+    if (const auto stored =
+            with_raw ? worker.read(location, true) : worker.read_for_numbers(location)) {
       visit(*stored);
     } else {
-      const auto message = describe_damage({&worker, place}) + " It is left out.";
+      const auto message = describe_damage({&worker, location}) + " It is left out.";
       run_->warnings().once(message, message);
     }
   });

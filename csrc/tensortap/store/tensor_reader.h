@@ -11,51 +11,54 @@
 
 namespace tensortap::detail {
 
-/// Whose steps are meant. The mode defaults to TRAIN, or else to the tensor's first mode, and the
-/// worker to the first that has the tensor. The worker "all" merges the ranks' summaries.
+/// Selects a mode and a worker. The mode defaults to `TensorReader::default_mode`, and the worker
+/// to the first one that has the tensor. The worker "all" merges the reductions of all ranks.
 struct Scope {
   std::optional<Mode> mode;
   std::optional<std::string> worker;
 };
 
-/// One tensor of a run, over its steps. What was not saved, or is damaged, throws.
+/// Reads one tensor of a run. A method throws if what it is asked for was not saved or is damaged.
 class TensorReader {
  public:
   TensorReader(std::shared_ptr<RunReader> run, const std::string& name);
 
   const TensorInfo& info() const { return info_; }
   RunReader& run() const { return *run_; }
-  /// Its first mode, or GLOBAL if it has only modeless steps.
+  /// Returns the first of TRAIN, EVAL and PREDICT in which the tensor was saved, or else GLOBAL.
   Mode default_mode() const;
 
-  /// With no worker named, the steps of all workers.
+  /// Returns the saved steps. If the scope names no worker, it returns those of all workers.
   std::vector<std::int64_t> steps(const Scope& scope) const;
+  /// Returns the workers that saved the tensor at this step.
   std::vector<std::string> workers(std::int64_t step, std::optional<Mode> mode) const;
 
-  /// The dtype, the shape and the reductions, without reading the raw value.
+  /// Reads the dtype, the shape and the reductions, but not the raw bytes.
   std::unique_ptr<StoredValue> describe(std::int64_t step, const Scope& scope) const;
-  /// Throws if the run does not have it.
+  /// With the worker "all", it returns the whole shape of a sharded tensor.
   std::vector<std::int64_t> shape(std::int64_t step, const Scope& scope) const;
-  /// With its raw bytes, which the caller may keep and change.
+  /// Reads the value with its raw bytes, which the caller may keep and change.
   std::unique_ptr<StoredValue> value(std::int64_t step, const Scope& scope) const;
-  /// Visits the raw value of each step that has one. A damaged one is left out, with a warning.
+  /// Visits each step that has a raw value. It skips a damaged value, with a warning.
   void for_each_value(const Scope& scope,
                       const std::function<void(std::int64_t, const StoredValue&)>& visit) const;
 
-  /// Stored, or else computed from the raw value.
+  /// Returns the saved reduction, or else computes it from the raw value.
   Number reduction_value(std::int64_t step, const std::string& name, const Scope& scope) const;
-  /// All that are stored; of a value that is only raw, the ten statistics.
+  /// Returns all saved reductions. If only the raw value was saved, it computes the ten statistics.
   NamedNumbers reduction_values(std::int64_t step, const Scope& scope) const;
   Histogram histogram(std::int64_t step, const Scope& scope, bool absolute = false) const;
 
-  /// Visits `reduction_values` of every step; with no worker named, of every worker.
+  /// Calls `visit(worker, value)` for every step, and for every worker if the scope names none.
+  /// Each value has the bytes that its `row_numbers` needs. It skips a damaged value, with a
+  /// warning.
   void for_each_row(const Scope& scope,
                     const std::function<void(const std::string&, const StoredValue&)>& visit) const;
 
  private:
   struct Found {
     WorkerLog* worker;
-    WorkerLog::Place place;
+    WorkerLog::Location location;
   };
 
   Mode mode_of(const Scope& scope) const;

@@ -31,7 +31,7 @@ WorkerLog::WorkerLog(std::string name, std::shared_ptr<Source> source)
 
 void WorkerLog::refresh(const std::set<std::int64_t>& numbers) {
   release();
-  // Ask before reading: a writer that has let go has written all that it ever will.
+  // Test the lock before reading the files. If it is free, the files are already complete.
   const bool held = WorkerLock::may_be_held(files_.lock());
   while (!refresh_parts(numbers)) {
     parts_.clear();
@@ -40,31 +40,31 @@ void WorkerLog::refresh(const std::set<std::int64_t>& numbers) {
   }
   const auto end = parts_.empty() ? std::nullopt : parts_.back().source->index().end;
   if (end && end != SegmentEnd::sealed) {
-    catch_up(RunState::finished);
+    update_from_sources(RunState::finished);
   } else {
     const auto next = files_.segment(parts_.empty() ? 0 : parts_.back().number + 1);
-    catch_up(held || path_exists(next) ? RunState::live : RunState::dead);
+    update_from_sources(held || path_exists(next) ? RunState::live : RunState::dead);
   }
 }
 
-void WorkerLog::catch_up(RunState state) {
-  for (std::uint32_t segment = 0; segment < parts_.size(); ++segment) take_news(segment);
+void WorkerLog::update_from_sources(RunState state) {
+  for (std::uint32_t segment = 0; segment < parts_.size(); ++segment) add_new_blocks(segment);
   view_.steps.sort_late_entries();
   state_ = state;
 }
 
-// False if the files that were read before have been replaced.
+// Returns false if the files that were read earlier have been replaced.
 bool WorkerLog::refresh_parts(const std::set<std::int64_t>& numbers) {
   if (!parts_.empty() && !(numbers.contains(parts_.back().number) && last_segment_->refresh())) {
     return false;
   }
-  const auto take_header = [&] {
+  const auto use_last_header = [&] {
     const auto& header = parts_.back().source->index().header;
     if (!header) return;
     if (header->attempt != header_.attempt) hide_from(header->first_global_step);
     header_ = *header;
   };
-  if (!parts_.empty()) take_header();
+  if (!parts_.empty()) use_last_header();
   for (const auto number : numbers) {
     const std::int64_t expected = parts_.empty() ? 0 : parts_.back().number + 1;
     if (number < expected) continue;
@@ -76,43 +76,43 @@ bool WorkerLog::refresh_parts(const std::set<std::int64_t>& numbers) {
     segment->refresh();
     parts_.push_back({number, segment, nothing_hidden});
     last_segment_ = std::move(segment);
-    take_header();
+    use_last_header();
   }
   return true;
 }
 
-// The last part begins a new attempt.
+// The last segment starts a resumed attempt, which replaces the steps from `global_step` on.
 void WorkerLog::hide_from(std::int64_t global_step) {
   view_ = {};
   for (Part& part : parts_) {
     if (&part != &parts_.back()) part.hidden_from = std::min(part.hidden_from, global_step);
-    part.blocks_taken = part.orders_taken = 0;
+    part.blocks_added = part.orders_added = 0;
   }
 }
 
-void WorkerLog::take_news(std::uint32_t segment) {
+void WorkerLog::add_new_blocks(std::uint32_t segment) {
   Part& part = parts_[segment];
   const SegmentIndex& index = part.source->index();
-  for (; part.blocks_taken < index.blocks.size(); ++part.blocks_taken) {
-    const Block& block = index.blocks[part.blocks_taken];
+  for (; part.blocks_added < index.blocks.size(); ++part.blocks_added) {
+    const Block& block = index.blocks[part.blocks_added];
     if (block.end.step.global >= part.hidden_from) continue;
     view_.steps.add(
-        {block.end.step, segment, static_cast<std::uint32_t>(part.blocks_taken), block.has_values});
+        {block.end.step, segment, static_cast<std::uint32_t>(part.blocks_added), block.has_values});
   }
-  for (; part.orders_taken < index.orders.size(); ++part.orders_taken) {
-    const auto& order = index.orders[part.orders_taken];
+  for (; part.orders_added < index.orders.size(); ++part.orders_added) {
+    const auto& order = index.orders[part.orders_added];
     const Step& step = index.blocks[order.block].end.step;
     if (step.global >= part.hidden_from) continue;
     std::vector<std::string_view> names;
     for (const auto id : order.tensors) {
-      take_tensor(segment, id, step.mode);
+      add_tensor(segment, id, step.mode);
       names.emplace_back(index.tensors.at(id).info->name);
     }
     view_.order.add(names);
   }
 }
 
-void WorkerLog::take_tensor(std::uint32_t segment, std::uint32_t id, Mode mode) {
+void WorkerLog::add_tensor(std::uint32_t segment, std::uint32_t id, Mode mode) {
   const TensorInfo& info = *parts_[segment].source->index().tensors.at(id).info;
   const auto [entry, is_new] = view_.tensors.try_emplace(info.name);
   Tensor& tensor = entry->second;
@@ -156,8 +156,8 @@ std::vector<FindingRecord> WorkerLog::findings() const {
   return visible;
 }
 
-void WorkerLog::for_each_place(const Tensor& tensor, Mode mode,
-                               const std::function<void(const Place&)>& visit) {
+void WorkerLog::for_each_location(const Tensor& tensor, Mode mode,
+                                  const std::function<void(const Location&)>& visit) {
   for (const auto& [segment, id] : tensor.ids) {
     const auto& blocks = parts_[segment].source->index().blocks;
     auto block = blocks.begin();
@@ -173,23 +173,23 @@ void WorkerLog::for_each_place(const Tensor& tensor, Mode mode,
 }
 
 void WorkerLog::for_each_step(const Tensor& tensor, Mode mode,
-                              const std::function<void(const Place&)>& visit) {
-  const auto global = [](const Place& place) { return place.end.step.global; };
-  bool rises = true;
+                              const std::function<void(const Location&)>& visit) {
+  const auto global = [](const Location& location) { return location.end.step.global; };
+  bool is_ascending = true;
   std::int64_t last = -1;
-  for_each_place(tensor, mode, [&](const Place& place) {
-    rises &= std::exchange(last, global(place)) < global(place);
+  for_each_location(tensor, mode, [&](const Location& location) {
+    is_ascending &= std::exchange(last, global(location)) < global(location);
   });
-  if (rises) return for_each_place(tensor, mode, visit);
+  if (is_ascending) return for_each_location(tensor, mode, visit);
 
-  std::vector<Place> places;
-  for_each_place(tensor, mode, [&](const Place& place) { places.push_back(place); });
-  std::ranges::stable_sort(places, {}, global);
-  places.erase(std::ranges::unique(places, {}, global).begin(), places.end());
-  std::ranges::for_each(places, visit);
+  std::vector<Location> locations;
+  for_each_location(tensor, mode, [&](const Location& location) { locations.push_back(location); });
+  std::ranges::stable_sort(locations, {}, global);
+  locations.erase(std::ranges::unique(locations, {}, global).begin(), locations.end());
+  std::ranges::for_each(locations, visit);
 }
 
-std::optional<WorkerLog::Place> WorkerLog::find(const Tensor& tensor, const Step& step) {
+std::optional<WorkerLog::Location> WorkerLog::find(const Tensor& tensor, const Step& step) {
   for (const auto& entry : view_.steps.blocks_of(step)) {
     Source& segment = open(entry.segment);
     const auto& blocks = segment.index().blocks;
@@ -199,21 +199,21 @@ std::optional<WorkerLog::Place> WorkerLog::find(const Tensor& tensor, const Step
       const auto offsets = segment.offsets(id->second);
       const auto offset = std::ranges::lower_bound(offsets, start);
       if (offset != offsets.end() && *offset < blocks[entry.block].end_offset) {
-        return Place{blocks[entry.block].end, entry.segment, id->second, *offset};
+        return Location{blocks[entry.block].end, entry.segment, id->second, *offset};
       }
     }
   }
   return std::nullopt;
 }
 
-std::unique_ptr<StoredValue> WorkerLog::read(const Place& place, bool with_raw) {
-  return open(place.segment).read(place.offset, place.id, place.end, with_raw);
+std::unique_ptr<StoredValue> WorkerLog::read(const Location& location, bool with_raw) {
+  return open(location.segment).read(location.offset, location.id, location.end, with_raw);
 }
 
-std::unique_ptr<StoredValue> WorkerLog::read_for_numbers(const Place& place) {
-  auto value = read(place, false);
+std::unique_ptr<StoredValue> WorkerLog::read_for_numbers(const Location& location) {
+  auto value = read(location, false);
   if (value && value->lacks_bytes() && (!value->request || is_single(*value))) {
-    return read(place, true);
+    return read(location, true);
   }
   return value;
 }
@@ -222,7 +222,7 @@ void WorkerLog::release() {
   if (open_segment_) parts_[*std::exchange(open_segment_, std::nullopt)].source->release();
 }
 
-// One file at a time, since a run may have more segments than a process has descriptors.
+// Keeps only one file open, because a run may have more segments than a process may open.
 Source& WorkerLog::open(std::uint32_t segment) {
   if (open_segment_ != segment) release();
   open_segment_ = segment;

@@ -19,15 +19,16 @@
 
 namespace tensortap::detail {
 
-/// Weaves the execution orders of several steps into one.
+/// Merges the execution orders of several steps into one list of names.
 class NameOrder {
  public:
   NameOrder() = default;
-  // The map points into the list.
+  // It cannot be copied, because the map points into the list.
   NameOrder(NameOrder&&) = default;
   NameOrder& operator=(NameOrder&&) = default;
 
-  /// A new name goes before the next known name of its step, or last if none follows.
+  /// Adds one step's names. A new name goes before the next name of that step that is already in
+  /// the list, or at the end if there is none.
   void add(std::span<const std::string_view> names) {
     auto next = names_.end();
     for (auto name = names.rbegin(); name != names.rend(); ++name) {
@@ -49,17 +50,18 @@ class NameOrder {
 
 enum class RunState : std::uint8_t { finished, dead, live };
 
-/// Reads all segments of one worker as one sequence of steps, less those that a resume hides.
+/// Reads all segments of one worker as one sequence of steps. If the run was resumed from a step,
+/// it hides that step and all later ones of the earlier attempts.
 class WorkerLog {
  public:
   struct Tensor {
-    TensorInfo info;  ///< With the collections and aliases of all definitions.
+    TensorInfo info;  ///< Has the collections and aliases of all its definitions.
     std::array<bool, 4> in_mode{};
     std::set<std::pair<std::uint32_t, std::uint32_t>> ids;  ///< (segment, id)
   };
 
-  /// Where one value lies.
-  struct Place {
+  /// The step of one value, and where it is in the files.
+  struct Location {
     StepEnd end;
     std::uint32_t segment = 0;
     std::uint32_t id = 0;
@@ -67,43 +69,45 @@ class WorkerLog {
   };
 
   WorkerLog(WorkerFiles files, std::shared_ptr<Warnings> warnings);
-  /// Of a worker of smdebug, whose one source is kept up to date by its owner.
+  /// Makes the log of an imported run. The importer adds to `source` and then calls
+  /// `update_from_sources`.
   WorkerLog(std::string name, std::shared_ptr<Source> source);
 
-  /// Takes in what is new, given the numbers of the worker's segments.
+  /// Reads what the writer has added. `numbers` lists the worker's segments that now exist.
   void refresh(const std::set<std::int64_t>& numbers);
-  /// Takes in what the sources have gained.
-  void catch_up(RunState state);
+  /// Adds the sources' new blocks to the steps and tensors of this log, and sets its state.
+  void update_from_sources(RunState state);
 
   const std::string& name() const { return name_; }
-  /// Of the latest attempt.
+  /// Returns the header of the latest attempt.
   const Header& header() const { return header_; }
   RunState state() const { return state_; }
   const StepTable& steps() const { return view_.steps; }
   const std::list<std::string>& names() const { return view_.order.names(); }
-  /// By its name or an alias. Null if this worker does not have it.
+  /// Looks up a tensor by its name or an alias. Returns null if this worker does not have it.
   const Tensor* tensor(const std::string& name) const;
+  /// Returns the tensors that were saved at this step, in execution order.
   std::vector<std::string> names_at(const Step& step);
   std::vector<FindingRecord> findings() const;
 
-  /// Visits the tensor's values in the order of the files. A step may come twice, or late.
-  void for_each_place(const Tensor& tensor, Mode mode,
-                      const std::function<void(const Place&)>& visit);
+  /// Visits the tensor's values in file order. A step may appear twice, or after a later step.
+  void for_each_location(const Tensor& tensor, Mode mode,
+                         const std::function<void(const Location&)>& visit);
   /// Visits each of the tensor's steps once, in the order they ran.
   void for_each_step(const Tensor& tensor, Mode mode,
-                     const std::function<void(const Place&)>& visit);
-  std::optional<Place> find(const Tensor& tensor, const Step& step);
-  /// Nothing if the record is damaged.
-  std::unique_ptr<StoredValue> read(const Place& place, bool with_raw);
+                     const std::function<void(const Location&)>& visit);
+  std::optional<Location> find(const Tensor& tensor, const Step& step);
+  /// Returns null if the record is damaged.
+  std::unique_ptr<StoredValue> read(const Location& location, bool with_raw);
   /// The same, but reads the raw bytes only where a chart or a table needs them: for a scalar, and
   /// for a value that was saved without reductions.
-  std::unique_ptr<StoredValue> read_for_numbers(const Place& place);
-  std::string file_of(const Place& place) const {
-    return parts_[place.segment].source->file_name(place.end.step);
+  std::unique_ptr<StoredValue> read_for_numbers(const Location& location);
+  std::string file_of(const Location& location) const {
+    return parts_[location.segment].source->file_name(location.end.step);
   }
-  /// That of the value's own definition.
-  const std::optional<Placement>& placement_of(const Place& place) const {
-    return parts_[place.segment].source->index().tensors.at(place.id).info->placement;
+  /// Returns the placement that the tensor had when this value was saved.
+  const std::optional<Placement>& placement_of(const Location& location) const {
+    return parts_[location.segment].source->index().tensors.at(location.id).info->placement;
   }
   /// Closes the file that reading left open.
   void release();
@@ -113,8 +117,8 @@ class WorkerLog {
     std::int64_t number;
     std::shared_ptr<Source> source;
     std::int64_t hidden_from;  // A global step.
-    std::size_t blocks_taken = 0;
-    std::size_t orders_taken = 0;
+    std::size_t blocks_added = 0;
+    std::size_t orders_added = 0;
   };
   struct View {
     StepTable steps{true};
@@ -125,8 +129,8 @@ class WorkerLog {
 
   bool refresh_parts(const std::set<std::int64_t>& numbers);
   void hide_from(std::int64_t global_step);
-  void take_news(std::uint32_t segment);
-  void take_tensor(std::uint32_t segment, std::uint32_t id, Mode mode);
+  void add_new_blocks(std::uint32_t segment);
+  void add_tensor(std::uint32_t segment, std::uint32_t id, Mode mode);
   Source& open(std::uint32_t segment);
 
   WorkerFiles files_;
@@ -140,7 +144,7 @@ class WorkerLog {
   std::optional<std::uint32_t> open_segment_;
 };
 
-/// Reads the worker's run as it is now.
+/// Opens the log of one worker, with the steps that its files now hold.
 WorkerLog open_log(const WorkerFiles& run, std::shared_ptr<Warnings> warnings);
 
 /// The logs of a run's workers, by rank.
@@ -153,7 +157,7 @@ class RunFolder {
   /// Brings `logs` up to date with the files, and returns the state of the run. Every call must get
   /// the same `logs`, to which nothing else adds or removes a worker.
   virtual RunState refresh(WorkerLogs& logs) = 0;
-  /// Whether the files name this collection apart from any tensor, so that it may be empty.
+  /// Whether the files define a collection of this name, even though no tensor may belong to it.
   virtual bool declares_collection(const std::string& /*name*/) const { return false; }
 };
 

@@ -19,7 +19,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // Waking the thread for each small step would cost more than writing it.
-constexpr auto longest_nap = std::chrono::milliseconds(250);
+constexpr auto longest_sleep = std::chrono::milliseconds(250);
 constexpr std::size_t bytes_worth_waking = std::size_t{1} << 20;
 constexpr auto poll_interval = std::chrono::milliseconds(50);
 constexpr auto device_poll_interval = std::chrono::milliseconds(1);
@@ -30,7 +30,7 @@ std::size_t bytes_held(const Batch& batch) {
   return bytes;
 }
 
-// What no reader would accept is not written.
+// Returns false, with a warning, for a value that exceeds the reader's limits.
 bool is_storable(const Value& value, Warnings& warnings) {
   const auto& request = value.measurement.request;
   const bool has_room = !request || request->reductions().size() <= max_reductions;
@@ -43,7 +43,8 @@ bool is_storable(const Value& value, Warnings& warnings) {
   return false;
 }
 
-// Signals belong to the job. This also turns SIGXFSZ into an error of the write.
+// Signals are left to the job's own threads. Blocking SIGXFSZ also makes a write past the file size
+// limit fail with an error.
 void block_signals() {
   sigset_t signals;
   sigfillset(&signals);
@@ -68,7 +69,7 @@ struct Writer::Shared {
 
   const WriterOptions options;
   const std::shared_ptr<Warnings> warnings;
-  // These two are the thread's alone, once it runs.
+  // Once the thread has started, only it uses these two.
   std::optional<LogWriter> log;
   std::optional<LiveExport> events;
   std::atomic<std::uint64_t> progress = 0;
@@ -78,7 +79,7 @@ struct Writer::Shared {
   std::condition_variable work;
   std::condition_variable changed;
   std::deque<std::pair<Batch, std::size_t>> queue;
-  std::size_t bytes = 0;  // Queued, or being written.
+  std::size_t bytes = 0;  // Of the batches that are queued or being written.
   std::uint64_t pushed = 0;
   std::uint64_t flushed = 0;
   bool urgent = false;
@@ -86,7 +87,7 @@ struct Writer::Shared {
   bool exited = false;
   std::optional<Error> fault;
   std::optional<std::string> device_fault;
-  std::shared_ptr<const Transfer> awaited;  // What the thread is waiting for, if anything.
+  std::shared_ptr<const Transfer> awaited;  // The transfer that the thread waits for, if any.
 };
 
 void Writer::Shared::run() {
@@ -109,7 +110,7 @@ void Writer::Shared::run() {
 void Writer::Shared::serve() {
   std::unique_lock lock(mutex);
   while (!stopped) {
-    work.wait_for(lock, longest_nap, [&] { return urgent || closing; });
+    work.wait_for(lock, longest_sleep, [&] { return urgent || closing; });
     urgent = false;
     const std::uint64_t goal = pushed;
     const auto ending = closing;
@@ -144,12 +145,13 @@ void Writer::Shared::serve() {
   }
 }
 
-// False if the writer has stopped instead. It only polls, and calls nothing of CUDA.
+// Waits until the batch's data has arrived from its devices. Returns false if the writer stops
+// first. It only polls, because this thread must not call CUDA.
 bool Writer::Shared::await_devices(const Batch& batch) {
   bool has_flushed = false;
   const auto await = [&](const Measurement& measurement) {
     while (const auto transfer = measurement.pending ? measurement.pending->awaited() : nullptr) {
-      // The job may die of the device's error at any moment, so earlier steps go to the files now.
+      // The device's error may kill the job at any moment, so flush the earlier steps now.
       if (!std::exchange(has_flushed, true)) {
         log->flush();
         events->flush(false);
@@ -157,7 +159,7 @@ bool Writer::Shared::await_devices(const Batch& batch) {
       std::unique_lock lock(mutex);
       awaited = transfer;
       while (!stopped) {
-        // In this order, so that what arrived before the error is still written.
+        // Read the error before `ready`, so that data that arrived before the error is written.
         const bool has_failed = !transfer->error().empty();
         if (transfer->ready()) break;
         if (device_fault) stop(*device_fault, true, Error::Kind::internal);
@@ -223,7 +225,7 @@ void Writer::push(Batch batch) {
   const std::size_t size = bytes_held(batch);
   const std::size_t bound = shared.options.max_queue_bytes;
   std::unique_lock lock(shared.mutex);
-  // After an interrupt the batch is queued past the bound: nothing is dropped.
+  // If the wait is interrupted, the batch is queued beyond the bound, so that nothing is lost.
   wait(lock, [&] { return shared.stopped || shared.bytes == 0 || shared.bytes + size <= bound; });
   if (shared.stopped) return;
   shared.queue.emplace_back(std::move(batch), size);
@@ -258,14 +260,14 @@ void Writer::close(SegmentEnd reason) {
   if (fault) throw Error(*fault);
 }
 
-// False if the wait was interrupted, or the writer made no progress.
+// Waits until `done`. Returns false if the wait was interrupted, or the writer made no progress.
 bool Writer::wait(std::unique_lock<std::mutex>& lock, const std::function<bool()>& done) {
   Shared& shared = *shared_;
   if (done()) return true;
   shared.urgent = true;
   shared.work.notify_one();
   std::uint64_t progress = shared.progress;
-  // Polls are counted, not clock time, so that a suspended job is not taken for a dead disk.
+  // Count polls and not clock time, so that a suspended job is not mistaken for a hung disk.
   Clock::duration idle{};
   while (!shared.changed.wait_for(lock, poll_interval, done)) {
     const std::uint64_t now = shared.progress;

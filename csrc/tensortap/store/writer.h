@@ -15,21 +15,21 @@ namespace tensortap::detail {
 
 struct WriterOptions {
   LogOptions log;
-  /// Where TensorBoard events go, if any are wanted.
+  /// If this is set, TensorBoard events are written to this folder too.
   std::optional<std::filesystem::path> tensorboard_dir;
   std::size_t max_queue_bytes = std::size_t{512} << 20;
-  /// Recording stops when a caller has waited this long with no progress.
+  /// Recording stops when a caller has waited this long and the writer has made no progress.
   std::chrono::milliseconds patience = std::chrono::seconds(60);
-  /// Polled while a caller waits. True ends the wait, so that Ctrl-C works.
+  /// This is polled while a caller waits. If it returns true the wait ends, so that Ctrl-C works.
   std::function<bool()> interrupted;
 };
 
-/// Hands batches to a thread that writes them, through a queue that is bounded in bytes.
-/// The first failure stops the writing, gives one warning, and is thrown by `close`.
-/// One caller at a time.
+/// Writes batches on a background thread, through a queue that is bounded in bytes. The first
+/// failure stops the writing and gives one warning, and `close` throws it. Only one thread may call
+/// a Writer at a time.
 class Writer {
  public:
-  /// Claims the worker's files, as LogWriter does.
+  /// Locks the worker's files and checks for an earlier run, as LogWriter's constructor does.
   Writer(WriterOptions options, std::shared_ptr<Warnings> warnings);
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
@@ -37,18 +37,20 @@ class Writer {
 
   const StepCounts& first_steps() const { return first_steps_; }
 
-  /// Starts the run's files and the thread.
+  /// Creates the run's files and starts the thread.
   void start();
   bool started() const { return started_; }
-  /// Whether batches are no longer written.
+  /// Whether a failure or `max_bytes` has stopped the writing. `push` then drops its batch.
   bool stopped() const;
 
-  /// Says that a device hangs. What has arrived is still written, and then the writer stops.
+  /// Tells the writer that a device hangs. It writes the batches that have arrived, and then stops.
   void stop_for_device(const std::string& cause);
 
-  /// Waits while the queue is full. A batch larger than the queue goes alone.
+  /// Queues the batch, and first waits while the queue is full. A batch that is larger than the
+  /// queue waits until the queue is empty.
   void push(Batch batch);
-  /// True once all that was pushed is in the files.
+  /// Waits until every pushed batch is in the files. Returns false if the wait was interrupted or
+  /// the writer has stopped.
   bool flush();
   /// Writes what is queued, ends the run and releases the files.
   void close(SegmentEnd reason = SegmentEnd::closed);
@@ -57,7 +59,7 @@ class Writer {
   struct Shared;
   bool wait(std::unique_lock<std::mutex>& lock, const std::function<bool()>& done);
 
-  std::shared_ptr<Shared> shared_;  // A thread that hangs in a write outlives this object.
+  std::shared_ptr<Shared> shared_;  // Shared, since a thread that hangs may outlive this object.
   StepCounts first_steps_;
   bool started_ = false;
   std::thread thread_;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Runs whose every value follows from its name and step, so that a test can check any of them.
+// Writes and reads sample runs. Each value follows from its name and step, so a test can check it.
 
 #include <cstring>
 #include <filesystem>

@@ -1,4 +1,4 @@
-// Killed writers, readers beside writers, many workers, and files past the limits.
+// Tests killed writers, reading during writing, many workers, and files that exceed the limits.
 
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -26,7 +26,7 @@ std::string bulk_of(std::int64_t step) {
   return bytes;
 }
 
-/// Each step is "a" and "b", handed over one by one, and then "bulk".
+/// Each step pushes "a", "b" and "bulk" as three separate batches.
 void write_steps(const std::filesystem::path& folder, std::atomic<std::int64_t>& flushed,
                  std::int64_t steps) {
   const auto bulk = std::make_shared<const TensorInfo>(TensorInfo{.name = "bulk"});
@@ -44,7 +44,8 @@ void write_steps(const std::filesystem::path& folder, std::atomic<std::int64_t>&
   writer.close();
 }
 
-/// Checks that the steps from `first` on have no gap, and are whole and right. Returns their end.
+/// Checks that the steps from `first` on are consecutive, complete and correct. Returns the number
+/// of steps in the run.
 std::int64_t check_steps(const std::shared_ptr<RunReader>& run, std::int64_t first = 0) {
   const auto steps = run->steps({});
   for (std::int64_t step = first; step < std::ssize(steps); ++step) {
@@ -144,7 +145,7 @@ TEST_CASE("where no lock can be asked, a run is dead once it has long been silen
   CHECK(run.state() == RunState::dead);
 }
 
-/// While it lives, the process may open only a few more files.
+/// While this object exists, the process can open only a few more files.
 class FewDescriptors {
  public:
   FewDescriptors() {

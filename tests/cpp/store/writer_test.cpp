@@ -48,7 +48,7 @@ struct Fixture {
   std::optional<Writer> writer;
 };
 
-/// Lets the header through, and then holds every write until `open`.
+/// Lets the segment's header be written, and then blocks every write until `open` is called.
 struct Valve {
   ScriptedDisk::Script script() {
     return [opened = opening.get_future().share(), calls = 0](std::size_t bytes) mutable {
@@ -60,7 +60,7 @@ struct Valve {
   std::promise<void> opening;
 };
 
-/// A value that is on its way from a device, which the test can deliver or make fail.
+/// A copy from a device, which the test can finish or make fail.
 class ScriptedTransfer final : public Transfer,
                                public Pending,
                                public std::enable_shared_from_this<ScriptedTransfer> {
@@ -114,7 +114,7 @@ TEST_CASE(
   constexpr std::int64_t steps = 4;
   const bool recovers = GENERATE(false, true);
   bool failed = true;
-  // The first two operations are `start`'s, which throws at the call.
+  // The first two operations belong to `start`, which throws to its caller.
   for (int failing = 3; failed; ++failing) {
     INFO("operation " << failing);
     std::atomic<int> calls = 0;

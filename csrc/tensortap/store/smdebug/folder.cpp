@@ -17,7 +17,7 @@ constexpr const char* collections_folder = "collections/000000000";
 // A folder that changed this recently may change again within the same tick of the file clock.
 constexpr auto clock_tick = std::chrono::seconds(2);
 
-fs::file_time_type change_of(const fs::path& path) {
+fs::file_time_type modification_time(const fs::path& path) {
   std::error_code ignored;
   return fs::last_write_time(path, ignored);
 }
@@ -29,7 +29,7 @@ Paths entries_of(const fs::path& folder) {
   return paths;
 }
 
-/// The count with which `text` begins. It is taken off.
+/// Parses the number at the start of `text`, and removes it from `text`.
 std::optional<std::int64_t> take_count(std::string_view& text) {
   std::uint64_t number = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
@@ -53,7 +53,9 @@ bool holds_run(const fs::path& folder) {
 }
 
 Folder::Folder(fs::path path, std::shared_ptr<Warnings> warnings)
-    : path_(std::move(path)), warnings_(std::move(warnings)), last_change_(change_of(path_)) {
+    : path_(std::move(path)),
+      warnings_(std::move(warnings)),
+      last_change_(modification_time(path_)) {
   if (path_exists(path_ / end_marker) && path_exists(path_ / "events") &&
       !path_exists(path_ / "index")) {
     fail(Error::Kind::not_found, quote(path_.string()),
@@ -63,11 +65,11 @@ Folder::Folder(fs::path path, std::shared_ptr<Warnings> warnings)
 }
 
 RunState Folder::refresh(WorkerLogs& logs) {
-  // Ask before reading: the marker is written last.
+  // Look for the end marker before reading the files, because smdebug writes it last.
   const bool ended = path_exists(path_ / end_marker);
   const bool has_new_collections = read_collections();
   Listing listing = list_new_steps();
-  if (!workers_.empty() && (has_new_collections || !follows_on(listing))) {
+  if (!workers_.empty() && (has_new_collections || !has_only_later_steps(listing))) {
     logs.clear();
     workers_.clear();
     listed_.clear();
@@ -85,12 +87,12 @@ RunState Folder::refresh(WorkerLogs& logs) {
   }
   const bool is_silent = last_change_ < Time::clock::now() - longest_silence;
   const RunState state = ended ? RunState::finished : is_silent ? RunState::dead : RunState::live;
-  for (auto& [rank, log] : logs) log.catch_up(state);
+  for (auto& [rank, log] : logs) log.update_from_sources(state);
   return state;
 }
 
 template <typename Take>
-void Folder::read_json(const fs::path& file, const char* loss, const Take& take) {
+void Folder::read_json(const fs::path& file, const char* consequence, const Take& take) {
   try {
     const InputFile input(file);
     const std::uint64_t size = input.size();
@@ -104,11 +106,11 @@ void Folder::read_json(const fs::path& file, const char* loss, const Take& take)
     std::string_view cause = error.what();
     if (cause.ends_with('.')) cause.remove_suffix(1);
     warnings_->once(file.string(),
-                    concat(quote(file.string()), " is damaged: ", cause, ". ", loss));
+                    concat(quote(file.string()), " is damaged: ", cause, ". ", consequence));
   }
 }
 
-// True if there is a new file.
+// Returns true if there is a new collections file.
 bool Folder::read_collections() {
   const std::size_t before = collections_files_.size();
   for (const auto& file : entries_of(path_ / collections_folder)) {
@@ -137,13 +139,13 @@ std::vector<std::string> Folder::collections_files() const {
 Folder::Listing Folder::list_new_steps() {
   Listing listing;
   for (const auto& folder : entries_of(path_ / "index")) {
-    const Time changed = change_of(folder);
+    const Time changed = modification_time(folder);
     last_change_ = std::max(last_change_, changed);
     if (const auto known = listed_.find(folder);
         known != listed_.end() && known->second == changed) {
       continue;
     }
-    const bool is_settled = changed < Time::clock::now() - clock_tick;
+    const bool is_stable = changed < Time::clock::now() - clock_tick;
     for (auto& file : entries_of(folder)) {
       const std::string stem = file.stem().string();
       std::string_view rest = stem;
@@ -156,20 +158,21 @@ Folder::Listing Folder::list_new_steps() {
         listing[name][*step] = std::move(file);
       }
     }
-    if (is_settled) listed_[folder] = changed;
+    if (is_stable) listed_[folder] = changed;
   }
   return listing;
 }
 
-// Not so when the files are being copied, in any order.
-bool Folder::follows_on(const Listing& listing) const {
+// Whether each worker's new steps come after its known ones. They may not while the run is being
+// copied.
+bool Folder::has_only_later_steps(const Listing& listing) const {
   return std::ranges::all_of(listing, [&](const auto& entry) {
     const auto worker = workers_.find(entry.first);
     return worker == workers_.end() || *worker->second.seen.rbegin() < entry.second.begin()->first;
   });
 }
 
-// `worker_<rank>` keeps its rank. Any other name gets the next that is free.
+// A worker named `worker_<rank>` keeps its rank. Any other gets the lowest rank that is free.
 void Folder::add_workers(const Listing& listing, WorkerLogs& logs) {
   for (const bool ranked : {true, false}) {
     for (const auto& [name, files] : listing) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Reads a run that smdebug wrote, and never writes to it.
+// The importer for runs that smdebug wrote. It never writes to them.
 
 #include <cstdint>
 #include <filesystem>
@@ -15,10 +15,13 @@
 
 namespace tensortap::detail::smdebug {
 
+/// Whether the folder has any of the files that mark a run of smdebug.
 bool holds_run(const std::filesystem::path& folder);
 
+/// Follows a finished or a live run. It skips a damaged JSON file, with a warning.
 class Folder final : public RunFolder {
  public:
+  /// Throws if the run is finished and has events, but lacks the folder `index`.
   Folder(std::filesystem::path path, std::shared_ptr<Warnings> warnings);
 
   RunState refresh(WorkerLogs& logs) override;
@@ -39,17 +42,17 @@ class Folder final : public RunFolder {
 
   bool read_collections();
   Listing list_new_steps();
-  bool follows_on(const Listing& listing) const;
+  bool has_only_later_steps(const Listing& listing) const;
   void add_workers(const Listing& listing, WorkerLogs& logs);
   template <typename Take>
-  void read_json(const std::filesystem::path& file, const char* loss, const Take& take);
+  void read_json(const std::filesystem::path& file, const char* consequence, const Take& take);
 
   std::filesystem::path path_;
   std::shared_ptr<Warnings> warnings_;
   Collections collections_;
   std::map<std::filesystem::path, std::string> collections_files_;
-  std::map<std::filesystem::path, Time>
-      listed_;  // Folders of index files, as of their last change.
+  // The modification time that each folder under index/ had when it was last listed.
+  std::map<std::filesystem::path, Time> listed_;
   std::map<std::string, Worker> workers_;
   Time last_change_;
 };

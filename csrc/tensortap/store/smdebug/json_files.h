@@ -1,6 +1,7 @@
 #pragma once
 
-// smdebug's two kinds of JSON file. A parser throws a storage error that says what is wrong.
+// Parses smdebug's index files and collections files. Both functions throw a storage error that
+// says what is wrong with the text.
 
 #include <cstddef>
 #include <cstdint>
@@ -15,13 +16,13 @@ namespace tensortap::detail::smdebug {
 constexpr std::size_t max_json_bytes = std::size_t{64} << 20;
 constexpr int max_json_depth = 32;
 
-/// Where a record lies in the step's event file.
+/// The position of a record in the step's event file.
 struct Extent {
   std::uint64_t start = 0;
   std::uint64_t length = 0;
 };
 
-/// What one worker saved at one step.
+/// The contents of an index file: what one worker saved at one step.
 struct StepIndex {
   struct Record {
     std::string name;
@@ -37,6 +38,7 @@ struct StepIndex {
   std::vector<Shape> shapes;
 };
 
+/// One entry of a collections file.
 struct ListedCollection {
   std::string name;
   std::vector<std::string> patterns;

@@ -48,7 +48,8 @@ bool is_number_valued(std::string_view reduction) {
   }
 }
 
-// A root or a loss goes by its class. An activation is mostly named after its own: `block.relu2`.
+// Guesses a layer's class. smdebug names a loss module by its class, and users mostly name an
+// activation after its class, as in `block.relu2`.
 std::string class_of(const std::string& layer) {
   if (layer.ends_with("Loss")) return layer;
   std::string letters;
@@ -62,8 +63,9 @@ std::string class_of(const std::string& layer) {
   return {};
 }
 
-// `<layer>_input_<i>` or `<layer>_output_<i>`. The number does not tell a call from a position.
-bool read_call(std::string_view name, TensorInfo& info) {
+// Parses `<layer>_input_<i>` or `<layer>_output_<i>`. smdebug counts calls and positions with the
+// same number, so the call stays unknown.
+bool parse_call(std::string_view name, TensorInfo& info) {
   const std::string_view stem = name.substr(0, name.find_last_not_of(digits) + 1);
   const bool is_input = stem.ends_with("_input_");
   if (stem.size() == name.size() || !(is_input || stem.ends_with("_output_"))) return false;
@@ -75,38 +77,39 @@ bool read_call(std::string_view name, TensorInfo& info) {
   return true;
 }
 
-// `<RootClass>_<layer>.<key>`, or `<RootClass>_<key>`.
-bool read_parameter(std::string_view name, bool is_sure, TensorInfo& info) {
+// Parses `<RootClass>_<layer>.<key>` or `<RootClass>_<key>`.
+bool parse_parameter(std::string_view name, bool is_known_parameter, TensorInfo& info) {
   const std::size_t split = name.find('_', 1);
   const std::string_view root = name.substr(0, split);
   const auto is_upper = [](unsigned char c) { return std::isupper(c) != 0; };
   const bool has_root = split != none && root.find_first_of("./") == none &&
-                        (is_sure || std::ranges::any_of(root, is_upper));
+                        (is_known_parameter || std::ranges::any_of(root, is_upper));
   const std::string_view path = has_root ? name.substr(split + 1) : name;
   const std::size_t dot = path.rfind('.');
   const std::string_view key = path.substr(dot + 1);
   const bool is_usual = is_bias(key) || key.find("weight") != none;
-  if (!is_sure && !(is_usual && split != none && (has_root || dot != none))) return false;
+  if (!is_known_parameter && !(is_usual && split != none && (has_root || dot != none)))
+    return false;
   info.kind = TensorKind::parameter;
   info.layer = dot != none ? path.substr(0, dot) : has_root ? root : "";
   info.key = key;
   return true;
 }
 
-void read_name(std::string_view name, bool has_gradient, TensorInfo& info) {
+void parse_name(std::string_view name, bool has_gradient, TensorInfo& info) {
   if (name.starts_with("scalar/")) {
     info.kind = TensorKind::saved_scalar;
   } else if (name.starts_with(gradient_prefix)) {
     name.remove_prefix(gradient_prefix.size());
-    const bool of_call = read_call(name, info);
-    if (!of_call) read_parameter(name, true, info);
+    const bool of_call = parse_call(name, info);
+    if (!of_call) parse_parameter(name, true, info);
     info.kind = of_call ? TensorKind::activation_gradient : TensorKind::gradient;
-  } else if (!read_call(name, info)) {
-    read_parameter(name, has_gradient, info);
+  } else if (!parse_call(name, info)) {
+    parse_parameter(name, has_gradient, info);
   }
 }
 
-// The collections that a recording of ours would give it.
+// Adds the built-in collections that tensortap would have put the tensor in.
 void add_built_in(TensorInfo& info) {
   auto& names = info.collections;
   const auto add = [&](std::string_view name) {
@@ -161,7 +164,7 @@ std::vector<std::string> Collections::add(const std::vector<ListedCollection>& l
 
 TensorInfo Collections::describe(const std::string& name, bool has_gradient) const {
   TensorInfo info{.name = name};
-  read_name(name, has_gradient, info);
+  parse_name(name, has_gradient, info);
   const auto matches = [&](const auto& entry) { return entry.second.matches(name); };
   for (const auto& [collection, members] : collections_) {
     if (members.names.contains(name) || std::ranges::any_of(members.patterns, matches)) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// smdebug stores no kinds and no layers. They are read off its names here, and nowhere else.
+// smdebug does not store a tensor's kind or layer. This file infers both from the tensor's name.
 
 #include <map>
 #include <string>
@@ -14,7 +14,7 @@
 
 namespace tensortap::detail::smdebug {
 
-/// A record's name, such as `smdebug/reductions/abs_max/x`, in its parts.
+/// Splits a record's name, such as `smdebug/reductions/abs_max/x`, into a tensor and a reduction.
 struct Tag {
   explicit Tag(std::string_view name);
   std::string text() const;
@@ -26,12 +26,13 @@ struct Tag {
 /// The collections of all of a run's collections files.
 class Collections {
  public:
-  /// Returns the patterns that cannot be used.
+  /// Adds the collections of one file. Returns the patterns that cannot be used.
   std::vector<std::string> add(const std::vector<ListedCollection>& listed);
 
   bool lists(const std::string& name) const { return collections_.contains(name); }
 
-  /// A tensor that has a gradient is a parameter, whatever its name.
+  /// Returns the tensor's kind, layer and collections. A tensor that has a gradient counts as a
+  /// parameter, unless it is named as a layer's input or output.
   TensorInfo describe(const std::string& name, bool has_gradient) const;
 
  private:

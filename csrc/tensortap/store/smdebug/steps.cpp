@@ -19,8 +19,9 @@ namespace {
 constexpr std::uint64_t max_record_bytes = std::numeric_limits<std::int32_t>::max();
 constexpr std::size_t record_header_bytes = 12;
 constexpr std::size_t footer_bytes = 4;
-// In place of the message's checksum, smdebug writes that of this text.
-constexpr std::string_view stand_in = "0x12345678";
+// smdebug writes the checksum of this text in place of the message's, so damage to a tensor's
+// elements cannot be detected.
+constexpr std::string_view placeholder_text = "0x12345678";
 
 constexpr std::array<std::pair<int, DType>, 15> dtypes{{
     {1, DType::float32},
@@ -75,8 +76,8 @@ bool decode(smdebug_proto::Tensor& in, ImportedValue& out) {
 std::optional<std::uint64_t> record_length(std::string_view header) {
   if (header.size() < record_header_bytes) return std::nullopt;
   const auto length = number_at<std::uint64_t>(header, 0);
-  const bool sound = number_at<std::uint32_t>(header, 8) == masked_crc(header.substr(0, 8));
-  if (!sound || length > max_record_bytes) return std::nullopt;
+  const bool is_valid = number_at<std::uint32_t>(header, 8) == masked_crc(header.substr(0, 8));
+  if (!is_valid || length > max_record_bytes) return std::nullopt;
   return record_header_bytes + length + footer_bytes;
 }
 
@@ -85,7 +86,7 @@ std::optional<Event> parse_event(std::string_view record) {
   const std::size_t end = record.size() - footer_bytes;
   const auto message = record.substr(record_header_bytes, end - record_header_bytes);
   const auto footer = number_at<std::uint32_t>(record, end);
-  if (footer != masked_crc(stand_in) && footer != masked_crc(message)) return std::nullopt;
+  if (footer != masked_crc(placeholder_text) && footer != masked_crc(message)) return std::nullopt;
 
   smdebug_proto::Event in;
   if (!in.ParseFromArray(message.data(), static_cast<int>(message.size())) ||
@@ -99,7 +100,7 @@ std::optional<Event> parse_event(std::string_view record) {
   return event;
 }
 
-// Nothing is allocated for a length that the file and the record's own header do not bear out.
+// Checks the length against the record's header and the file's size before it allocates memory.
 std::optional<Event> read_event(const InputFile& file, const Extent& extent) {
   std::string record(record_header_bytes, 0);
   record.resize(file.read(extent.start, record));
@@ -164,13 +165,13 @@ void Steps::add(std::int64_t global_step, StepIndex step, const Collections& col
     names.push_back(&place->first);
     return values_.emplace_back();
   };
-  // Of a repeated name, the last entry counts.
+  // If a name is listed twice, the last entry counts.
   std::unordered_map<std::string_view, const StepIndex::Record*> last;
   for (const auto& record : step.records) last[record.name] = &record;
   for (const auto& record : step.records) {
     if (last[record.name] != &record) continue;
     Tag tag(record.name);
-    value_of(tag.tensor).pieces.push_back({std::move(tag.reduction), record.extent});
+    value_of(tag.tensor).records.push_back({std::move(tag.reduction), record.extent});
   }
   for (auto& [name, shape] : step.shapes) value_of(name).shape = std::move(shape);
 
@@ -195,19 +196,19 @@ std::unique_ptr<StoredValue> Steps::read(std::uint64_t offset, std::uint32_t /*t
   stored->has_shape = value.shape.has_value();
   if (value.shape) stored->shape = *value.shape;
   try {
-    if (!value.pieces.empty() && !read_pieces(value, end.step, *stored)) return nullptr;
+    if (!value.records.empty() && !read_records(value, end.step, *stored)) return nullptr;
   } catch (const Error&) {
     return nullptr;  // The event file is missing. The other steps can still be read.
   }
   return stored;
 }
 
-bool Steps::read_pieces(const Value& value, const Step& step, ImportedValue& into) const {
+bool Steps::read_records(const Value& value, const Step& step, ImportedValue& into) const {
   const InputFile file(folder_ / file_name(step));
   Tag tag("");
   tag.tensor = index_.tensors.at(value.tensor).info->name;
   NamedNumbers reductions;
-  for (const auto& [reduction, extent] : value.pieces) {
+  for (const auto& [reduction, extent] : value.records) {
     tag.reduction = reduction;
     auto event = read_event(file, extent);
     if (!event || event->tag != tag.text() || event->global_step != step.global) return false;
@@ -238,7 +239,7 @@ std::vector<std::uint32_t> Steps::tensors_in(std::size_t block) {
   return ids;
 }
 
-// The index names this file too, but a path from a file is not to be followed.
+// The index file gives this path too, but a path that comes from a file is not trusted.
 std::string Steps::file_name(const Step& step) const {
   const std::string number = zero_padded(step.global, 12);
   return "events/" + number + "/" + number + "_" + worker_ + ".tfevents";

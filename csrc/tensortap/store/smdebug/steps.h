@@ -36,12 +36,13 @@ struct ImportedValue final : StoredValue {
   bool has_shape = true;
 };
 
-/// The steps of one worker, as its index files list them. An offset is a position in `values_`.
+/// Reads the steps of one worker from smdebug's index and event files. The offsets that it gives
+/// are positions in `values_`.
 class Steps final : public Source {
  public:
   Steps(std::filesystem::path folder, std::string worker);
 
-  /// Steps must come in rising order.
+  /// Adds the contents of one index file. Steps must be added in ascending order.
   void add(std::int64_t global_step, StepIndex step, const Collections& collections);
 
   const SegmentIndex& index() const override { return index_; }
@@ -55,18 +56,18 @@ class Steps final : public Source {
   std::string file_name(const Step& step) const override;
 
  private:
-  struct Piece {
+  struct Record {
     std::string reduction;  // Empty for the value itself.
     Extent extent;
   };
   /// One tensor at one step.
   struct Value {
     std::uint32_t tensor = 0;
-    std::vector<Piece> pieces;
+    std::vector<Record> records;
     std::optional<std::vector<std::int64_t>> shape;
   };
 
-  bool read_pieces(const Value& value, const Step& step, ImportedValue& into) const;
+  bool read_records(const Value& value, const Step& step, ImportedValue& into) const;
 
   std::filesystem::path folder_;
   std::string worker_;

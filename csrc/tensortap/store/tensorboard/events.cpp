@@ -24,7 +24,7 @@ void append_little_endian(std::uint64_t number, unsigned bytes, std::string& out
   for (unsigned i = 0; i < bytes; ++i) out.push_back(static_cast<char>(number >> (8 * i)));
 }
 
-// A TFRecord: the length and the message, each followed by its checksum.
+// Returns the event as a TFRecord: the length and the message, each followed by its checksum.
 std::string framed(const tensorboard::Event& event) {
   const std::string message = event.SerializeAsString();
   std::string record;
@@ -49,7 +49,8 @@ std::string_view folder_of(Mode mode) {
   return folders.at(index_of(mode));
 }
 
-// Built-in collections overlap, as outputs and layers do, so only the first of them gets a chart.
+// Returns the collections under which the tensor gets a chart. Built-in collections such as
+// `outputs` and `layers` overlap, so only the first of them is used.
 std::vector<std::string> groups_of(const TensorInfo& tensor) {
   std::vector<std::string> groups;
   bool has_built_in = false;
@@ -75,7 +76,7 @@ void encode(const Result& result, bool absolute, tensorboard::Histogram& out) {
   const Summary& all = result.summary;
   const Histogram& histogram = absolute ? result.abs_histogram : result.histogram;
   out.Clear();
-  // TensorBoard takes these for the outer edges.
+  // TensorBoard uses min and max as the outer edges of the histogram.
   out.set_min(absolute ? histogram.edges.front() : all.min);
   out.set_max(absolute ? std::max(-all.min, all.max) : all.max);
   out.set_num(static_cast<double>(all.finite));
@@ -142,14 +143,15 @@ class Encoder {
 
 std::string worker_suffix(const WorkerFiles& run) { return ".tensortap." + worker_name(run.rank); }
 
-// The run is known by the way to it, which stays the same when both folders move together.
+// Identifies the run by its path relative to `folder`, which stays the same when both are moved.
 std::string run_suffix(const fs::path& folder, const WorkerFiles& run) {
   std::error_code ignored;
-  const fs::path way = fs::proximate(run.folder / ".", folder / ".", ignored) / "";
-  return concat(".", std::to_string(crc32c(way.lexically_normal().string())), worker_suffix(run));
+  const fs::path relative = fs::proximate(run.folder / ".", folder / ".", ignored) / "";
+  return concat(".", std::to_string(crc32c(relative.lexically_normal().string())),
+                worker_suffix(run));
 }
 
-// The job may change its working directory later.
+// Returns an absolute path, because the job may change its working directory later.
 fs::path local_folder(const fs::path& folder) {
   if (folder.empty() || folder.string().find("://") != std::string::npos) {
     fail(Error::Kind::argument, "TensorBoard events cannot go to ", quote(folder.string()),
@@ -158,7 +160,7 @@ fs::path local_folder(const fs::path& folder) {
   return fs::absolute(folder);
 }
 
-WorkerLock claim(const fs::path& folder, const WorkerFiles& run) {
+WorkerLock lock_worker(const fs::path& folder, const WorkerFiles& run) {
   try {
     create_folder(folder);
     return WorkerLock(folder / (worker_name(run.rank) + ".tensorboard-lock"));
@@ -227,7 +229,7 @@ EventFiles::EventFiles(const fs::path& folder, const WorkerFiles& run, std::shar
     : folder_(local_folder(folder)),
       run_{fs::absolute(run.folder), run.rank},
       disk_(std::move(disk)),
-      lock_(claim(folder_, run_)) {}
+      lock_(lock_worker(folder_, run_)) {}
 
 std::uint64_t EventFiles::bytes_of(const std::vector<EventRecord>& events) const {
   std::uint64_t bytes = 0;

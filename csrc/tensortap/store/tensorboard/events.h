@@ -15,8 +15,8 @@
 namespace tensortap::detail {
 
 struct EventRecord {
-  std::string folder;  ///< "train" or "train/min". Never made of a user's text.
-  std::string record;  ///< Framed and checksummed.
+  std::string folder;  ///< Such as "train" or "train/min". It never holds a user's text.
+  std::string record;  ///< The bytes to append, with their length and checksums.
 };
 
 /// Returns the events for one tensor at one step, as docs/report.md describes them. `saved` holds
@@ -24,7 +24,7 @@ struct EventRecord {
 std::vector<EventRecord> events_of(const TensorInfo& tensor, const Measurement& measurement,
                                    const NamedNumbers& saved, const StepEnd& at, std::int64_t rank);
 
-/// The event files that tensortap wrote for one worker. Their names tell the run they came from.
+/// The event files that tensortap wrote for one worker. A file's name identifies its run.
 struct FoundEvents {
   Paths of_this_run;
   Paths of_other_runs;
@@ -33,7 +33,8 @@ struct FoundEvents {
 FoundEvents find_events(const std::filesystem::path& folder, const WorkerFiles& run);
 void remove_events(const Paths& paths);
 
-/// One worker's event files in a TensorBoard folder: one in each run folder, made on demand.
+/// Writes one worker's event files. Each subfolder, which TensorBoard shows as a run, gets one file
+/// when its first event is appended.
 class EventFiles {
  public:
   /// Creates the folder and locks it for this worker. Throws if either fails.
@@ -42,15 +43,15 @@ class EventFiles {
 
   const std::filesystem::path& folder() const { return folder_; }
   const WorkerFiles& run() const { return run_; }
-  /// Of the present files, with what is still buffered.
+  /// Returns the size of the current files, including what is still buffered.
   std::uint64_t bytes() const { return bytes_; }
-  /// At least what `append` would add to `bytes`.
+  /// Returns an upper bound on what `append` would add to `bytes`.
   std::uint64_t bytes_of(const std::vector<EventRecord>& events) const;
 
   void append(const std::vector<EventRecord>& events);
   void flush();
-  /// Removes the present files. Later events go to files with new names, which a running
-  /// TensorBoard reads from their start.
+  /// Removes the current files. Later events go to files with new names, so that a running
+  /// TensorBoard reads them from the start.
   void discard();
 
  private:
@@ -69,7 +70,7 @@ class EventFiles {
   std::uint64_t bytes_ = 0;
 };
 
-/// Throws if the folder holds this worker's events of another run: their curves would mix.
+/// Throws if the folder holds this worker's events of another run, because the curves would mix.
 void refuse_other_runs(const FoundEvents& found, const std::filesystem::path& folder);
 
 }  // namespace tensortap::detail

@@ -7,13 +7,13 @@ namespace {
 
 void export_tensor(WorkerLog& log, const WorkerLog::Tensor& tensor, EventFiles& files,
                    Warnings& warnings, StepCounts& next) {
-  log.for_each_step(tensor, Mode::GLOBAL, [&](const WorkerLog::Place& place) {
-    const Step& step = place.end.step;
+  log.for_each_step(tensor, Mode::GLOBAL, [&](const WorkerLog::Location& location) {
+    const Step& step = location.end.step;
     if (step.number < next[index_of(step.mode)]) return;
-    const auto value = log.read_for_numbers(place);
+    const auto value = log.read_for_numbers(location);
     if (!value) {
       warnings.once("damaged events of " + tensor.info.name,
-                    concat("records of ", quote(tensor.info.name), " in ", log.file_of(place),
+                    concat("records of ", quote(tensor.info.name), " in ", log.file_of(location),
                            " are damaged. They are left out of the TensorBoard events."));
       return;
     }

@@ -1,6 +1,6 @@
 #pragma once
 
-// TensorBoard events from a run's files.
+// Writes TensorBoard events from a run's files.
 
 #include <array>
 #include <cstddef>
@@ -15,15 +15,16 @@
 
 namespace tensortap::detail {
 
-/// For each tensor, the step in each mode that follows the last one exported.
+/// For each tensor and mode, the step after the last one that was exported.
 using NextSteps = std::unordered_map<std::string, StepCounts>;
 
-/// Appends the events of all that `log` holds, and calls `on_tensor` after each tensor.
+/// Appends the events of every value in `log`, and calls `on_tensor` after each tensor.
 NextSteps export_log(WorkerLog& log, EventFiles& files, Warnings& warnings,
                      const std::function<void()>& on_tensor);
 
-/// Exports every worker of the run, in place of its earlier events in `folder`. If it fails, or
-/// `progress(done, total)` throws, the earlier events of the worker at hand stay.
+/// Exports every worker of the run, and replaces its earlier events in `folder`. If the export
+/// fails or `progress(done, total)` throws, the worker that was being exported keeps its earlier
+/// events.
 void export_tensorboard(RunReader& run, const std::filesystem::path& folder,
                         const std::function<void(std::size_t, std::size_t)>& progress);
 

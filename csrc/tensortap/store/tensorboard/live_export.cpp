@@ -9,8 +9,9 @@
 namespace tensortap::detail {
 namespace {
 
-// A loop whose gradients always come out of order must not cost a rewrite at each flush.
-constexpr int most_early_rewrites = 4;
+// Limits the rewrites before the run ends. Otherwise a training loop whose gradients always arrive
+// out of order would cause one at each flush.
+constexpr int max_early_rewrites = 4;
 
 }  // namespace
 
@@ -43,7 +44,7 @@ void LiveExport::start() { remove_events(std::exchange(overwritten_, {})); }
 std::uint64_t LiveExport::prepare(const Batch& batch) {
   prepared_.clear();
   within_step_ = !batch.ends_step;
-  guarded([&] {
+  run_or_stop_export([&] {
     const StepEnd at{batch.step, batch.ends_step ? batch.wall_time : wall_time()};
     for (const auto& value : batch.values) {
       auto& next = next_steps_[value.tensor->name][index_of(at.step.mode)];
@@ -62,13 +63,13 @@ std::uint64_t LiveExport::prepare(const Batch& batch) {
 }
 
 void LiveExport::commit() {
-  guarded([&] { files_->append(prepared_); });
+  run_or_stop_export([&] { files_->append(prepared_); });
 }
 
 void LiveExport::flush(bool is_last) {
-  guarded([&] {
-    // The run shows a step only once it has ended.
-    if (stale_ && (is_last || (!within_step_ && rewrites_ < most_early_rewrites))) rewrite();
+  run_or_stop_export([&] {
+    // A reader sees a step only once it has ended, so do not rewrite in the middle of one.
+    if (stale_ && (is_last || (!within_step_ && rewrites_ < max_early_rewrites))) rewrite();
     files_->flush();
   });
 }
@@ -82,7 +83,7 @@ void LiveExport::rewrite() {
   ++rewrites_;
 }
 
-void LiveExport::guarded(const std::function<void()>& work) {
+void LiveExport::run_or_stop_export(const std::function<void()>& work) {
   if (!files_) return;
   try {
     work();

@@ -12,35 +12,39 @@
 
 namespace tensortap::detail {
 
-/// Where a run's events go unless another folder is named.
+/// Returns the folder for a run's events if the user names no other.
 inline std::filesystem::path default_tensorboard_dir(const std::filesystem::path& run) {
   return run / "tensorboard";
 }
 
-/// Writes TensorBoard events beside a run that is being recorded; with no folder, none. After
-/// `start` nothing throws: a fault gives one warning, and ends only the export.
+/// Writes TensorBoard events while a run is recorded. Without a folder it writes none. After
+/// `start` no method throws: a failure gives one warning and ends the export, but not the
+/// recording.
 ///
-/// Note [Events out of order]. Given a step that is not the newest of its tag, TensorBoard drops
-/// all later points. The watch adds such steps, and a resume hides some. So the files only ever get
-/// rising steps, and are written anew from the run when they no longer agree with it.
+/// Note [Events out of order]. When TensorBoard reads a step that is older than the newest one of
+/// its tag, it drops all later points. The watch can add values to earlier steps, and resuming a
+/// run hides steps. So this class appends only ascending steps, and rewrites the files from the run
+/// when they no longer match it.
 class LiveExport {
  public:
-  /// Claims the folder, and refuses earlier events. Removes and writes nothing yet.
+  /// Locks the folder, and throws if it holds events that are neither to be overwritten nor
+  /// resumed. It removes and writes nothing before `start`.
   LiveExport(const std::optional<std::filesystem::path>& folder, const LogOptions& log,
              std::shared_ptr<Warnings> warnings, std::function<void()> on_progress);
 
   /// Removes the events of the run that is overwritten.
   void start();
-  /// Makes the events of a batch, and returns the bytes that all events would then take on disk.
+  /// Builds the events of a batch, and returns the size that the files would have with them.
   std::uint64_t prepare(const Batch& batch);
-  /// Appends those events, once the run has taken the batch.
+  /// Appends the prepared events. Call it once the batch has been written to the run.
   void commit();
-  /// Call it after the run's own files are flushed or finished.
+  /// Flushes the events, and rewrites the files if needed. Flush or finish the run's own files
+  /// first.
   void flush(bool is_last);
 
  private:
   void rewrite();
-  void guarded(const std::function<void()>& work);
+  void run_or_stop_export(const std::function<void()>& work);
 
   std::shared_ptr<Warnings> warnings_;
   std::function<void()> on_progress_;
