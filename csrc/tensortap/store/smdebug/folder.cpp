@@ -97,16 +97,14 @@ void Folder::read_json(const fs::path& file, const char* consequence, const Take
     const InputFile input(file);
     const std::uint64_t size = input.size();
     if (size > max_json_bytes) {
-      fail(Error::Kind::storage, "it has over ", max_json_bytes >> 20, " MiB");
+      fail(Error::Kind::storage, "it has over ", max_json_bytes >> 20, " MiB.");
     }
     std::string text(size, 0);
     text.resize(input.read(0, text));
     take(text);
   } catch (const Error& error) {
-    std::string_view cause = error.what();
-    if (cause.ends_with('.')) cause.remove_suffix(1);
     warnings_->once(file.string(),
-                    concat(quote(file.string()), " is damaged: ", cause, ". ", consequence));
+                    concat(quote(file.string()), " is damaged: ", error.what(), " ", consequence));
   }
 }
 

@@ -12,9 +12,13 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr auto storage = Error::Kind::storage;
+template <typename... Parts>
+[[noreturn]] void reject(const Parts&... cause) {
+  fail(Error::Kind::storage, cause..., ".");
+}
 
-// Before parsing, since each open bracket costs memory.
+// Enforces the limit on nesting before parsing, because each open bracket costs memory. The JSON
+// library has no such limit, and with a callback its parser takes quadratic time on a list.
 void check_depth(std::string_view text) {
   int depth = 0;
   bool in_string = false;
@@ -26,45 +30,45 @@ void check_depth(std::string_view text) {
     } else if (c == ']' || c == '}') {
       --depth;
     } else if ((c == '[' || c == '{') && ++depth > max_json_depth) {
-      fail(storage, "it is nested over ", max_json_depth, " deep");
+      reject("it is nested over ", max_json_depth, " deep");
     }
   }
 }
 
 Json parse(std::string_view text) {
   check_depth(text);
-  Json json = Json::parse(text.data(), text.data() + text.size(), nullptr, false);
-  if (!json.is_object()) fail(storage, "it is no JSON object");
+  Json json = Json::parse(text, /*cb=*/nullptr, /*allow_exceptions=*/false);
+  if (!json.is_object()) reject("it is no JSON object");
   return json;
 }
 
 const Json& member(const Json& object, const char* key) {
   const auto found = object.find(key);
-  if (found == object.end()) fail(storage, "it lacks the key '", key, "'");
+  if (found == object.end()) reject("it lacks the key '", key, "'");
   return *found;
 }
 
-/// Older releases leave out a list that is empty.
+// Older releases of smdebug leave out a list that is empty.
 const Json::array_t& list(const Json& object, const char* key) {
   static const Json::array_t none;
   const auto found = object.find(key);
   if (found == object.end() || found->is_null()) return none;
-  if (!found->is_array()) fail(storage, "'", key, "' is no list");
+  if (!found->is_array()) reject("'", key, "' is not a list");
   return found->get_ref<const Json::array_t&>();
 }
 
 std::int64_t count(const Json& value, const char* key) {
   if (!value.is_number_unsigned() || value.get<std::uint64_t>() > max_count) {
-    fail(storage, "'", key, "' holds what is no count");
+    reject("'", key, "' holds a value that is no count");
   }
   return value.get<std::int64_t>();
 }
 
 const std::string& name(const Json& value, const char* key) {
-  if (!value.is_string()) fail(storage, "'", key, "' holds what is no text");
+  if (!value.is_string()) reject("'", key, "' holds a value that is not text");
   const auto& text = value.get_ref<const std::string&>();
   if (text.size() > max_name_bytes) {
-    fail(storage, "'", key, "' holds a name of over ", max_name_bytes, " bytes");
+    reject("'", key, "' holds a name of over ", max_name_bytes, " bytes");
   }
   return text;
 }
@@ -87,7 +91,7 @@ Mode mode_named(const std::string& text) {
   for (const Mode mode : {Mode::TRAIN, Mode::EVAL, Mode::PREDICT, Mode::GLOBAL}) {
     if (text == name_of(mode)) return mode;
   }
-  fail(storage, quote(text), " is no mode");
+  reject(quote(text), " is not a mode");
 }
 
 }  // namespace
@@ -104,11 +108,11 @@ StepIndex parse_index(std::string_view text) {
   for (const Json& item : list(json, "shape_payload")) {
     auto& [tensor, shape] = index.shapes.emplace_back();
     tensor = name_in(item, "tensorname");
-    if (member(item, "shape").is_null()) fail(storage, "'shape' is no list");
+    if (member(item, "shape").is_null()) reject("'shape' is not a list");
     for (const Json& length : list(item, "shape")) shape.push_back(count(length, "shape"));
     if (!checked_size(shape)) {
-      fail(storage, "the shape of ", quote(tensor), " has over ", max_dimensions,
-           " dimensions, or over 2^58 elements");
+      reject("the shape of ", quote(tensor), " has over ", max_dimensions,
+             " dimensions, or over 2^58 elements");
     }
   }
   return index;
@@ -117,7 +121,7 @@ StepIndex parse_index(std::string_view text) {
 std::vector<ListedCollection> parse_collections(std::string_view text) {
   const Json json = parse(text);
   const Json& all = member(json, "collections");
-  if (!all.is_object()) fail(storage, "'collections' is no object");
+  if (!all.is_object()) reject("'collections' is not an object");
   std::vector<ListedCollection> collections;
   for (const Json& item : all) {
     collections.push_back(
