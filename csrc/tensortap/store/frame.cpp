@@ -1,7 +1,6 @@
 #include "tensortap/store/frame.h"
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "tensortap/base/text.h"
@@ -17,16 +16,6 @@ constexpr std::size_t chunk_bytes = std::size_t{256} << 10;
 constexpr std::size_t min_unbuffered_bytes = std::size_t{32} << 10;
 constexpr std::size_t min_window_bytes = 1024;
 
-void put(std::string& out, std::uint64_t number, std::size_t bytes) {
-  out.append(reinterpret_cast<const char*>(&number), bytes);
-}
-
-std::uint64_t get(std::string_view in, std::size_t at, std::size_t bytes) {
-  std::uint64_t number = 0;
-  std::memcpy(&number, &in[at], bytes);
-  return number;
-}
-
 // The checksum includes the frame's offset. So frames that lie within a payload, as when a run's
 // file is saved as a tensor of bytes, are never mistaken for records.
 std::uint32_t header_crc(std::string_view header, std::uint64_t offset) {
@@ -36,7 +25,8 @@ std::uint32_t header_crc(std::string_view header, std::uint64_t offset) {
 
 bool is_valid_header(std::string_view header, std::uint64_t offset) {
   return header.size() == frame_header_bytes && header.starts_with(marker) &&
-         get(header, 16, 4) == header_crc(header, offset) && get(header, 8, 4) <= max_message_bytes;
+         get_uint(header, 16, 4) == header_crc(header, offset) &&
+         get_uint(header, 8, 4) <= max_message_bytes;
 }
 
 }  // namespace
@@ -51,10 +41,10 @@ void FrameWriter::append(std::string_view message, std::string_view payload) {
   const std::uint64_t start = offset();
   const std::size_t header = buffer_.size();
   buffer_ += marker;
-  put(buffer_, payload.size(), 6);
-  put(buffer_, message.size(), 4);
-  put(buffer_, crc32c(message), 4);
-  put(buffer_, header_crc(std::string_view(buffer_).substr(header), start), 4);
+  put_uint(buffer_, payload.size(), 6);
+  put_uint(buffer_, message.size(), 4);
+  put_uint(buffer_, crc32c(message), 4);
+  put_uint(buffer_, header_crc(std::string_view(buffer_).substr(header), start), 4);
   buffer_ += message;
 
   std::uint32_t crc = 0;
@@ -68,7 +58,7 @@ void FrameWriter::append(std::string_view message, std::string_view payload) {
       write(chunk);
     }
   }
-  if (!payload.empty()) put(buffer_, crc, 4);
+  if (!payload.empty()) put_uint(buffer_, crc, 4);
   if (buffer_.size() >= chunk_bytes) flush();
 }
 
@@ -96,10 +86,10 @@ Frame FrameReader::read(std::uint64_t offset) {
   if (header.size() < frame_header_bytes) return {};
   if (!is_valid_header(header, offset)) return {.state = Frame::State::damaged_header};
 
-  const std::uint64_t message_bytes = get(header, 8, 4);
-  const std::uint64_t crc = get(header, 12, 4);
+  const std::uint64_t message_bytes = get_uint(header, 8, 4);
+  const std::uint64_t crc = get_uint(header, 12, 4);
   Frame frame{.payload_offset = offset + frame_header_bytes + message_bytes,
-              .payload_bytes = get(header, 2, 6)};
+              .payload_bytes = get_uint(header, 2, 6)};
   frame.end = offset + frame_bytes(message_bytes, frame.payload_bytes);
   if (frame.end > size_) return {};
   frame.message = bytes_at(offset + frame_header_bytes, message_bytes);
@@ -116,7 +106,7 @@ bool FrameReader::read_payload(const Frame& frame, std::span<char> into) {
           : file_.read(frame.payload_offset, into);
   const auto trailer = bytes_at(frame.payload_offset + into.size(), 4);
   return got == into.size() && trailer.size() == 4 &&
-         get(trailer, 0, 4) == crc32c({into.data(), into.size()});
+         get_uint(trailer, 0, 4) == crc32c({into.data(), into.size()});
 }
 
 std::optional<std::uint64_t> FrameReader::find_next(std::uint64_t offset) {

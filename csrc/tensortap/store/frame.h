@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -22,6 +23,18 @@ constexpr std::size_t max_message_bytes = std::size_t{256} << 20;
 /// Returns the size of a frame whose message and payload have these sizes.
 constexpr std::uint64_t frame_bytes(std::uint64_t message, std::uint64_t payload = 0) {
   return frame_header_bytes + message + (payload > 0 ? payload + sizeof(std::uint32_t) : 0);
+}
+
+/// Appends the lowest `bytes` bytes of `number`, in little-endian order.
+inline void put_uint(std::string& out, std::uint64_t number, std::size_t bytes) {
+  out.append(reinterpret_cast<const char*>(&number), bytes);
+}
+
+/// Reads a little-endian integer of `bytes` bytes from position `at`.
+inline std::uint64_t get_uint(std::string_view in, std::size_t at, std::size_t bytes) {
+  std::uint64_t number = 0;
+  std::memcpy(&number, &in[at], bytes);
+  return number;
 }
 
 /// Appends frames to a file through a buffer. The destructor does not flush the buffer.

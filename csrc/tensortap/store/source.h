@@ -28,17 +28,33 @@ struct StoredValue : Measurement {
   /// Whether the tensor's elements were saved.
   virtual bool has_value() const { return raw.has_value(); }
   /// Returns the names of the saved reductions, histograms included.
-  virtual std::vector<std::string> reduction_names() const;
+  virtual std::vector<std::string> reduction_names() const {
+    std::vector<std::string> names;
+    if (!request) return names;
+    for (const auto& reduction : request->reductions()) names.push_back(reduction.name);
+    return names;
+  }
   /// Returns the saved reductions, except for histograms.
   virtual NamedNumbers saved_numbers() const { return numbers_of(*this); }
   /// Returns the one reduction that `wanted` holds, if it was saved.
-  virtual std::optional<Number> saved_number(const Request& wanted) const;
+  virtual std::optional<Number> saved_number(const Request& wanted) const {
+    const auto answer = stored_answer(*this, wanted);
+    if (!answer) return std::nullopt;
+    return numbers_of(*answer, wanted).front().second;
+  }
   /// Returns the saved reductions. If the measurement has only a raw value, whose bytes must have
   /// been read, it computes the ten statistics instead.
-  virtual NamedNumbers row_numbers() const;
+  virtual NamedNumbers row_numbers() const {
+    if (request || !raw) return numbers_of(*this);
+    return numbers_of(computed_answer(*this, plain_request()), plain_request());
+  }
 
   /// Says what was saved, for an error message: "min, max" or "only its shape".
-  virtual std::string describe_contents() const;
+  virtual std::string describe_contents() const {
+    std::string names;
+    for (const auto& name : reduction_names()) names += (names.empty() ? "" : ", ") + name;
+    return names.empty() ? "only its shape" : names;
+  }
   /// Returns the shape. An importer throws if it has none, and names `tensor` and `step`.
   virtual std::vector<std::int64_t> saved_shape(const std::string& /*tensor*/,
                                                 std::int64_t /*step*/) const {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <limits>
 #include <ranges>
 #include <utility>
@@ -10,6 +9,7 @@
 #include "smdebug.pb.h"
 #include "tensortap/base/text.h"
 #include "tensortap/store/crc32c.h"
+#include "tensortap/store/frame.h"
 #include "tensortap/store/layout.h"
 
 namespace tensortap::detail::smdebug {
@@ -48,13 +48,6 @@ struct Event {
   ImportedValue value;
 };
 
-template <typename Integer>
-Integer number_at(std::string_view bytes, std::size_t at) {
-  Integer number = 0;
-  std::memcpy(&number, &bytes[at], sizeof number);
-  return number;
-}
-
 bool decode(smdebug_proto::Tensor& in, ImportedValue& out) {
   for (const auto& dimension : in.shape().dimensions()) out.shape.push_back(dimension.size());
   const auto elements = checked_size(out.shape);
@@ -75,8 +68,8 @@ bool decode(smdebug_proto::Tensor& in, ImportedValue& out) {
 // Returns the length of the record that begins with `header`, or nothing if that is damaged.
 std::optional<std::uint64_t> record_length(std::string_view header) {
   if (header.size() < record_header_bytes) return std::nullopt;
-  const auto length = number_at<std::uint64_t>(header, 0);
-  const bool is_valid = number_at<std::uint32_t>(header, 8) == masked_crc(header.substr(0, 8));
+  const auto length = get_uint(header, 0, 8);
+  const bool is_valid = get_uint(header, 8, 4) == masked_crc(header.substr(0, 8));
   if (!is_valid || length > max_record_bytes) return std::nullopt;
   return record_header_bytes + length + footer_bytes;
 }
@@ -85,7 +78,7 @@ std::optional<Event> parse_event(std::string_view record) {
   if (record_length(record) != record.size()) return std::nullopt;
   const std::size_t end = record.size() - footer_bytes;
   const auto message = record.substr(record_header_bytes, end - record_header_bytes);
-  const auto footer = number_at<std::uint32_t>(record, end);
+  const auto footer = get_uint(record, end, 4);
   if (footer != masked_crc(placeholder_text) && footer != masked_crc(message)) return std::nullopt;
 
   smdebug_proto::Event in;

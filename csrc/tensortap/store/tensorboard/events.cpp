@@ -11,6 +11,7 @@
 #include "tensortap/base/collections.h"
 #include "tensortap/base/text.h"
 #include "tensortap/store/crc32c.h"
+#include "tensortap/store/frame.h"
 
 namespace tensortap::detail {
 namespace {
@@ -20,19 +21,15 @@ namespace fs = std::filesystem;
 constexpr std::size_t buffer_bytes = std::size_t{64} * 1024;
 constexpr std::string_view name_prefix = "events.out.tfevents.";
 
-void append_little_endian(std::uint64_t number, unsigned bytes, std::string& out) {
-  for (unsigned i = 0; i < bytes; ++i) out.push_back(static_cast<char>(number >> (8 * i)));
-}
-
 // Returns the event as a TFRecord: the length and the message, each followed by its checksum.
 std::string framed(const tensorboard::Event& event) {
   const std::string message = event.SerializeAsString();
   std::string record;
   record.reserve(message.size() + 16);
-  append_little_endian(message.size(), 8, record);
-  append_little_endian(masked_crc(record), 4, record);
+  put_uint(record, message.size(), 8);
+  put_uint(record, masked_crc(record), 4);
   record += message;
-  append_little_endian(masked_crc(message), 4, record);
+  put_uint(record, masked_crc(message), 4);
   return record;
 }
 
