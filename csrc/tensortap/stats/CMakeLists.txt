@@ -1,10 +1,9 @@
 tensortap_library(stats
-  dtype.cpp grid.cpp histogram.cpp pass.cpp reduce.cpp request.cpp result.cpp summary.cpp
-  cpu/binning.cpp cpu/dead_units.cpp cpu/elements.cpp cpu/kernels.cpp cpu/layout.cpp
-  cpu/portable.cpp cpu/quantile.cpp cpu/select.cpp cpu/summarize.cpp
-  cuda/compiler.cpp cuda/driver.cpp cuda/gpu.cpp cuda/ring.cpp)
+  dtype.cpp grid.cpp reduce.cpp reductions.cpp request.cpp result.cpp summary.cpp
+  cpu/counting.cpp cpu/elements.cpp cpu/kernels.cpp cpu/portable.cpp cpu/summarize.cpp
+  cuda/compiler.cpp cuda/gpu.cpp cuda/ring.cpp)
 target_link_libraries(tensortap_stats PUBLIC tensortap_base ${CMAKE_DL_LIBS})
-# A fused multiply-add would move an interpolated quantile off NumPy's by a bit.
+# With a fused multiply-add, an interpolated quantile could differ from NumPy's in the last bit.
 target_compile_options(tensortap_stats PRIVATE -fno-math-errno -fno-trapping-math -ffp-contract=off)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -16,10 +15,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(cpu/kernels.cpp PROPERTIES COMPILE_DEFINITIONS TENSORTAP_X86)
 endif()
 
-# The first two must stay first: see kernel_sources() in cuda/compiler.h.
+# The library embeds the text of these files, for NVRTC to compile at run time. Keep the two .cu
+# files first and in this order: see kernel_sources() in cuda/compiler.h.
 set(kernel_files
   cuda/kernels.cu cuda/standard_library.cu cuda/count_kernels.h cuda/launch.h cuda/moment_kernels.h
-  cuda/tiles.h dtype.h grid.h histogram.h moments.h quantile.h shared.h summary.h)
+  cuda/tiles.h arithmetic.h dtype.h grid.h summary.h)
 list(TRANSFORM kernel_files PREPEND tensortap/stats/ OUTPUT_VARIABLE kernel_names)
 set(embed "${tensortap_SOURCE_DIR}/cmake/EmbedKernels.cmake")
 add_custom_command(OUTPUT kernel_sources.cpp

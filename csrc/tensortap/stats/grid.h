@@ -12,9 +12,9 @@
 #include <cstdint>
 #include <span>
 
+#include "tensortap/stats/arithmetic.h"
 #include "tensortap/stats/dtype.h"
-#include "tensortap/stats/histogram.h"
-#include "tensortap/stats/shared.h"
+#include "tensortap/stats/summary.h"
 
 namespace tensortap::detail {
 

@@ -2,12 +2,10 @@
 
 #include <limits>
 #include <optional>
+#include <utility>
 
 #include "tensortap/base/text.h"
-#include "tensortap/stats/cpu/binning.h"
-#include "tensortap/stats/cpu/dead_units.h"
-#include "tensortap/stats/cpu/quantile.h"
-#include "tensortap/stats/cpu/summarize.h"
+#include "tensortap/stats/cpu/passes.h"
 
 namespace tensortap::detail {
 namespace {
@@ -30,10 +28,7 @@ class Passes {
 
   double extra(const Reduction& reduction) {
     if (summary().finite == 0) return std::numeric_limits<double>::quiet_NaN();
-    if (reduction.op == Reduction::Op::dead_units)
-      return cpu::dead_units(elements_.view, summary());
-    if (reduction.op == Reduction::Op::prod)
-      return summary().zeros > 0 ? 0 : cpu::product(elements_);
+    if (reduction.op == Reduction::Op::custom) return reduction.kind->on_cpu(elements_, summary());
     return cpu::quantile(elements_, summary(), binned(), reduction.percent);
   }
 
@@ -49,10 +44,9 @@ class Passes {
 };
 
 template <typename T>
-Result reduce_as(const View& view, const Request& request, ParallelFor parallel) {
-  const cpu::Layout layout(view);
-  Passes<T> plain({view, layout, parallel, false});
-  Passes<T> absolute({view, layout, parallel, true});
+Result reduce_elements(const cpu::Elements<T>& elements, const Request& request) {
+  Passes<T> plain(elements);
+  Passes<T> absolute(cpu::Elements<T>{{elements.view, elements.layout, elements.parallel, true}});
   const auto passes = [&](bool of_absolute) -> Passes<T>& {
     return of_absolute && plain.summary().min < 0 ? absolute : plain;
   };
@@ -67,25 +61,51 @@ Result reduce_as(const View& view, const Request& request, ParallelFor parallel)
   return result;
 }
 
-void require_known(DType dtype) {
-  if (size_of(dtype) == 0) {
+template <typename Use>
+auto read_view(const View& view, ParallelFor parallel, const Use& use) {
+  if (size_of(view.dtype) == 0) {
     fail(Error::Kind::argument, "A tensor of this dtype cannot be reduced. Record only its shape.");
   }
+  return cpu::with_elements({view, cpu::Layout(view), parallel, false}, use);
 }
 
 }  // namespace
 
 Result reduce(const View& view, const Request& request, ParallelFor parallel) {
-  require_known(view.dtype);
-  return cpu::fits_float(view.dtype) ? reduce_as<float>(view, request, parallel)
-                                     : reduce_as<double>(view, request, parallel);
+  return read_view(view, parallel,
+                   [&](const auto& elements) { return reduce_elements(elements, request); });
 }
 
 Summary summarize(const View& view, ParallelFor parallel) {
-  require_known(view.dtype);
-  const cpu::Layout layout(view);
-  return cpu::fits_float(view.dtype) ? cpu::summarize<float>({view, layout, parallel, false})
-                                     : cpu::summarize<double>({view, layout, parallel, false});
+  return read_view(view, parallel, [](const auto& elements) { return cpu::summarize(elements); });
+}
+
+std::vector<Pass> passes_for(const Request& request) {
+  std::vector<Pass> passes{{false, request.needs_histogram()},
+                           {true, request.needs_abs_histogram()}};
+  for (const Reduction& extra : request.extras()) {
+    if (extra.op == Reduction::Op::quantile)
+      passes[extra.absolute ? 1 : 0].percents.push_back(extra.percent);
+  }
+  if (!request.needs_abs_summary() && !passes[1].histogram && passes[1].percents.empty()) {
+    passes.pop_back();
+  }
+  return passes;
+}
+
+void fill_in(Result& result, const Request& request, bool absolute, PassResult found) {
+  if (!absolute) result.summary = found.summary;
+  if (absolute && request.needs_abs_summary()) result.abs_summary = found.summary;
+  (absolute ? result.abs_histogram : result.histogram) = std::move(found.histogram);
+  result.extras.resize(request.extras().size(), std::numeric_limits<double>::quiet_NaN());
+  if (found.summary.finite == 0) return;
+  std::size_t next = 0;
+  for (std::size_t i = 0; i < result.extras.size(); ++i) {
+    const Reduction& extra = request.extras()[i];
+    if (extra.op == Reduction::Op::quantile && extra.absolute == absolute) {
+      result.extras[i] = found.quantiles.at(next++);
+    }
+  }
 }
 
 }  // namespace tensortap::detail

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <vector>
 
 #include "tensortap/stats/dtype.h"
 #include "tensortap/stats/request.h"
@@ -33,5 +34,24 @@ Summary summarize(const View& view, ParallelFor parallel = nullptr);
 constexpr std::size_t channel_dimension(std::size_t dimensions) {
   return dimensions == 4 || dimensions == 5 ? 1 : dimensions - 1;
 }
+
+/// What to learn of the values, or of their absolute values, beside their Summary.
+struct Pass {
+  bool absolute = false;
+  bool histogram = false;
+  std::vector<double> percents;
+};
+
+struct PassResult {
+  Summary summary;
+  Histogram histogram;
+  std::vector<double> quantiles;
+};
+
+/// The plain pass, then the absolute one if it is needed. They leave out prod and dead_units.
+std::vector<Pass> passes_for(const Request& request);
+
+/// Puts what a pass over the `absolute` or plain values found in its places in `result`.
+void fill_in(Result& result, const Request& request, bool absolute, PassResult found);
 
 }  // namespace tensortap::detail

@@ -4,7 +4,6 @@
 #include <array>
 #include <locale>
 #include <sstream>
-#include <utility>
 
 #include "tensortap/base/text.h"
 
@@ -15,24 +14,6 @@ using Op = Reduction::Op;
 
 constexpr std::string_view abs_prefix = "abs_";
 constexpr std::string_view quantile_prefix = "quantile";
-
-constexpr std::array<std::pair<std::string_view, Op>, 15> plain_names{{
-    {"min", Op::min},
-    {"max", Op::max},
-    {"mean", Op::mean},
-    {"std", Op::std},
-    {"l1", Op::l1},
-    {"l2", Op::l2},
-    {"isnan", Op::isnan},
-    {"isinf", Op::isinf},
-    {"zeros", Op::zeros},
-    {"sum", Op::sum},
-    {"variance", Op::variance},
-    {"prod", Op::prod},
-    {"median", Op::quantile},
-    {"dead_units", Op::dead_units},
-    {"histogram", Op::histogram},
-}};
 
 double parse_percent(std::string_view digits, std::string_view name) {
   const bool decimal = !digits.empty() && digits.front() != '.' && digits.back() != '.' &&
@@ -53,20 +34,20 @@ double parse_percent(std::string_view digits, std::string_view name) {
 std::string_view contained_name(std::string_view stem) {
   std::string words = concat("_", stem, "_");
   for (char& c : words) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
-  for (const auto& [known, op] : plain_names) {
-    if (words.find(concat("_", known, "_")) != std::string::npos) return known;
+  for (const auto& kind : reduction_kinds()) {
+    if (words.find(concat("_", kind.name, "_")) != std::string::npos) return kind.name;
   }
   return {};
 }
 
-[[noreturn]] void refuse(std::string_view name, std::string_view stem) {
+[[noreturn]] void fail_unknown(std::string_view name, std::string_view stem) {
   const std::string_view prefix = name.substr(0, name.size() - stem.size());
   std::vector<std::string> known;
   std::string list;
-  for (const auto& [plain, op] : plain_names) {
-    known.emplace_back(plain);
-    known.push_back(concat(abs_prefix, plain));
-    list += concat(plain, ", ");
+  for (const auto& kind : reduction_kinds()) {
+    known.emplace_back(kind.name);
+    known.push_back(concat(abs_prefix, kind.name));
+    list += concat(kind.name, ", ");
   }
   std::string hint = suggestion(name, known);
   if (const auto inner = contained_name(stem); hint.empty() && !inner.empty()) {
@@ -79,28 +60,19 @@ std::string_view contained_name(std::string_view stem) {
 }  // namespace
 
 Reduction Reduction::parse(std::string_view name) {
-  Reduction out{std::string(name)};
-  out.absolute = name.starts_with(abs_prefix);
-  const std::string_view stem = name.substr(out.absolute ? abs_prefix.size() : 0);
-  if (stem.starts_with(quantile_prefix)) {
-    out.op = Op::quantile;
-    out.percent = parse_percent(stem.substr(quantile_prefix.size()), name);
+  const bool absolute = name.starts_with(abs_prefix);
+  const std::string_view stem = name.substr(absolute ? abs_prefix.size() : 0);
+  const bool has_percent = stem.starts_with(quantile_prefix);
+  for (const auto& kind : reduction_kinds()) {
+    if (has_percent ? kind.op != Op::quantile : kind.name != stem) continue;
+    Reduction out{.name = std::string(name), .kind = &kind, .absolute = absolute};
+    if (kind.op == Op::quantile) {
+      out.percent = has_percent ? parse_percent(stem.substr(quantile_prefix.size()), name) : 50;
+    }
     return out;
   }
-  for (const auto& [known, op] : plain_names) {
-    if (stem != known) continue;
-    out.op = op;
-    out.percent = op == Op::quantile ? 50 : 0;
-    return out;
-  }
-  refuse(name, stem);
+  fail_unknown(name, stem);
 }
-
-bool Reduction::is_extra() const {
-  return op == Op::prod || op == Op::quantile || op == Op::dead_units;
-}
-
-bool Reduction::is_count() const { return op == Op::isnan || op == Op::isinf || op == Op::zeros; }
 
 std::span<const std::string> ten_statistics() {
   static const std::array<std::string, 10> names{"min", "max",     "mean",  "std",   "l1",
@@ -115,11 +87,14 @@ Request::Request(std::span<const std::string> names) {
     const Reduction& added = reductions_.emplace_back(Reduction::parse(name));
     if (added.is_extra()) extras_.push_back(added);
     if (added.op == Op::histogram) (added.absolute ? abs_histogram_ : histogram_) = true;
-    if (added.absolute &&
-        (added.op == Op::min || added.op == Op::std || added.op == Op::variance)) {
-      abs_summary_ = true;
-    }
+    if (added.absolute && added.kind->abs_needs_pass) abs_summary_ = true;
   }
+}
+
+bool Request::can_divide() const {
+  return std::ranges::none_of(extras_, [](const Reduction& extra) {
+    return extra.kind->scaling == ReductionKind::Scaling::recomputed;
+  });
 }
 
 }  // namespace tensortap::detail

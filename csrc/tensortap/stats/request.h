@@ -1,70 +1,63 @@
 #pragma once
 
-#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "tensortap/stats/reductions.h"
+
 namespace tensortap::detail {
 
 /// One parsed reduction name, such as `abs_quantile99.9`.
 struct Reduction {
-  enum class Op : std::uint8_t {
-    min,
-    max,
-    mean,
-    std,
-    l1,
-    l2,
-    isnan,
-    isinf,
-    zeros,
-    sum,
-    variance,
-    prod,
-    quantile,
-    dead_units,
-    histogram,
-  };
+  using Op = ReductionKind::Op;
 
-  /// Throws an argument error, with the nearest known name, if `name` is no reduction.
+  /// Throws an argument error that suggests the nearest known name if `name` is unknown.
   static Reduction parse(std::string_view name);
 
-  /// Whether it is a number that no Summary gives: prod, a quantile or dead_units.
-  bool is_extra() const;
-  bool is_count() const;
+  /// Whether it is a number that does not follow from a Summary, and so is kept in Result::extras.
+  bool is_extra() const { return op == Op::custom || op == Op::quantile; }
+  /// Whether its value is an integer.
+  bool is_count() const { return kind->count != nullptr; }
+  /// Whether the values of several ranks can be merged into one.
+  bool can_merge() const { return !is_extra() || kind->merge != nullptr; }
 
-  /// Spellings of one reduction are equal: `median` and `quantile50`.
+  /// Two spellings of one reduction, such as `median` and `quantile50`, are equal.
   bool operator==(const Reduction& other) const {
-    return op == other.op && absolute == other.absolute && percent == other.percent;
+    return kind == other.kind && absolute == other.absolute && percent == other.percent;
   }
 
-  std::string name;  ///< As the user spelled it.
-  Op op = Op::min;
+  std::string name;           ///< The name as the user spelled it.
+  const ReductionKind* kind;  ///< Its row in the table of reductions.
+  Op op = kind->op;
   bool absolute = false;
-  double percent = 0;  ///< Of a quantile.
+  double percent = 0;  ///< Only a quantile uses it.
 };
 
-/// min, max, mean, std, l1, l2, abs_max, isnan, isinf, zeros.
+/// Returns the default reductions: min, max, mean, std, l1, l2, abs_max, isnan, isinf and zeros.
 std::span<const std::string> ten_statistics();
 
-/// The reductions to take of a tensor, and the passes that they need.
+/// The reductions to compute for a tensor, and the passes over the tensor that they need.
 class Request {
  public:
   Request() = default;
-  /// Keeps the order, and drops a name that is repeated.
+  /// Parses the names in order, and drops a name that is repeated. Throws for an unknown name.
   explicit Request(std::span<const std::string> names);
 
   const std::vector<Reduction>& reductions() const { return reductions_; }
-  /// The reductions that fill `Result::extras`, in its order.
+  /// The reductions whose values are in `Result::extras`, in the same order.
   const std::vector<Reduction>& extras() const { return extras_; }
   bool empty() const { return reductions_.empty(); }
 
-  /// Only abs_min, abs_std and abs_variance need the summary of the absolute values.
+  /// Whether a reduction, such as abs_std, needs the Summary of the absolute values.
   bool needs_abs_summary() const { return abs_summary_; }
   bool needs_histogram() const { return histogram_; }
   bool needs_abs_histogram() const { return abs_histogram_; }
+
+  /// Whether `divide` can turn the result for a tensor into the result for that tensor divided by
+  /// a number. If it cannot, the caller must divide the tensor itself.
+  bool can_divide() const;
 
  private:
   std::vector<Reduction> reductions_;

@@ -11,18 +11,19 @@ namespace {
 
 constexpr double nan = std::numeric_limits<double>::quiet_NaN();
 
-const Summary& own_summary(const Result& result, const Reduction& reduction) {
-  if (!reduction.absolute) return result.summary;
+/// Returns a Summary of the absolute values in which the fields that `reduction` reads are right.
+Summary abs_summary_for(const Result& result, const Reduction& reduction) {
+  if (!reduction.kind->abs_needs_pass) {
+    Summary derived = result.summary;
+    derived.max = std::max(std::abs(derived.min), std::abs(derived.max));
+    derived.sum = derived.l1;
+    return derived;
+  }
   if (!result.abs_summary) {
     fail(Error::Kind::not_found, "The reduction ", quote(reduction.name),
          " was not taken. Add it to the ReductionConfig.");
   }
   return *result.abs_summary;
-}
-
-double deviation(const Summary& summary) {
-  if (summary.finite < 2) return nan;
-  return summary.spread / std::sqrt(static_cast<double>(summary.finite - 1));
 }
 
 }  // namespace
@@ -40,42 +41,22 @@ void divide(Result& result, const Request& request, double divisor) {
     for (double& edge : histogram->edges) edge /= divisor;
   }
   for (std::size_t i = 0; i < result.extras.size(); ++i) {
-    if (request.extras()[i].op == Reduction::Op::quantile) result.extras[i] /= divisor;
+    if (request.extras()[i].kind->scaling == ReductionKind::Scaling::divided) {
+      result.extras[i] /= divisor;
+    }
   }
 }
 
 Number statistic(const Result& result, const Reduction& reduction) {
-  using Op = Reduction::Op;
-  const Summary& all = result.summary;
-  const auto if_any = [&](double value) { return all.finite == 0 ? nan : value; };
-  const double sum = reduction.absolute ? all.l1 : all.sum;
-  switch (reduction.op) {
-    case Op::isnan:
-      return all.nans;
-    case Op::isinf:
-      return all.infs;
-    case Op::zeros:
-      return all.zeros;
-    case Op::min:
-      return if_any(own_summary(result, reduction).min);
-    case Op::max:
-      return if_any(reduction.absolute ? std::max(std::abs(all.min), std::abs(all.max)) : all.max);
-    case Op::sum:
-      return if_any(sum);
-    case Op::mean:
-      return all.finite == 0 ? nan : sum / static_cast<double>(all.finite);
-    case Op::l1:
-      return if_any(all.l1);
-    case Op::l2:
-      return if_any(all.l2);
-    case Op::std:
-      return deviation(own_summary(result, reduction));
-    case Op::variance:
-      return std::pow(deviation(own_summary(result, reduction)), 2);
-    default:
-      fail(Error::Kind::argument, "The reduction ", quote(reduction.name),
-           " does not follow from a summary.");
+  const ReductionKind& kind = *reduction.kind;
+  if (kind.op != Reduction::Op::statistic) {
+    fail(Error::Kind::argument, "The reduction ", quote(reduction.name),
+         " does not follow from a summary.");
   }
+  if (kind.count != nullptr) return result.summary.*kind.count;
+  const auto evaluate = [&](const Summary& of) { return of.finite == 0 ? nan : kind.formula(of); };
+  return reduction.absolute ? evaluate(abs_summary_for(result, reduction))
+                            : evaluate(result.summary);
 }
 
 }  // namespace tensortap::detail

@@ -5,7 +5,6 @@
 #include <variant>
 #include <vector>
 
-#include "tensortap/stats/histogram.h"
 #include "tensortap/stats/request.h"
 #include "tensortap/stats/summary.h"
 

@@ -3,9 +3,43 @@
 #include <algorithm>
 #include <cmath>
 
-#include "tensortap/stats/moments.h"
+#include "tensortap/stats/arithmetic.h"
 
 namespace tensortap::detail {
+namespace {
+
+/// How many elements lie below `x`, if each bin's elements are spread evenly over it.
+double count_below(const Histogram& part, double x) {
+  double total = 0;
+  for (std::size_t i = 0; i < part.counts.size() && part.edges[i] < x; ++i) {
+    const double low = part.edges[i];
+    const double high = part.edges[i + 1];
+    // Halves, because the width of a bin may overflow.
+    const double share = x >= high ? 1 : (x / 2 - low / 2) / (high / 2 - low / 2);
+    total += static_cast<double>(part.counts[i]) * (share < 1 ? share : 1);
+  }
+  return total;
+}
+
+/// The parts' own edges, thinned evenly, so that the merged bins are fine where the parts' were.
+std::vector<double> merged_edges(std::span<const Histogram> parts) {
+  std::vector<double> all;
+  for (const Histogram& part : parts) all.insert(all.end(), part.edges.begin(), part.edges.end());
+  std::sort(all.begin(), all.end());
+  all.erase(std::unique(all.begin(), all.end()), all.end());
+  if (all.size() <= max_histogram_bins + 1) return all;
+
+  // The outer edges may be far out, so their neighbours stay too.
+  const std::size_t last = all.size() - 2;
+  const std::size_t step = (last - 1 + max_histogram_bins - 3) / (max_histogram_bins - 2);
+  std::vector<double> edges{all.front()};
+  for (std::size_t i = 1; i < last; i += step) edges.push_back(all[i]);
+  edges.push_back(all[last]);
+  edges.push_back(all.back());
+  return edges;
+}
+
+}  // namespace
 
 Summary merge(const Summary& a, const Summary& b) {
   Summary out{a.finite + b.finite,    a.nans + b.nans,
@@ -39,6 +73,25 @@ Summary summary_of(const Moments& moments) {
   out.l1 = unit * moments.l1;
   out.l2 = unit * std::sqrt(m2 + moments.sum * moments.sum / n);
   out.spread = unit * std::sqrt(m2);
+  return out;
+}
+
+Histogram merge(std::span<const Histogram> parts) {
+  Histogram out{merged_edges(parts), {}};
+  std::int64_t total = 0;
+  for (const Histogram& part : parts) {
+    for (const std::int64_t count : part.counts) total += count;
+  }
+  std::int64_t placed = 0;
+  for (std::size_t i = 1; i < out.edges.size(); ++i) {
+    double below = 0;
+    for (const Histogram& part : parts) below += count_below(part, out.edges[i]);
+    const std::int64_t upto = i + 1 == out.edges.size()
+                                  ? total
+                                  : std::clamp<std::int64_t>(std::llround(below), placed, total);
+    out.counts.push_back(upto - placed);
+    placed = upto;
+  }
   return out;
 }
 

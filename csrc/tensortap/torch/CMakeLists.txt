@@ -1,7 +1,7 @@
 # Reduces a tensor on the device where it lives.
 tensortap_library(reducer
-  aten_math.cpp aten_reduce.cpp buffer_pool.cpp device_api.cpp host.cpp on_device.cpp reducer.cpp
-  staging.cpp tensors.cpp transpose.cpp)
+  aten_reduce.cpp aten_reductions.cpp device_api.cpp host.cpp on_device.cpp reducer.cpp staging.cpp
+  tensors.cpp)
 target_link_libraries(tensortap_reducer
   PUBLIC tensortap_store tensortap::libtorch PRIVATE ${CMAKE_DL_LIBS})
 

@@ -2,59 +2,148 @@
 
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
-#include <vector>
 
-#include "tensortap/stats/moments.h"
-#include "tensortap/stats/quantile.h"
-#include "tensortap/stats/reduce.h"
-#include "tensortap/torch/aten_math.h"
+#include "tensortap/stats/cpu/elements.h"
+#include "tensortap/stats/grid.h"
 #include "tensortap/torch/tensors.h"
 
 namespace tensortap::detail::aten {
 namespace {
 
-/// Joins small tensors into bytes: counts as int64, and reals in the widest type of the device.
-class Packer {
- public:
-  explicit Packer(bool has_float64) : real_(has_float64 ? at::kDouble : at::kFloat) {}
+constexpr double infinity = HUGE_VAL;
 
-  at::ScalarType real() const { return real_; }
-
-  void add(const at::Tensor& numbers) {
-    const at::Tensor typed = numbers.is_floating_point() ? numbers.to(real_) : numbers;
-    parts_.push_back(typed.contiguous().view(-1).view(at::kByte));
+void split(const Piece& piece, std::int64_t most, std::vector<Piece>& into) {
+  const at::Tensor& tensor = piece.tensor;
+  if (tensor.numel() <= most) return into.push_back(piece);
+  std::int64_t dimension = 0;
+  while (tensor.size(dimension) == 1) ++dimension;
+  const std::int64_t size = tensor.size(dimension);
+  const std::int64_t length = std::max<std::int64_t>(most / (tensor.numel() / size), 1);
+  const bool is_channel = std::cmp_equal(dimension, channel_dimension(tensor.dim()));
+  for (std::int64_t start = 0; start < size; start += length) {
+    split({tensor.narrow(dimension, start, std::min(length, size - start)),
+           piece.first_channel + (is_channel ? start : 0)},
+          most, into);
   }
+}
 
-  at::Tensor bytes() const { return parts_.size() == 1 ? parts_[0] : at::cat(parts_); }
+/// Turns the bits of floats into integers of the same order, and those back into the bits.
+at::Tensor flip_negatives(const at::Tensor& bits) {
+  const bool single = bits.scalar_type() == at::kInt;
+  const std::int64_t magnitude = single ? INT32_MAX : INT64_MAX;
+  return bits.bitwise_right_shift(single ? 31 : 63).bitwise_and_(magnitude).bitwise_xor_(bits);
+}
 
- private:
-  at::ScalarType real_;
-  std::vector<at::Tensor> parts_;
-};
+/// How often each number below `size` occurs among the int64 `indices`.
+at::Tensor count_each(const at::Tensor& indices, std::int64_t size) {
+  const at::TensorOptions ints = indices.options().dtype(at::kInt);
+  return at::zeros({size}, ints)
+      .scatter_add_(0, indices, at::ones({1}, ints).expand(indices.sizes()))
+      .to(at::kLong);
+}
 
-/// Reads what a Packer joined, in the same order.
-struct Unpacker {
-  template <typename T>
-  T next() {
-    T value;
-    std::memcpy(&value, at, sizeof(T));
-    at += sizeof(T);
-    return value;
+/// The range that the grid should cover.
+std::pair<at::Tensor, at::Tensor> bulk_of(const at::Tensor& sample, const at::Tensor& min,
+                                          const at::Tensor& max) {
+  const at::Tensor usable = sample.isfinite().logical_and(sample.ne(0));
+  const at::Tensor count = usable.sum(0, /*keepdim=*/true);
+  const at::Tensor sorted = std::get<0>(sample.masked_fill(usable.logical_not(), infinity).sort());
+  const at::Tensor trimmed = count.bitwise_right_shift(4).clamp(1, most_trimmed);
+  const at::Tensor lowest = sorted.gather(0, trimmed);
+  const at::Tensor highest = sorted.gather(0, count.sub(1).sub(trimmed).clamp_min(0));
+  const at::Tensor margin = highest.sub(lowest).mul(bulk_margin);
+  const at::Tensor trusted = count.ge(least_sample).logical_and(highest.gt(lowest));
+  return {lowest.sub(margin).maximum(min).where(trusted, min),
+          highest.add(margin).minimum(max).where(trusted, max)};
+}
+
+/// Keeps the exponent bits, which is exact where log2 and exp2 are not.
+at::Tensor without_fraction(const at::Tensor& x) {
+  const std::int64_t exponent_bits = is_single(x) ? 0x7f800000 : 0x7ff0000000000000;
+  return bits_of(x).bitwise_and(exponent_bits).view(x.scalar_type());
+}
+
+/// The `sample_position`s among
+at::Tensor sample_positions(std::int64_t count, c10::Device device) {
+  const at::Tensor fractions = at::arange(1, sample_size + 1, at::device(device).dtype(at::kLong))
+                                   .mul(golden_step)
+                                   .bitwise_and(golden_unit - 1);
+  return fractions.mul(count % golden_unit)
+      .div(golden_unit, "trunc")
+      .add(fractions, count / golden_unit);
+}
+
+/// float32, or float64 where
+at::ScalarType reals_for(const at::Tensor& tensor, bool has_float64) {
+  return !has_float64 || cpu::fits_float(dtype_of(tensor)) ? at::kFloat : at::kDouble;
+}
+
+/// `choose_grid`, computed
+at::Tensor grid_of(const at::Tensor& sample, const at::Tensor& min, const at::Tensor& max,
+                   Resolution resolution) {
+  if (is_single(sample))
+    resolution = {std::min(resolution.digits, 23), std::max(resolution.least_exponent, -126)};
+  const auto [low, high] = bulk_of(sample.to(min.scalar_type()), min, max);
+  const at::Tensor to_cover =
+      without_fraction(high.div(bulk_widths).sub(low.div(bulk_widths))).mul(2);
+  const at::Tensor to_resolve =
+      without_fraction(low.neg().maximum(high)).mul(std::ldexp(1.0, 1 - resolution.digits));
+  const at::Tensor width =
+      to_cover.maximum(to_resolve).clamp_min(std::ldexp(1.0, resolution.least_exponent));
+  const auto bin = [&](const at::Tensor& x) { return x.div(width).floor(); };
+  const at::Tensor centred = bin(low).add(bin(high)).sub(grid_bins - 2).div(2).floor();
+  const at::Tensor first = centred.minimum(bin(max).sub(grid_bins - 1)).maximum(bin(min));
+  return at::stack({width, first}).view(-1);
+}
+
+/// The counts of the finite
+at::Tensor count_bins(const at::Tensor& values, const at::Tensor& grid) {
+  const at::Tensor own = grid.to(values.scalar_type());
+  at::Tensor bins = values.div(own[0]);
+  bins.masked_fill_(bins.eq(0).logical_and_(values.lt(0)), -1);  // The quotient underflowed.
+  bins.floor_().sub_(own[1]).clamp_(0, grid_bins - 1);
+  // With nothing finite the grid is NaN, and this keeps every index in range then too.
+  bins.masked_fill_(values.isfinite().logical_not_(), grid_bins);
+  return count_each(bins.to(at::kLong), grid_bins + 1).slice(0, 0, grid_bins);
+}
+
+/// The finite elements of these
+at::Tensor select_ranks(std::span<const Piece> pieces, const at::Tensor& ranks, bool absolute,
+                        bool has_float64) {
+  constexpr int digit_bits = 16;
+  constexpr std::int64_t digits = 1U << 16U;
+  const at::ScalarType type = reals_for(pieces[0].tensor, has_float64);
+  std::vector<at::Tensor> keys;
+  for (const at::Tensor& rank : ranks.split(1)) {
+    // The lowest value that the key's leading digits can still have.
+    at::Tensor lowest = at::full({1}, -digits / 2, ranks.options());
+    for (int shift = (type == at::kFloat ? 32 : 64) - digit_bits; shift >= 0; shift -= digit_bits) {
+      // The first count is of all smaller keys, and the last of all larger ones.
+      at::Tensor counts = at::zeros({digits + 2}, ranks.options());
+      for (const Piece& piece : pieces) {
+        const at::Tensor values = flat_reals(piece.tensor, absolute, has_float64)
+                                      .nan_to_num(infinity, infinity, infinity);
+        at::Tensor heads =
+            flip_negatives(bits_of(values)).to(at::kLong).bitwise_right_shift_(shift);
+        heads.clamp_(lowest.sub(1), lowest.add(digits)).sub_(lowest.sub(1));
+        counts.add_(count_each(heads, digits + 2));
+      }
+      lowest = lowest.add(counts.cumsum(0).le(rank).sum()).sub(1).mul(shift > 0 ? digits : 1);
+    }
+    keys.push_back(lowest);
   }
-  std::int64_t count() { return next<std::int64_t>(); }
-  double real() { return has_float64 ? next<double>() : next<float>(); }
-
-  const std::byte* at;
-  bool has_float64;
-};
+  return flip_negatives(at::cat(keys).to(type == at::kFloat ? at::kInt : at::kLong)).view(type);
+}
 
 struct Extent {
   at::Tensor finite;
@@ -66,9 +155,9 @@ struct Extent {
 Extent pack_moments(const at::Tensor& piece, Packer& out) {
   const at::Tensor finite = piece.isfinite();
   const at::Tensor count = finite.sum();
-  const at::Tensor min = piece.nan_to_num(HUGE_VAL, HUGE_VAL, HUGE_VAL).amin(0, /*keepdim=*/true);
+  const at::Tensor min = piece.nan_to_num(infinity, infinity, infinity).amin(0, /*keepdim=*/true);
   const at::Tensor max =
-      piece.nan_to_num(-HUGE_VAL, -HUGE_VAL, -HUGE_VAL).amax(0, /*keepdim=*/true);
+      piece.nan_to_num(-infinity, -infinity, -infinity).amax(0, /*keepdim=*/true);
   const at::Tensor unit = power_below(min.neg().maximum(max).clamp_min(0));
   at::Tensor scaled = piece.nan_to_num(0, 0, 0).div_(unit);
   const at::Tensor l1 = scaled.abs().sum(0, /*keepdim=*/true);
@@ -139,6 +228,26 @@ PassResult unpack_pass(Unpacker in, const Pass& pass, std::span<const std::int64
 
 }  // namespace
 
+std::vector<Piece> pieces_of(const at::Tensor& tensor) {
+  std::vector<Piece> pieces;
+  split({tensor}, std::clamp<std::int64_t>(tensor.numel() / 8, 1U << 19U, 1U << 23U), pieces);
+  return pieces;
+}
+
+at::Tensor flat_reals(const at::Tensor& tensor, bool absolute, bool has_float64) {
+  const at::ScalarType type = reals_for(tensor, has_float64);
+  if (tensor.is_complex()) {
+    const at::Tensor parts = at::view_as_real(tensor).to(type);
+    return parts.select(-1, 0).hypot(parts.select(-1, 1)).reshape(-1);
+  }
+  const at::Tensor values = tensor.to(type).reshape(-1);
+  return absolute ? values.abs() : values;
+}
+
+at::Tensor power_below(const at::Tensor& x) {
+  return without_fraction(x).clamp_min(is_single(x) ? 0x1p-126 : 0x1p-1022);
+}
+
 Queued<PassResult> queue_pass(const at::Tensor& tensor, const Pass& pass, bool has_float64) {
   const std::vector<Piece> pieces = pieces_of(tensor);
   // A small tensor is converted once. A large one's pieces are converted anew for each use.
@@ -189,38 +298,6 @@ Queued<PassResult> queue_pass(const at::Tensor& tensor, const Pass& pass, bool h
   for (const double percent : pass.percents) pack_neighbours(at_ranks, all.finite, percent, out);
   return {out.bytes(), [pass, has_float64, sizes](const std::byte* bytes) {
             return unpack_pass({bytes, has_float64}, pass, sizes);
-          }};
-}
-
-Queued<double> queue_extra(const at::Tensor& tensor, const Reduction& reduction, bool has_float64) {
-  Packer out(has_float64);
-  if (reduction.op == Reduction::Op::dead_units) {
-    out.add(live_channels(tensor, has_float64));
-    const auto dimension = static_cast<std::int64_t>(channel_dimension(tensor.dim()));
-    const auto channels = static_cast<double>(tensor.dim() == 0 ? 1 : tensor.size(dimension));
-    return {out.bytes(), [channels](const std::byte* bytes) {
-              return (channels - static_cast<double>(Unpacker{bytes}.count())) / channels;
-            }};
-  }
-  const std::vector<Piece> pieces = pieces_of(tensor);
-  for (const Piece& piece : pieces) {
-    const auto [fraction, exponent] =
-        product_of(flat_reals(piece.tensor, reduction.absolute, has_float64).to(out.real()));
-    out.add(exponent);
-    out.add(fraction);
-  }
-  return {out.bytes(), [has_float64, count = pieces.size()](const std::byte* bytes) {
-            Unpacker in{bytes, has_float64};
-            std::int64_t power = 0;
-            double fraction = 1;
-            for (std::size_t i = 0; i < count; ++i) {
-              int carried = 0;
-              power += in.count();
-              fraction = std::frexp(fraction * in.real(), &carried);
-              power += carried;
-            }
-            return std::ldexp(fraction,
-                              static_cast<int>(std::clamp<std::int64_t>(power, -4096, 4096)));
           }};
 }
 

@@ -2,18 +2,93 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/from_blob.h>
-#include <ATen/ops/zeros.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
+#include <map>
+#include <mutex>
+#include <utility>
+#include <vector>
 
 #include "tensortap/base/text.h"
+#include "tensortap/stats/cpu/vectors.h"
+#include "tensortap/torch/aten_reduce.h"
 #include "tensortap/torch/tensors.h"
-#include "tensortap/torch/transpose.h"
 
 namespace tensortap::detail {
 namespace {
+
+using cpu::load;
+using cpu::store;
+
+template <typename T>
+constexpr std::size_t lanes = 16 / sizeof(T);
+
+/// Lanes of `a` and `b` in turn, from lane `first` on.
+template <std::size_t first, typename V, std::size_t... lane>
+V interleave(V a, V b, std::index_sequence<lane...> /*lanes*/) {
+  return V{(lane % 2 == 0 ? a : b)[first + lane / 2]...};
+}
+
+/// A square of one vector a side. The steps between its rows are in bytes.
+template <typename T>
+void transpose_square(const std::byte* from, std::size_t from_step, std::byte* to,
+                      std::size_t to_step) {
+  using V = cpu::Vector<T, 16>;
+  constexpr std::size_t side = lanes<T>;
+  constexpr std::make_index_sequence<side> all;
+  V rows[side];
+  for (std::size_t i = 0; i < side; ++i) rows[i] = load<V>(from + i * from_step);
+  for (std::size_t done = 1; done < side; done *= 2) {
+    V mixed[side];
+    for (std::size_t i = 0; i < side / 2; ++i) {
+      mixed[2 * i] = interleave<0>(rows[i], rows[i + side / 2], all);
+      mixed[2 * i + 1] = interleave<side / 2>(rows[i], rows[i + side / 2], all);
+    }
+    for (std::size_t i = 0; i < side; ++i) rows[i] = mixed[i];
+  }
+  for (std::size_t i = 0; i < side; ++i) store(to + i * to_step, 0, rows[i]);
+}
+
+/// Writes the transpose of a row-major matrix. For a channels-last image this is several times as
+/// fast as ATen's strided copy.
+template <typename T>
+void transpose(const std::byte* from, std::byte* to, std::size_t rows, std::size_t columns) {
+  constexpr std::size_t side = lanes<T>;
+  // A band of rows fills whole cache lines of the result before it moves on.
+  constexpr std::size_t band = 128 / sizeof(T);
+  const std::size_t whole_rows = rows / side * side;
+  const std::size_t whole_columns = columns / side * side;
+  for (std::size_t top = 0; top < whole_rows; top += band) {
+    for (std::size_t column = 0; column < whole_columns; column += side) {
+      for (std::size_t row = top; row < std::min(top + band, whole_rows); row += side) {
+        transpose_square<T>(from + (row * columns + column) * sizeof(T), columns * sizeof(T),
+                            to + (column * rows + row) * sizeof(T), rows * sizeof(T));
+      }
+    }
+  }
+  const auto rest = [&](std::size_t first_row, std::size_t first_column, std::size_t end_column) {
+    for (std::size_t row = first_row; row < rows; ++row) {
+      for (std::size_t column = first_column; column < end_column; ++column) {
+        store(to, column * rows + row, load<T>(from, row * columns + column));
+      }
+    }
+  };
+  rest(whole_rows, 0, whole_columns);
+  rest(0, whole_columns, columns);
+}
+
+using Buffer = std::unique_ptr<std::byte[]>;
+
+constexpr std::size_t least_pooled = 4096;
+
+/// Rounds up by at most an eighth, so that sizes which vary a little share their buffers.
+std::size_t capacity_for(std::size_t bytes) {
+  const std::size_t step = std::bit_floor(bytes) / 8;
+  return (bytes + step - 1) / step * step;
+}
 
 /// Calls copy(begin, end) for ranges of about a megabyte of whole `unit`s, on torch's threads.
 template <typename Copy>
@@ -24,27 +99,59 @@ void in_pieces(std::size_t size, std::size_t unit, const Copy& copy) {
                    [&](std::int64_t i) { copy(i * piece, std::min((i + 1) * piece, size)); });
 }
 
-double sparse_dead_units(const at::Tensor& tensor) {
-  const at::Tensor entries = (tensor.is_sparse() ? tensor : tensor.to_sparse()).coalesce();
-  if (entries._values().numel() == 0) return 1;
-  const at::Tensor nonzero = entries._values().ne(0);
-  if (tensor.dim() == 0) return nonzero.any().item<bool>() ? 0 : 1;
+}  // namespace
 
-  const auto dimension = static_cast<std::int64_t>(channel_dimension(tensor.dim()));
-  const std::int64_t channels = tensor.size(dimension);
-  at::Tensor live;
-  if (dimension < entries.sparse_dim()) {
-    const at::Tensor has_value = nonzero.reshape({entries._nnz(), -1}).any(1);
-    live = at::zeros({channels}, at::kBool)
-               .index_fill_(0, entries._indices()[dimension].masked_select(has_value), true);
-  } else {
-    live = nonzero.movedim(dimension - entries.sparse_dim() + 1, 0).reshape({channels, -1}).any(1);
+// Taking and returning only try the lock: in a forked child it may stay held for ever.
+struct BufferPool::Shelves {
+  Buffer take(std::size_t capacity) {
+    const std::unique_lock lock(mutex, std::try_to_lock);
+    if (!lock) return nullptr;
+    if (const auto shelf = idle.find(capacity); shelf != idle.end() && !shelf->second.empty()) {
+      Buffer buffer = std::move(shelf->second.back());
+      shelf->second.pop_back();
+      idle_bytes -= capacity;
+      return buffer;
+    }
+    // Sizes that are no longer asked for must not keep the pool full.
+    while (capacity <= most && idle_bytes + capacity > most) {
+      idle_bytes -= idle.begin()->first * idle.begin()->second.size();
+      idle.erase(idle.begin());
+    }
+    return nullptr;
   }
-  return static_cast<double>(channels - live.sum().item<std::int64_t>()) /
-         static_cast<double>(channels);
+
+  void give_back(Buffer buffer, std::size_t capacity) {
+    const std::unique_lock lock(mutex, std::try_to_lock);
+    if (!lock || idle_bytes + capacity > most) return;
+    idle[capacity].push_back(std::move(buffer));
+    idle_bytes += capacity;
+  }
+
+  std::size_t most = 0;
+  std::mutex mutex;
+  std::map<std::size_t, std::vector<Buffer>> idle;
+  std::size_t idle_bytes = 0;
+};
+
+BufferPool::BufferPool(std::size_t most_idle_bytes) : shelves_(std::make_shared<Shelves>()) {
+  shelves_->most = most_idle_bytes;
 }
 
-}  // namespace
+std::shared_ptr<std::byte> BufferPool::take(std::size_t bytes) {
+  if (bytes < least_pooled) return {new std::byte[bytes], std::default_delete<std::byte[]>()};
+  const std::size_t capacity = capacity_for(bytes);
+  Buffer buffer = shelves_->take(capacity);
+  if (!buffer) buffer.reset(new std::byte[capacity]);
+  return {buffer.release(), [home = std::weak_ptr(shelves_), capacity](std::byte* data) {
+            Buffer dropped(data);
+            if (const auto shelves = home.lock()) shelves->give_back(std::move(dropped), capacity);
+          }};
+}
+
+std::size_t BufferPool::idle_bytes() const {
+  const std::scoped_lock lock(shelves_->mutex);
+  return shelves_->idle_bytes;
+}
 
 // at::parallel_for is inline OpenMP, which would need a runtime of our own beside torch's.
 void on_torch_threads(std::int64_t count, const std::function<void(std::int64_t)>& task) {
@@ -75,11 +182,10 @@ Result reduce_sparse(const at::Tensor& tensor, const Request& request) {
   View view = view_of(values);
   view.implicit_zeros = tensor.numel() - values.numel();
   Result result = reduce(view, request, on_torch_threads);
-  // The values alone do not say which channel each belongs to.
-  for (std::size_t i = 0; i < result.extras.size(); ++i) {
-    if (request.extras()[i].op == Reduction::Op::dead_units && result.summary.finite > 0) {
-      result.extras[i] = sparse_dead_units(entries);
-    }
+  for (std::size_t i = 0; i < result.extras.size() && result.summary.finite > 0; ++i) {
+    const Reduction& extra = request.extras()[i];
+    if (extra.op != Reduction::Op::custom) continue;
+    if (const auto value = aten::reduce_by_position(entries, extra)) result.extras[i] = *value;
   }
   return result;
 }
@@ -98,9 +204,10 @@ Bytes snapshot(const at::Tensor& tensor, BufferPool& pool) {
     const std::size_t image = size / tensor.size(0);
     const auto channels = static_cast<std::size_t>(tensor.size(1));
     const std::size_t pixels = image / bytes / channels;
+    const auto transpose_image = bytes == 2 ? transpose<std::uint16_t> : transpose<std::uint32_t>;
     in_pieces(size, image, [&](std::size_t begin, std::size_t end) {
       for (std::size_t at = begin; at < end; at += image)
-        transpose(data + at, copy.get() + at, pixels, channels, bytes);
+        transpose_image(data + at, copy.get() + at, pixels, channels);
     });
   } else {
     const Unobserved unobserved;

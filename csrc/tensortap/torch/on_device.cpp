@@ -145,7 +145,7 @@ void OnDevice::measure(std::span<const Task> tasks, const std::shared_ptr<const 
         if (!queue_kernels(one, pass, request)) queue_by_aten(one, pass, request);
       }
       for (std::size_t i = 0; i < one.tensors.size(); ++i) {
-        if (request) queue_extras(one.tensors[i], *request, *one.pending[i]);
+        if (request) queue_custom(one.tensors[i], *request, *one.pending[i]);
         if (raw) queue_copy(one.tensors[i], nullptr, true, *one.pending[i]);
       }
     });
@@ -238,12 +238,12 @@ void OnDevice::queue_norms(const Group& group, bool with_l2) {
   }
 }
 
-void OnDevice::queue_extras(const at::Tensor& tensor, const Request& request,
+void OnDevice::queue_custom(const at::Tensor& tensor, const Request& request,
                             StagedMeasurement& pending) {
   for (std::size_t i = 0; i < request.extras().size(); ++i) {
-    if (request.extras()[i].op == Reduction::Op::quantile) continue;
+    if (request.extras()[i].op != Reduction::Op::custom) continue;
     auto queued =
-        aten::queue_extra(tensor, request.extras()[i], api_->has_float64(tensor.device()));
+        aten::queue_custom(tensor, request.extras()[i], api_->has_float64(tensor.device()));
     pending.add(send(queued.bytes),
                 [read = std::move(queued.read), i](const HostBytes& bytes, Measurement& out) {
                   if (out.result.summary.finite > 0) out.result.extras.at(i) = read(bytes.get());

@@ -70,7 +70,7 @@ class OnDevice {
   void queue_by_aten(const Group& group, const Pass& pass,
                      const std::shared_ptr<const Request>& request);
   void queue_norms(const Group& group, bool with_l2);
-  void queue_extras(const at::Tensor& tensor, const Request& request, StagedMeasurement& pending);
+  void queue_custom(const at::Tensor& tensor, const Request& request, StagedMeasurement& pending);
   void queue_copy(const at::Tensor& tensor, const std::shared_ptr<const Request>& reduced_on_host,
                   bool raw, StagedMeasurement& pending);
   Staged send(const at::Tensor& tensor);

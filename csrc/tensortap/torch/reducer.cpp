@@ -7,7 +7,6 @@
 
 #include "tensortap/base/text.h"
 #include "tensortap/store/records.h"
-#include "tensortap/torch/buffer_pool.h"
 #include "tensortap/torch/host.h"
 #include "tensortap/torch/on_device.h"
 

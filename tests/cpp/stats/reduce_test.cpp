@@ -155,6 +155,32 @@ TEST_CASE("a product overflows only if the whole does") {
   CHECK_THAT(product, WithinRel(-3.0, 1e-12));
 }
 
+TEST_CASE("each reduction merges and scales as its row in the table says") {
+  const std::vector<double> first{0.5, -3, 1.25};
+  const std::vector<double> second{7, -0.75};
+  const std::vector<double> both{0.5, -3, 1.25, 7, -0.75};
+  const std::vector<double> scaled{2, -12, 5};
+  for (const Reduction& reduction : everything().reductions()) {
+    CAPTURE(reduction.name);
+    const auto request = request_for({reduction.name});
+    if (request.can_divide()) {
+      Result result = reduce_values(scaled, false, request);
+      divide(result, request, 4);
+      CHECK_THAT(differences(result, request, first), none());
+    }
+    if (reduction.is_extra() && reduction.can_merge()) {
+      Result result = reduce_values(first, false, request);
+      result.extras[0] =
+          reduction.kind->merge(result.extras[0], reduce_values(second, false, request).extras[0]);
+      CHECK_THAT(differences(result, request, both), none());
+    }
+  }
+  CHECK(request_for({"std", "histogram", "median", "dead_units"}).can_divide());
+  CHECK_FALSE(request_for({"std", "abs_prod"}).can_divide());
+  for (const char* name : {"std", "histogram", "prod"}) CHECK(Reduction::parse(name).can_merge());
+  for (const char* name : {"median", "dead_units"}) CHECK_FALSE(Reduction::parse(name).can_merge());
+}
+
 TEST_CASE("summaries of parts merge to that of the whole") {
   const auto request = request_for({"min", "max", "mean", "std", "l1", "l2", "isnan", "zeros"});
   for (int kind = 0; kind < kinds_of_values; ++kind) {

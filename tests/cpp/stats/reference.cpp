@@ -7,6 +7,7 @@
 #include <limits>
 #include <random>
 #include <sstream>
+#include <stdexcept>
 
 namespace tensortap::test {
 namespace {
@@ -43,33 +44,23 @@ class Reference {
   }
 
   Expected expected(const Reduction& reduction) const {
-    if (reduction.op == Op::isnan) return {nans_};
-    if (reduction.op == Op::isinf) return {infs_};
-    if (reduction.op == Op::zeros) return {zeros_};
+    const std::string_view name = reduction.kind->name;
+    if (name == "isnan") return {nans_};
+    if (name == "isinf") return {infs_};
+    if (name == "zeros") return {zeros_};
     if (sorted_.empty()) return {nan};
     const Wide variance = size() > 1 ? deviations_ / (size() - 1) : nan;
-    switch (reduction.op) {
-      case Op::min:
-        return {sorted_.front()};
-      case Op::max:
-        return {sorted_.back()};
-      case Op::sum:
-        return {sum_, 1e-5 * l1_};
-      case Op::mean:
-        return {sum_ / size(), 1e-5 * l1_ / size()};
-      case Op::l1:
-        return {l1_, 1e-5 * l1_};
-      case Op::l2:
-        return {std::sqrt(squares_), 1e-5 * std::sqrt(squares_)};
-      case Op::std:
-        return {std::sqrt(variance), 1e-4 * std::sqrt(variance)};
-      case Op::variance:
-        return {variance, 2e-4 * variance};
-      case Op::prod:
-        return product();
-      default:
-        return quantile(reduction.percent);
-    }
+    if (name == "min") return {sorted_.front()};
+    if (name == "max") return {sorted_.back()};
+    if (name == "sum") return {sum_, 1e-5 * l1_};
+    if (name == "mean") return {sum_ / size(), 1e-5 * l1_ / size()};
+    if (name == "l1") return {l1_, 1e-5 * l1_};
+    if (name == "l2") return {std::sqrt(squares_), 1e-5 * std::sqrt(squares_)};
+    if (name == "std") return {std::sqrt(variance), 1e-4 * std::sqrt(variance)};
+    if (name == "variance") return {variance, 2e-4 * variance};
+    if (name == "prod") return product();
+    if (name == "median") return quantile(reduction.percent);
+    throw std::logic_error("Add the expected value of " + reduction.name + " to reference.cpp.");
   }
 
   /// Empty if `histogram` is what numpy.histogram gives for its edges.
@@ -136,12 +127,14 @@ detail::Request request_for(const std::vector<std::string>& names) {
 const detail::Request& everything() {
   static const detail::Request request = [] {
     std::vector<std::string> names;
-    for (const char* name : {"min", "max", "mean", "std", "l1", "l2", "isnan", "isinf", "zeros",
-                             "sum", "variance", "prod", "median", "quantile0", "quantile25",
-                             "quantile99.9", "quantile100", "histogram"}) {
+    const auto add = [&](std::string_view name) {
       names.emplace_back(name);
-      names.push_back(std::string("abs_") + name);
+      names.push_back("abs_" + std::string(name));
+    };
+    for (const auto& kind : detail::reduction_kinds()) {
+      if (kind.name != "dead_units") add(kind.name);
     }
+    for (const char* name : {"quantile0", "quantile25", "quantile99.9", "quantile100"}) add(name);
     return detail::Request(names);
   }();
   return request;
@@ -172,8 +165,8 @@ std::string differences(const detail::Result& result, const detail::Request& req
       continue;
     }
     const double actual = value_of(result, request, reduction.name);
-    const Expected expected = reduction.op == Op::dead_units ? Expected{dead_units, 1e-15}
-                                                             : reference.expected(reduction);
+    const Expected expected = reduction.kind->name == "dead_units" ? Expected{dead_units, 1e-15}
+                                                                   : reference.expected(reduction);
     if (!matches(actual, expected)) {
       out << reduction.name << ": " << actual << ", not " << expected.value << '\n';
     }

@@ -1,6 +1,6 @@
 #include <immintrin.h>
 
-#include "tensortap/stats/cpu/count_loops.h"
+#include "tensortap/stats/cpu/loops.h"
 
 namespace tensortap::detail::cpu {
 namespace {

@@ -8,7 +8,7 @@
 #include <immintrin.h>
 #endif
 
-#include "tensortap/stats/cpu/count_loops.h"
+#include "tensortap/stats/cpu/loops.h"
 
 namespace tensortap::detail::cpu {
 namespace {

@@ -1,16 +1,55 @@
 #pragma once
 
+// Reads a View of any dtype and any strides as blocks of float or double.
+
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <limits>
+#include <vector>
 
 #include "tensortap/stats/cpu/kernels.h"
-#include "tensortap/stats/cpu/layout.h"
+#include "tensortap/stats/cpu/vectors.h"
 #include "tensortap/stats/reduce.h"
 
 namespace tensortap::detail::cpu {
+
+/// In elements.
+struct Axis {
+  std::int64_t size;
+  std::int64_t stride;
+};
+
+/// The axes of a view, last first.
+std::vector<Axis> axes_of(const View& view);
+
+/// The same elements in memory order: by rising stride, with neighbours joined. Never empty.
+std::vector<Axis> in_memory_order(std::vector<Axis> axes);
+
+/// The offset of element `index`, where the first axis runs fastest.
+std::int64_t offset_of(const std::vector<Axis>& axes, std::int64_t index);
+
+/// Where the elements of a view lie. A row-major view needs no allocation.
+class Layout {
+ public:
+  explicit Layout(const View& view);
+
+  std::int64_t count() const { return count_; }
+  /// Whether the elements fill one range of memory, in whatever order.
+  bool dense() const { return axes_.empty(); }
+  /// In memory order; only for a view that is not dense.
+  const std::vector<Axis>& axes() const { return axes_; }
+
+  std::int64_t row_major_offset(std::int64_t index) const {
+    return logical_.empty() ? index : offset_of(logical_, index);
+  }
+
+ private:
+  std::int64_t count_ = 1;
+  std::vector<Axis> logical_;
+  std::vector<Axis> axes_;
+};
 
 /// Whether float holds every value of the dtype. Other dtypes are reduced as double.
 bool fits_float(DType dtype);
@@ -29,14 +68,6 @@ constexpr WordOf<T> magnitude_bits = std::numeric_limits<WordOf<T>>::max() / 2;
 template <typename T>
 constexpr auto infinity_bits = __builtin_bit_cast(WordOf<T>, std::numeric_limits<T>::infinity());
 
-/// Element `index` of a block, which may have any alignment.
-template <typename T>
-T element(const void* block, std::size_t index) {
-  T value;
-  std::memcpy(&value, static_cast<const char*>(block) + index * sizeof(T), sizeof(T));
-  return value;
-}
-
 /// A block of elements, and the loops that can read it.
 template <typename T>
 struct Reading {
@@ -45,9 +76,17 @@ struct Reading {
   const Loops<T>& loops;
 };
 
+/// What a pass on the CPU reads. It refers to the view and the layout, which must outlive it.
+struct Input {
+  const View& view;
+  const Layout& layout;
+  ParallelFor parallel;
+  bool absolute;  ///< Whether to read the absolute values.
+};
+
 /// The stored elements of a view, or their absolute values, as blocks of float or double.
 template <typename T>
-struct Elements {
+struct Elements : Input {
   /// Up to `block_size` elements, in place if the view allows it and else in `buffer`.
   Reading<T> read(std::int64_t begin, std::size_t size, T* buffer) const;
   /// The same, but always as values of `T`.
@@ -77,14 +116,36 @@ struct Elements {
       visit(begin, static_cast<std::size_t>(std::min(step, end - begin)));
     }
   }
-
-  const View& view;
-  const Layout& layout;
-  ParallelFor parallel;
-  bool absolute;
 };
 
 extern template struct Elements<float>;
 extern template struct Elements<double>;
+
+/// Returns use(elements), where `elements` reads the input as float or double, as its dtype needs.
+template <typename Use>
+auto with_elements(const Input& input, const Use& use) {
+  return fits_float(input.view.dtype) ? use(Elements<float>{input}) : use(Elements<double>{input});
+}
+
+/// Calls add(state, x) for each finite element, and returns the State of each chunk for the caller
+/// to combine. It does not visit the view's implicit zeros.
+template <typename State, typename Add>
+std::vector<State> accumulate_finite(const Input& input, const Add& add) {
+  return with_elements(input, [&]<typename T>(const Elements<T>& elements) {
+    std::vector<State> states(elements.chunks());
+    elements.for_each_chunk([&](std::int64_t chunk) {
+      Block<T> block;
+      State state{};
+      elements.for_each_block(chunk, [&](std::int64_t begin, std::size_t size) {
+        const void* data = elements.read_reals(begin, size, block.data);
+        for (std::size_t i = 0; i < size; ++i) {
+          if (const T x = load<T>(data, i); std::isfinite(x)) add(state, x);
+        }
+      });
+      states[chunk] = state;
+    });
+    return states;
+  });
+}
 
 }  // namespace tensortap::detail::cpu

@@ -7,7 +7,7 @@
 #include <span>
 #include <type_traits>
 
-#include "tensortap/stats/moments.h"
+#include "tensortap/stats/arithmetic.h"
 
 namespace tensortap::detail::cpu {
 

@@ -1,6 +1,6 @@
 // The compiler's generic 16-byte vectors, which become SSE2, NEON or plain code.
 
-#include "tensortap/stats/cpu/count_loops.h"
+#include "tensortap/stats/cpu/loops.h"
 
 namespace tensortap::detail::cpu {
 namespace {

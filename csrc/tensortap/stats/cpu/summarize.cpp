@@ -1,11 +1,9 @@
-#include "tensortap/stats/cpu/summarize.h"
-
 #include <algorithm>
 #include <cmath>
 #include <type_traits>
 #include <vector>
 
-#include "tensortap/stats/moments.h"
+#include "tensortap/stats/cpu/passes.h"
 
 namespace tensortap::detail::cpu {
 namespace {
@@ -42,7 +40,7 @@ template <typename T>
     constexpr int most = std::numeric_limits<T>::max_exponent - 2;
     exponent = std::clamp(std::ilogb(largest), -most, most);
     const T factor = std::ldexp(T{1}, -exponent);
-    for (std::size_t i = 0; i < size; ++i) block.data[i] = element<T>(data, i) * factor;
+    for (std::size_t i = 0; i < size; ++i) block.data[i] = load<T>(data, i) * factor;
     data = block.data;
     shift = 0;
     sums = loops.sums(data, size, shift);
@@ -81,26 +79,6 @@ Moments summarize_chunk(const Elements<T>& elements, std::int64_t chunk) {
   return total;
 }
 
-/// A real number with an exponent that does not overflow.
-struct Product {
-  void multiply(double factor) {
-    fraction *= in_range(factor);
-    fraction = in_range(fraction);
-  }
-
-  /// Moves the exponent of a very large or small `x` into ours.
-  double in_range(double x) {
-    if (std::abs(x) > 0x1p-500 && std::abs(x) < 0x1p500) return x;
-    int moved = 0;
-    x = std::frexp(x, &moved);
-    exponent += moved;
-    return x;
-  }
-
-  double fraction = 1;
-  std::int64_t exponent = 0;
-};
-
 }  // namespace
 
 template <typename T>
@@ -119,33 +97,7 @@ Summary summarize(const Elements<T>& elements) {
   return summary_of(total);
 }
 
-template <typename T>
-double product(const Elements<T>& elements) {
-  std::vector<Product> parts(elements.chunks());
-  elements.for_each_chunk([&](std::int64_t chunk) {
-    Block<T> block;
-    Product part;
-    elements.for_each_block(chunk, [&](std::int64_t begin, std::size_t size) {
-      const void* data = elements.read_reals(begin, size, block.data);
-      for (std::size_t i = 0; i < size; ++i) {
-        if (const T x = element<T>(data, i); std::isfinite(x)) part.multiply(x);
-      }
-    });
-    parts[chunk] = part;
-  });
-  Product total;
-  if (elements.view.implicit_zeros > 0) total.multiply(0);
-  for (const Product& part : parts) {
-    total.multiply(part.fraction);
-    total.exponent += part.exponent;
-  }
-  return std::ldexp(total.fraction,
-                    static_cast<int>(std::clamp<std::int64_t>(total.exponent, -4096, 4096)));
-}
-
 template Summary summarize(const Elements<float>&);
 template Summary summarize(const Elements<double>&);
-template double product(const Elements<float>&);
-template double product(const Elements<double>&);
 
 }  // namespace tensortap::detail::cpu

@@ -4,7 +4,6 @@
 // See Note [Kernels as templates].
 
 #include "tensortap/stats/cuda/tiles.h"
-#include "tensortap/stats/quantile.h"
 
 namespace tensortap::detail::cuda {
 

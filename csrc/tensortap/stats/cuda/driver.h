@@ -42,10 +42,23 @@ struct Driver {
   using Handle = void*;
 
   /// Throws an Error if this process has loaded no driver.
-  static const Driver& get();
+  static const Driver& get() {
+    static const Driver driver = [] {
+      void* library = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+      if (library == nullptr) {
+        fail(Error::Kind::not_found,
+             "they need an NVIDIA GPU, and this process has not loaded NVIDIA's driver");
+      }
+      return Driver{library};
+    }();
+    return driver;
+  }
 
   /// "device-side assert triggered", for example.
-  std::string describe(int status) const;
+  std::string describe(int status) const {
+    const char* text = nullptr;
+    return error_string(status, &text) == 0 ? text : concat("error ", status);
+  }
 
   void* library;
   Symbol<int(int, const char**)> error_string{library, "cuGetErrorString"};

@@ -4,9 +4,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "tensortap/stats/cpu/vectors.h"
 #include "tensortap/stats/cuda/compiler.h"
-#include "tensortap/stats/quantile.h"
-#include "tensortap/stats/reduce.h"
 
 namespace tensortap::detail::cuda {
 namespace {
@@ -40,13 +39,6 @@ class RingTransfer final : public Transfer {
   mutable std::atomic<bool> arrived_ = false;
 };
 
-template <typename T>
-T read(const std::byte* at) {
-  T value;
-  std::memcpy(&value, at, sizeof(T));
-  return value;
-}
-
 bool takes_one_kernel(const Pass& pass) { return !pass.histogram && pass.percents.empty(); }
 
 /// The number does not depend on the other jobs, so a tensor's sums are the same in any batch.
@@ -75,16 +67,16 @@ bool agree(const PassResult& found, const Result& expected) {
 }  // namespace
 
 std::optional<PassResult> read_row(const std::byte* row, const Pass& pass) {
-  const auto [sequence, skipped, moments] = read<Row>(row);
+  const auto [sequence, skipped, moments] = cpu::load<Row>(row);
   if (sequence == 0 || skipped != 0) return std::nullopt;
   PassResult out{summary_of(moments)};
   if (moments.finite == 0) return out;
   if (pass.histogram) {
-    const auto bins = read<Bins>(row + bins_offset);
+    const auto bins = cpu::load<Bins>(row + bins_offset);
     out.histogram = histogram_of(bins.grid, bins.counts, moments.min, moments.max);
   }
   for (std::size_t i = 0; i < pass.percents.size(); ++i) {
-    const auto [values] = read<Neighbours>(row + quantile_offset(pass.histogram, i));
+    const auto [values] = cpu::load<Neighbours>(row + quantile_offset(pass.histogram, i));
     const double weight = ranks_of(pass.percents[i], moments.finite).weight;
     out.quantiles.push_back(interpolate(values[0], values[1], weight));
   }

@@ -16,7 +16,7 @@
 #include "tensortap/stats/cuda/driver.h"
 #include "tensortap/stats/cuda/launch.h"
 #include "tensortap/stats/cuda/ring.h"
-#include "tensortap/stats/pass.h"
+#include "tensortap/stats/reduce.h"
 #include "tensortap/stats/transfer.h"
 
 namespace tensortap::detail::cuda {

@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "tensortap/stats/arithmetic.h"
 #include "tensortap/stats/grid.h"
-#include "tensortap/stats/moments.h"
 
 namespace tensortap::detail::cuda {
 

@@ -10,10 +10,27 @@
 #include <cmath>
 #include <cstdint>
 
-#include "tensortap/stats/shared.h"
 #include "tensortap/stats/summary.h"
 
+// Marks arithmetic that the CPU and CUDA kernels share. It is always inlined, because the linker
+// could otherwise give every caller the copy that was compiled for the widest instruction set.
+#ifdef __CUDACC__
+#define TENSORTAP_SHARED __host__ __device__ __forceinline__
+#else
+#define TENSORTAP_SHARED [[gnu::always_inline]] inline
+#endif
+
 namespace tensortap::detail {
+
+template <typename T>
+TENSORTAP_SHARED T lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <typename T>
+TENSORTAP_SHARED T greater(T a, T b) {
+  return a > b ? a : b;
+}
 
 /// The sums of one block. `V` is a number or a vector of them.
 template <typename V, typename Count>
@@ -140,5 +157,25 @@ TENSORTAP_SHARED void merge_into(Moments& a, Moments b) {
 }
 
 Summary summary_of(const Moments& moments);
+
+/// The quantile lies `weight` of the way from the element of rank `below` to that of `above`.
+struct Ranks {
+  std::int64_t below;
+  std::int64_t above;
+  double weight;
+};
+
+TENSORTAP_SHARED Ranks ranks_of(double percent, std::int64_t count) {
+  const double position = static_cast<double>(count - 1) * (percent / 100);
+  const auto below = static_cast<std::int64_t>(position);
+  const double weight = position - static_cast<double>(below);
+  return {below, weight > 0 ? below + 1 : below, weight};
+}
+
+TENSORTAP_SHARED double interpolate(double below, double above, double weight) {
+  const double gap = above - below;
+  if (gap == HUGE_VAL) return below * (1 - weight) + above * weight;
+  return weight < 0.5 ? below + gap * weight : above - gap * (1 - weight);
+}
 
 }  // namespace tensortap::detail

@@ -1,16 +1,57 @@
-#include "tensortap/stats/cpu/select.h"
+// Histograms and exact quantiles.
 
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <bit>
+#include <cstring>
 #include <memory>
+#include <mutex>
 #include <numeric>
 
-#include "tensortap/stats/cpu/binning.h"
+#include "tensortap/stats/cpu/passes.h"
 
 namespace tensortap::detail::cpu {
 namespace {
+
+/// Counts the digits, all below `values`, that write(reading, out) gives for each block. It
+/// returns how many it wrote.
+template <typename T, typename Write>
+Counts count_digits(const Elements<T>& elements, std::size_t values, const Write& write) {
+  Counts total{};
+  std::mutex mutex;
+  elements.for_each_chunk([&](std::int64_t chunk) {
+    Block<T> block;
+    alignas(64) std::array<std::uint8_t, tally_size> digits;
+    std::size_t held = 0;
+    Counts counts{};
+    elements.for_each_block(chunk, [&](std::int64_t begin, std::size_t size) {
+      if (held + size > tally_size) {
+        kernels().tally(digits.data(), held, values, counts.data());
+        held = 0;
+      }
+      held += write(elements.read(begin, size, block.data), digits.data() + held);
+    });
+    kernels().tally(digits.data(), held, values, counts.data());
+    const std::scoped_lock lock(mutex);
+    for (std::size_t i = 0; i < digit_values; ++i) total[i] += counts[i];
+  });
+  return total;
+}
+
+/// The `count` elements whose bits lie in [low, high].
+template <typename Word>
+struct Candidates {
+  Word low;
+  Word high;
+  std::int64_t count;
+};
+
+template <typename V>
+struct Pair {
+  V first;
+  V second;
+};
 
 /// More candidates than this are narrowed by further passes, not copied.
 constexpr std::int64_t most_copied = 500'000;
@@ -126,8 +167,7 @@ Counts count_next_digit(const Elements<T>& elements, const Candidates<Word>& can
   });
 }
 
-}  // namespace
-
+/// The bits of the candidates of two ranks.
 template <typename T>
 Pair<WordOf<T>> select(const Elements<T>& elements, Candidates<WordOf<T>> candidates,
                        Pair<std::int64_t> ranks) {
@@ -144,17 +184,123 @@ Pair<WordOf<T>> select(const Elements<T>& elements, Candidates<WordOf<T>> candid
           select(elements, upper, {second, second}).first};
 }
 
+/// Counts the elements whose bits lie in [low, high].
 template <typename T>
 std::int64_t count_between(const Elements<T>& elements, WordOf<T> low, WordOf<T> high) {
   const Counts counts = count_next_digit(elements, Candidates<WordOf<T>>{low, high, 0});
   return std::accumulate(counts.begin(), counts.end(), std::int64_t{0});
 }
 
-template Pair<std::uint32_t> select(const Elements<float>&, Candidates<std::uint32_t>,
-                                    Pair<std::int64_t>);
-template Pair<std::uint64_t> select(const Elements<double>&, Candidates<std::uint64_t>,
-                                    Pair<std::int64_t>);
-template std::int64_t count_between(const Elements<float>&, std::uint32_t, std::uint32_t);
-template std::int64_t count_between(const Elements<double>&, std::uint64_t, std::uint64_t);
+/// Elements of one bin and one sign, so that their bits are ordered as their magnitudes are.
+/// Zeros stand apart: their count is known, and they are often half of the tensor.
+template <typename T>
+struct Stretch {
+  Candidates<WordOf<T>> candidates;
+  std::int64_t first_rank;
+  bool negative;
+};
+
+template <typename T>
+Stretch<T> locate(const Elements<T>& elements, const Summary& summary, const Binned& binned,
+                  std::int64_t rank) {
+  using Word = WordOf<T>;
+  int bin = 0;
+  std::int64_t below = 0;
+  while (bin < grid_bins - 1 && below + binned.counts[bin] <= rank) below += binned.counts[bin++];
+  const std::int64_t count = binned.counts[bin];
+
+  // The bin holds [low, high), or [low, high] if it holds the maximum.
+  const auto edge = [&](int i) { return (binned.grid.first + i) * binned.grid.width; };
+  const bool closed = bin == grid_bins - 1 || edge(bin + 1) > summary.max;
+  const double low = bin == 0 ? summary.min : std::max(edge(bin), summary.min);
+  const double high = closed ? summary.max : edge(bin + 1);
+  const auto bits = [](double x) { return std::bit_cast<Word>(static_cast<T>(x)); };
+  const Word open = closed ? 0 : 1;
+  const Word least_negative = magnitude_bits<T> + 2;
+
+  if (low > 0) return {{bits(low), bits(high) - open, count}, below, false};
+  if (high < 0) return {{bits(high) + open, bits(low), count}, below, true};
+  if (high == 0 && !closed) return {{least_negative, bits(low), count}, below, true};
+
+  std::int64_t negatives = 0;
+  if (low < 0) {
+    negatives =
+        high == 0 ? count - summary.zeros : count_between(elements, least_negative, bits(low));
+  }
+  if (rank < below + negatives) return {{least_negative, bits(low), negatives}, below, true};
+  const std::int64_t others = negatives + summary.zeros;
+  if (rank < below + others || high == 0) return {{0, 0, summary.zeros}, below + negatives, false};
+  return {{1, bits(high) - open, count - others}, below + others, false};
+}
+
+template <typename T>
+Pair<double> values_at(const Elements<T>& elements, const Stretch<T>& stretch, std::int64_t first,
+                       std::int64_t second) {
+  first -= stretch.first_rank;
+  second -= stretch.first_rank;
+  if (!stretch.negative) {
+    const auto words = select(elements, stretch.candidates, {first, second});
+    return {std::bit_cast<T>(words.first), std::bit_cast<T>(words.second)};
+  }
+  const std::int64_t last = stretch.candidates.count - 1;
+  const auto words = select(elements, stretch.candidates, {last - second, last - first});
+  return {std::bit_cast<T>(words.second), std::bit_cast<T>(words.first)};
+}
+
+}  // namespace
+
+template <typename T>
+Binned bin(const Elements<T>& elements, const Summary& summary) {
+  std::array<double, sample_size> sample;
+  elements.sample(sample.data());
+  const Grid grid =
+      choose_grid(sample.data(), summary.min, summary.max, resolution_of(elements.view.dtype));
+  const auto scale = static_cast<T>(1 / grid.width);
+  const auto first = static_cast<T>(grid.first);
+  const int last_bin = bin_of(static_cast<T>(summary.max), scale, first);
+  Binned out{grid};
+  if (summary.min == summary.max) {
+    out.counts[last_bin] = summary.finite;
+    return out;
+  }
+
+  const bool only_finite = summary.nans + summary.infs == 0;
+  out.counts =
+      count_digits(elements, last_bin + 1, [&](const Reading<T>& in, std::uint8_t* digits) {
+        if (only_finite) {
+          in.loops.bins(in.data, in.size, scale, first, digits);
+          return in.size;
+        }
+        Block<T> finite;
+        const std::size_t size = in.loops.keep(in.data, in.size, magnitude_bits<T>, 0,
+                                               infinity_bits<T> - 1, finite.data);
+        loops_for<T>().bins(finite.data, size, scale, first, digits);
+        return size;
+      });
+  out.counts[bin_of(T{0}, scale, first)] += elements.view.implicit_zeros;
+  return out;
+}
+
+template Binned bin(const Elements<float>&, const Summary&);
+template Binned bin(const Elements<double>&, const Summary&);
+
+template <typename T>
+double quantile(const Elements<T>& elements, const Summary& summary, const Binned& binned,
+                double percent) {
+  if (percent == 0 || summary.min == summary.max) return summary.min;
+  if (percent == 100) return summary.max;
+  const auto [below, above, weight] = ranks_of(percent, summary.finite);
+  const Stretch<T> lower = locate(elements, summary, binned, below);
+  if (above < lower.first_rank + lower.candidates.count) {
+    const Pair<double> values = values_at(elements, lower, below, above);
+    return interpolate(values.first, values.second, weight);
+  }
+  const Stretch<T> upper = locate(elements, summary, binned, above);
+  return interpolate(values_at(elements, lower, below, below).first,
+                     values_at(elements, upper, above, above).first, weight);
+}
+
+template double quantile(const Elements<float>&, const Summary&, const Binned&, double);
+template double quantile(const Elements<double>&, const Summary&, const Binned&, double);
 
 }  // namespace tensortap::detail::cpu
