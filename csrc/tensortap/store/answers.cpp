@@ -66,17 +66,16 @@ Result merged_answer(std::span<const Result> parts, const Request& request) {
   Result all;
   for (std::size_t i = 0; i < request.extras().size(); ++i) {
     const Reduction& extra = request.extras()[i];
-    if (extra.op != Reduction::Op::prod) {
+    if (!extra.can_merge()) {
       fail(Error::Kind::argument, quote(extra.name),
            " cannot be merged across workers. Ask for it of one worker at a time.");
     }
-    double product = 1;
-    bool any = false;
+    std::optional<double> merged;
     for (const auto& part : parts) {
-      if (part.summary.finite > 0) product *= part.extras[i];
-      any |= part.summary.finite > 0;
+      if (part.summary.finite == 0) continue;
+      merged = merged ? extra.kind->merge(*merged, part.extras[i]) : part.extras[i];
     }
-    all.extras.push_back(any ? product : parts.front().extras[i]);
+    all.extras.push_back(merged.value_or(parts.front().extras[i]));
   }
   std::vector<Histogram> histograms;
   std::vector<Histogram> abs_histograms;

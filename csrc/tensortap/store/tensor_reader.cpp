@@ -269,8 +269,7 @@ NamedNumbers TensorReader::reduction_values(std::int64_t step, const Scope& scop
 
   std::vector<std::string> names;
   for (const auto& reduction : (first->request ? *first->request : plain_request()).reductions()) {
-    if (!reduction.is_extra() || reduction.op == Reduction::Op::prod)
-      names.push_back(reduction.name);
+    if (reduction.can_merge()) names.push_back(reduction.name);
   }
   if (names.empty()) return {};
   const Request mergeable(names);
