@@ -42,7 +42,8 @@ struct Allocation {
 };
 using SharedAllocation = std::shared_ptr<Allocation>;
 
-/// The memory that each graph uses, with its contents before the capture while that goes on.
+/// The memory that each graph uses. During the capture, it also holds the memory's earlier
+/// contents.
 struct GraphMemory {
   std::mutex mutex;
   std::map<std::uint64_t, std::map<SharedAllocation, std::vector<std::byte>>> of_graph;

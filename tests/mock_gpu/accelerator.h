@@ -13,7 +13,7 @@
 
 namespace tensortap::mock {
 
-/// Tensortap remembers for ever that a GPU has failed, so a test of that moves on to the next one.
+/// Tensortap never forgets that a GPU has failed, so each test of a failure takes the next device.
 constexpr int device_count = 16;
 
 c10::Allocator& accelerator_allocator();
@@ -26,9 +26,9 @@ void check(int status);
 /// Makes the host wait for the current stream.
 void synchronize();
 
-/// An op must run while it is captured, to learn the shapes of its results. It calls this first for
-/// each storage that it uses. The graph then keeps that memory, and the end of the capture puts its
-/// contents back, as if nothing had run.
+/// An op has to run during a capture, so that the shapes of its results are known. Before it runs,
+/// it calls this for each storage that it uses. The graph then keeps that memory alive, and the end
+/// of the capture restores its contents, as if nothing had run.
 void note_use_in_capture(const c10::Storage& storage);
 
 extern "C" {
@@ -37,7 +37,7 @@ extern "C" {
 void fake_gpu_set_memory_limit(std::int64_t bytes);
 std::int64_t fake_gpu_memory_in_use();
 
-/// These work on the current stream, and otherwise like their namesakes in control.h.
+/// These are like the mock_gpu_ functions of control.h, but use the current stream.
 int fake_gpu_begin_capture(int mode);
 int fake_gpu_end_capture(std::uint64_t* graph);
 int fake_gpu_replay(std::uint64_t graph);

@@ -52,7 +52,7 @@ at::Tensor on_host(const at::Tensor& tensor) {
   return alias;
 }
 
-/// Gives the value with each of its tensors replaced by change(tensor).
+/// Returns the value with each of its tensors replaced by change(tensor).
 c10::IValue map_tensors(const c10::IValue& value,
                         const std::function<at::Tensor(const at::Tensor&)>& change) {
   if (value.isTensor()) return value.toTensor().defined() ? change(value.toTensor()) : value;
@@ -109,7 +109,7 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                                            c10::dtype_or_default(dtype));
 }
 
-/// Counts an op that has just run. During a capture, `again` joins the graph.
+/// Counts an op that has just run. During a capture, it adds `again` to the graph.
 void finish_op(std::size_t bytes_read, const std::function<void()>& again) {
   count(&Counters::ops);
   count(&Counters::bytes_read, static_cast<std::int64_t>(bytes_read));
@@ -121,7 +121,7 @@ void finish_op(std::size_t bytes_read, const std::function<void()>& again) {
 
 at::Tensor copy(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   const c10::DeviceGuard on_device(is_on_device(to) ? to.device() : from.device());
-  check(lasting_error());
+  check(sticky_error());
   // CUDA waits in both directions, but only a wait for results is of interest outside a capture.
   if (!non_blocking && (to.is_cpu() || (from.is_cpu() && is_capturing()))) synchronize();
   const auto run = [source = on_host(from), target = on_host(to)] { target.copy_(source); };
@@ -213,7 +213,7 @@ void run_any_op(const c10::OperatorHandle& op, Stack* stack) {
       if (!parameters[i].is_out()) bytes_read += tensor.nbytes();
     }
   }
-  check(lasting_error());
+  check(sticky_error());
   if (makes_host_wait(op)) synchronize();
 
   const at::AutoDispatchBelowADInplaceOrView below_autograd;

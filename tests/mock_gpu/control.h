@@ -1,6 +1,7 @@
 #pragma once
 
-// How a test steers the mock GPU, and what it can count. Python calls these through ctypes.
+// The functions with which a test controls the mock GPU and reads its counters. Python calls them
+// through ctypes.
 
 #include <cstdint>
 
@@ -30,22 +31,24 @@ extern "C" {
 
 Counters mock_gpu_counters();
 void mock_gpu_reset_counters();
-/// Takes back everything that the functions below have set, including the error.
+/// Undoes everything that the functions below have set, including the error.
 void mock_gpu_restore();
 
 /// Results reach the host this long after their work was queued.
 void mock_gpu_set_lag(double seconds);
 /// While the GPU is hung, no results reach the host, and a wait for them blocks.
 void mock_gpu_set_hung(bool hung);
-/// A device-side assert. Earlier results still arrive, unless the GPU is hung. Later ones never do.
+/// Simulates a device-side assert. Earlier results still arrive unless the GPU is hung, and later
+/// ones never do.
 void mock_gpu_fail();
 
-/// Launches return this CUresult, unless it is 0. The error does not last.
+/// Makes launches return this CUresult, unless it is 0. The error is not sticky.
 void mock_gpu_set_launch_error(int status);
-/// The statistics kernel counts one finite element too many.
+/// Makes the statistics kernel count one finite element too many.
 void mock_gpu_set_miscounting(bool miscounting);
 void mock_gpu_set_compiler_broken(bool broken);
-/// Blocks have 256 threads, as on a GPU, which is slow. Otherwise they have two warps of two.
+/// Gives each block 256 threads as on a GPU, which is slow. By default it has two warps of two
+/// threads.
 void mock_gpu_set_full_blocks(bool full);
 
 /// A stream like those of torch's pool, which does not synchronize with the default stream.

@@ -67,7 +67,7 @@ struct CpuBlock {
   Register* registers;
 };
 
-/// Runs the blocks last first, each with shared memory full of rubbish.
+/// Runs the blocks in reverse order, each with its shared memory full of garbage.
 template <typename Body, typename Block, typename Arguments>
 void run_blocks(int blocks, const Arguments& launch) {
   std::vector<Register> registers(Block::threads);
@@ -91,7 +91,7 @@ void run(int blocks, const Arguments& launch) {
 template <typename F, typename Block>
 using SummarizeOne = Summarize<F, Block, 1>;
 template <typename F, typename Block>
-using SummarizeMany = Summarize<F, Block, most_jobs>;
+using SummarizeMany = Summarize<F, Block, max_jobs>;
 
 template <typename F>
 void summarize_one(int blocks, const Launch& launch) {

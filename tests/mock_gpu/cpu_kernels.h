@@ -20,7 +20,8 @@ struct Kernel {
   void (*run)(int blocks, const detail::cuda::Launch& launch);
 };
 
-/// What kernels.cu defines for the dtype of this name. It is empty for any other name.
+/// Returns the kernels that kernels.cu defines for the dtype of this name, or none for another
+/// name.
 std::span<const Kernel> kernels_for(std::string_view dtype);
 
 }  // namespace tensortap::mock

@@ -147,7 +147,7 @@ void count_driver_call() {
   ++state().calls_of_other_threads[thread_number];
 }
 
-Status lasting_error() { return state().error; }
+Status sticky_error() { return state().error; }
 
 Stream new_idle_stream() { return new_stream(true); }
 

@@ -2,8 +2,8 @@
 
 // The streams, captures and errors that the mock driver and the fake accelerator share.
 //
-// Work runs at the call that queues it, and device memory is host memory. What the host would learn
-// of that work is held back instead, so a test sees a device that lags, hangs or fails.
+// Work runs as soon as it is queued, and device memory is host memory. Only the delivery of results
+// to the host is delayed. That is enough for a test to see a device that lags, hangs or fails.
 
 #include <atomic>
 #include <cstdint>
@@ -30,7 +30,7 @@ enum Status : std::uint16_t {
   capture_invalidated = 901,
 };
 
-/// Null for a number that is not one of those.
+/// Returns the text of a Status, or null for any other number.
 const char* describe(int status);
 
 struct Switches {
@@ -45,10 +45,10 @@ void count(std::int64_t Counters::* counter, std::int64_t more = 1);
 void count_allocation(std::int64_t bytes);
 void count_driver_call();
 
-/// Gives `device_assert` once the GPU has failed.
-Status lasting_error();
+/// Returns `device_assert` once the GPU has failed.
+Status sticky_error();
 
-/// A stream that has none of the model's work ahead of its own, so it neither lags nor hangs.
+/// Returns a stream on which no training work is queued, so that it neither lags nor hangs.
 Stream new_idle_stream();
 
 /// Runs `work` now, or at each replay if the stream is being captured. It is given the stream on
@@ -59,7 +59,7 @@ void deliver(Stream stream, std::function<void()> write);
 Status query(Stream stream);
 Status wait_for(Stream stream);
 
-/// The number of the stream's capture, or 0.
+/// Returns the id of the stream's capture, or 0.
 std::uint64_t capture_of(Stream stream);
 void exchange_capture_mode(int& mode);
 /// Begins what CUDA's manual calls a potentially unsafe call, such as an allocation. Whether a

@@ -22,7 +22,7 @@ thread_local std::vector<void*> contexts;
 
 Status enter() {
   count_driver_call();
-  return contexts.empty() ? invalid_context : lasting_error();
+  return contexts.empty() ? invalid_context : sticky_error();
 }
 
 Status enter_unsafe() {
@@ -30,7 +30,7 @@ Status enter_unsafe() {
   return status != success ? status : begin_unsafe_call();
 }
 
-/// Allocations begin full of rubbish. Tensortap never frees one.
+/// New memory is filled with garbage. Tensortap never frees it.
 class Memory {
  public:
   Status allocate(void** address, std::size_t bytes) {
@@ -78,7 +78,7 @@ Launch launch_from(const Kernel& kernel, const void* argument) {
 }
 
 void run(const Kernel& kernel, int blocks, Launch launch, Stream stream) {
-  // Rows that are bound for pinned memory wait here until the host should see them.
+  // Rows that are meant for pinned memory wait here until the host should see them.
   const std::size_t row_bytes = launch.row_bytes;
   std::byte* const destination = launch.rows;
   std::vector<std::byte> rows;
@@ -259,7 +259,7 @@ int cuStreamGetCaptureInfo_v2(Stream stream, int* status, std::uint64_t* number,
   const std::uint64_t capture = capture_of(stream);
   *status = capture != 0 ? 1 : 0;
   if (number != nullptr) *number = capture;
-  return lasting_error();
+  return sticky_error();
 }
 
 int cuStreamIsCapturing(Stream stream, int* status) {

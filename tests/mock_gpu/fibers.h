@@ -7,7 +7,7 @@
 namespace tensortap::mock {
 
 /// Calls body(thread) for each of `threads`. Each runs until it ends or waits at a barrier. Running
-/// them both forwards and `backwards` shows a barrier that is missing.
+/// them both forwards and `backwards` reveals a missing barrier.
 void run_fibers(int threads, bool backwards, const std::function<void(int)>& body);
 
 /// Returns once all other fibers have called it too, or have ended.

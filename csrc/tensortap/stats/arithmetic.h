@@ -1,19 +1,21 @@
 #pragma once
 
-// The arithmetic of the statistics pass.
+// The arithmetic that the CPU kernels and the CUDA kernels share.
 //
 // Note [Shifted sums]
-// A short block is summed in its own precision, as deviations from a shift. Whether the shift was
-// near enough to the mean, and whether anything overflowed or was not finite, shows in the sums
-// themselves, so only such a block is summed again. Blocks are then merged in double precision.
+// For speed, a short block of elements is summed in its own precision. To keep the variance
+// accurate, the sums are of `x - shift`, where the shift should be close to the block's mean. The
+// sums themselves show whether the shift was close enough, and whether anything overflowed or was
+// not finite. Only a block that fails this test is summed again. The blocks are then merged in
+// double precision.
 
 #include <cmath>
 #include <cstdint>
 
 #include "tensortap/stats/summary.h"
 
-// Marks arithmetic that the CPU and CUDA kernels share. It is always inlined, because the linker
-// could otherwise give every caller the copy that was compiled for the widest instruction set.
+// Marks a function that both the CPU kernels and the CUDA kernels call. For why it is always
+// inlined, see Note [One copy for each instruction set].
 #ifdef __CUDACC__
 #define TENSORTAP_SHARED __host__ __device__ __forceinline__
 #else
@@ -43,7 +45,7 @@ struct Sums {
   Count zeros;
 };
 
-/// What `accumulate` needs of a number.
+/// The operations that `accumulate` needs, for plain numbers.
 struct ScalarOps {
   template <typename T>
   TENSORTAP_SHARED static T min(T a, T b) {
@@ -72,9 +74,9 @@ TENSORTAP_SHARED void accumulate(Sums<V, Count>& sums, V x, V shift) {
   sums.zeros = Ops::count_zero(sums.zeros, x);
 }
 
-/// Whether `sums` of `count` elements are accurate. See Note [Shifted sums].
+/// Whether the `sums` of `count` elements are accurate. See Note [Shifted sums].
 template <typename T, typename Count>
-TENSORTAP_SHARED bool trusted(const Sums<T, Count>& sums, int count, T shift) {
+TENSORTAP_SHARED bool is_accurate(const Sums<T, Count>& sums, int count, T shift) {
   constexpr bool single = sizeof(T) == 4;
   constexpr T large = static_cast<T>(single ? 0x1p110 : 0x1p400);
   constexpr T small = static_cast<T>(single ? 0x1p-100 : 0x1p-400);
@@ -94,7 +96,7 @@ struct Moments {
   std::int64_t zeros = 0;
   double min = HUGE_VAL;
   double max = -HUGE_VAL;
-  // These three describe x / 2^exponent, which keeps the squares of any float64 in range.
+  // These three describe x / 2^exponent, so that the squares of any float64 stay in range.
   double sum = 0;
   double l1 = 0;
   double m2 = 0;  ///< The sum of the squared deviations from the mean.
@@ -106,7 +108,7 @@ TENSORTAP_SHARED Moments moments_of_zeros(std::int64_t count) {
 }
 
 template <typename T>
-TENSORTAP_SHARED Moments settle(const Sums<T, int>& sums, int count, T shift) {
+TENSORTAP_SHARED Moments to_moments(const Sums<T, int>& sums, int count, T shift) {
   const double n = count;
   const double shifted = sums.shifted;
   Moments out{count, 0, 0, sums.zeros, sums.min, sums.max};
@@ -129,7 +131,7 @@ TENSORTAP_SHARED void set_exponent(Moments& moments, int exponent) {
   moments.exponent = exponent;
 }
 
-/// Chan's pairwise update.
+/// Adds the elements of `b` to `a`, by Chan's pairwise update of the variance.
 TENSORTAP_SHARED void merge_into(Moments& a, Moments b) {
   if (a.exponent != b.exponent) {
     const bool keep = b.l1 == 0 || (a.l1 != 0 && a.exponent > b.exponent);
@@ -158,14 +160,15 @@ TENSORTAP_SHARED void merge_into(Moments& a, Moments b) {
 
 Summary summary_of(const Moments& moments);
 
-/// The quantile lies `weight` of the way from the element of rank `below` to that of `above`.
-struct Ranks {
+/// Where NumPy's default quantile lies among the sorted elements: `weight` of the way from the
+/// element of rank `below` to the element of rank `above`.
+struct QuantilePosition {
   std::int64_t below;
   std::int64_t above;
   double weight;
 };
 
-TENSORTAP_SHARED Ranks ranks_of(double percent, std::int64_t count) {
+TENSORTAP_SHARED QuantilePosition quantile_position(double percent, std::int64_t count) {
   const double position = static_cast<double>(count - 1) * (percent / 100);
   const auto below = static_cast<std::int64_t>(position);
   const double weight = position - static_cast<double>(below);

@@ -6,7 +6,7 @@
 
 namespace tensortap::detail {
 
-/// Element types. The numbers are stored in runs: add to them, never change them.
+/// Element types. Runs store these numbers, so add new ones but never change one.
 enum class DType : std::uint8_t {
   unknown = 0,  ///< Only the shape of such a tensor can be recorded.
   float32 = 1,
@@ -34,16 +34,17 @@ enum class DType : std::uint8_t {
 
 constexpr DType last_dtype = DType::float8_e8m0fnu;
 
-/// Bytes in one element; 0 for `unknown`.
+/// Returns the size of one element in bytes, or 0 for `unknown`.
 std::size_t size_of(DType dtype);
 
-/// Torch's name for it: "float32", "bool".
+/// Returns torch's name for the dtype, such as "float32" or "bool".
 std::string_view name_of(DType dtype);
 
-/// Whether it is an integer type or bool.
+/// Whether the dtype is an integer type or bool.
 bool is_integral(DType dtype);
 
-/// Converts float16, bfloat16 or float8 elements, exactly. `data` may have any alignment.
+/// Converts float16, bfloat16 or float8 elements exactly, and throws for any other dtype. `data`
+/// may have any alignment.
 void widen_to_float(const void* data, DType dtype, std::size_t count, float* out);
 
 }  // namespace tensortap::detail

@@ -10,7 +10,7 @@
 namespace tensortap::detail {
 namespace {
 
-/// The passes over the values or over their absolute values. Each runs once, when first needed.
+/// The CPU passes over the values, or over the absolute values. Each runs once, when first needed.
 template <typename T>
 class Passes {
  public:

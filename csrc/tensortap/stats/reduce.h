@@ -12,30 +12,32 @@
 
 namespace tensortap::detail {
 
-/// Elements in host memory.
+/// A strided tensor in host memory. It owns neither the elements nor the sizes.
 struct View {
   const void* data = nullptr;
   DType dtype = DType::float32;
   std::span<const std::int64_t> sizes;
-  std::span<const std::int64_t> strides;  ///< In elements; empty for row-major.
-  std::int64_t implicit_zeros = 0;        ///< The elements that a sparse tensor leaves out.
+  std::span<const std::int64_t> strides;  ///< They count elements. Empty means row-major.
+  std::int64_t implicit_zeros = 0;  ///< The number of zeros that a sparse tensor does not store.
 };
 
-/// Runs task(0) to task(count - 1), on any threads, and returns when all have ended.
+/// Runs task(0) to task(count - 1) on any threads, and returns when all have finished.
 using ParallelFor = void (*)(std::int64_t count, const std::function<void(std::int64_t)>& task);
 
-/// Reduces on the CPU. The result does not depend on the number of threads.
+/// Computes the request on the CPU. The result does not depend on the number of threads. Throws an
+/// argument error if the dtype is `unknown`.
 Result reduce(const View& view, const Request& request, ParallelFor parallel = nullptr);
 
-/// The same for the summary alone, which saves time on a small tensor.
+/// Like `reduce`, but computes only the Summary, which is faster for a small tensor.
 Summary summarize(const View& view, ParallelFor parallel = nullptr);
 
-/// The dimension whose entries `dead_units` counts, in a tensor of at least one dimension.
+/// Returns the dimension that holds the channels, for a tensor with at least one dimension.
 constexpr std::size_t channel_dimension(std::size_t dimensions) {
   return dimensions == 4 || dimensions == 5 ? 1 : dimensions - 1;
 }
 
-/// What to learn of the values, or of their absolute values, beside their Summary.
+/// One pass of a device over a tensor's values, or over their absolute values. It always computes
+/// their Summary, and can add a histogram and quantiles.
 struct Pass {
   bool absolute = false;
   bool histogram = false;
@@ -48,10 +50,11 @@ struct PassResult {
   std::vector<double> quantiles;
 };
 
-/// The plain pass, then the absolute one if it is needed. They leave out prod and dead_units.
+/// Returns the pass over the values, followed by one over the absolute values if the request needs
+/// it. Custom reductions are not part of any pass.
 std::vector<Pass> passes_for(const Request& request);
 
-/// Puts what a pass over the `absolute` or plain values found in its places in `result`.
+/// Stores what a pass found in `result`. `absolute` tells which of the two passes it was.
 void fill_in(Result& result, const Request& request, bool absolute, PassResult found);
 
 }  // namespace tensortap::detail

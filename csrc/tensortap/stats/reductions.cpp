@@ -28,7 +28,7 @@ struct Product {
     fraction = in_range(fraction);
   }
 
-  /// Moves the exponent of a very large or small `x` into ours.
+  /// Moves the exponent of a very large or very small `x` into `exponent`, and returns the rest.
   double in_range(double x) {
     if (std::abs(x) > 0x1p-500 && std::abs(x) < 0x1p500) return x;
     int moved = 0;
@@ -54,7 +54,7 @@ double product(const cpu::Input& input, const Summary& summary) {
                     static_cast<int>(std::clamp<std::int64_t>(total.exponent, -4096, 4096)));
 }
 
-/// The bits of an element, or of each half of a complex128, that are clear in a zero.
+/// Returns the bits that are clear in a zero, for an element or for each half of a complex128.
 std::uint64_t value_bits(DType dtype) {
   switch (dtype) {
     case DType::float8_e4m3fn:
@@ -77,7 +77,7 @@ std::uint64_t value_bits(DType dtype) {
   }
 }
 
-/// Visits the tensor in memory order, and stops looking at a channel once it has shown a value.
+/// Reads the tensor in memory order, and stops reading a channel once it has a nonzero element.
 template <typename Word, int words = 1>
 std::size_t count_dead(const View& view, Axis channels, std::vector<Axis> others) {
   const std::uint64_t mask = value_bits(view.dtype);

@@ -30,7 +30,7 @@ double parse_percent(std::string_view digits, std::string_view name) {
   return percent;
 }
 
-/// The known name that `stem` holds as a word or differs from only in case, as in `l1_norm`.
+/// Finds a known name among the words of `stem`, ignoring case. For `L1_norm` it returns "l1".
 std::string_view contained_name(std::string_view stem) {
   std::string words = concat("_", stem, "_");
   for (char& c : words) c = c >= 'A' && c <= 'Z' ? static_cast<char>(c - 'A' + 'a') : c;
@@ -65,7 +65,7 @@ Reduction Reduction::parse(std::string_view name) {
   const bool has_percent = stem.starts_with(quantile_prefix);
   for (const auto& kind : reduction_kinds()) {
     if (has_percent ? kind.op != Op::quantile : kind.name != stem) continue;
-    Reduction out{.name = std::string(name), .kind = &kind, .absolute = absolute};
+    Reduction out{std::string(name), &kind, kind.op, absolute};
     if (kind.op == Op::quantile) {
       out.percent = has_percent ? parse_percent(stem.substr(quantile_prefix.size()), name) : 50;
     }

@@ -28,9 +28,9 @@ struct Reduction {
     return kind == other.kind && absolute == other.absolute && percent == other.percent;
   }
 
-  std::string name;           ///< The name as the user spelled it.
-  const ReductionKind* kind;  ///< Its row in the table of reductions.
-  Op op = kind->op;
+  std::string name;                     ///< The name as the user spelled it.
+  const ReductionKind* kind = nullptr;  ///< Its row in the table of reductions.
+  Op op = Op::statistic;                ///< A copy of `kind->op`.
   bool absolute = false;
   double percent = 0;  ///< Only a quantile uses it.
 };

@@ -29,7 +29,7 @@ Summary abs_summary_for(const Result& result, const Reduction& reduction) {
 }  // namespace
 
 void divide(Result& result, const Request& request, double divisor) {
-  if (!(divisor > 0 && std::isfinite(divisor))) {  // A scaler's factor can fall to zero.
+  if (!(divisor > 0 && std::isfinite(divisor))) {  // The loss scale can fall to zero.
     const Summary all{.nans = result.summary.finite + result.summary.nans + result.summary.infs};
     result = {all, result.abs_summary ? std::optional(all) : std::nullopt};
     result.extras.assign(request.extras().size(), nan);

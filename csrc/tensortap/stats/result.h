@@ -10,7 +10,8 @@
 
 namespace tensortap::detail {
 
-/// The answer to a Request.
+/// The values that a Request asks for. `summary` is always filled, and the other fields only if the
+/// request needs them. `extras` holds one value for each of `Request::extras`.
 struct Result {
   Summary summary;
   std::optional<Summary> abs_summary;
@@ -19,14 +20,15 @@ struct Result {
   std::vector<double> extras;
 };
 
-/// Makes it the answer for the elements over `divisor`. `request` must not hold prod.
+/// Updates `result` as if each element had been divided by `divisor`. `request.can_divide()` must
+/// hold. If the divisor is not positive and finite, every element counts as NaN.
 void divide(Result& result, const Request& request, double divisor);
 
-/// Counts stay integers.
+/// The value of a reduction. Counts are integers.
 using Number = std::variant<double, std::int64_t>;
 
-/// The value of a reduction that is neither an extra nor a histogram; NaN where no element is
-/// finite. `result` must answer a request that holds `reduction`.
+/// Returns the value of a reduction whose `op` is `statistic`, and throws for any other. Except for
+/// a count, it is NaN if no element is finite. The request of `result` must include `reduction`.
 Number statistic(const Result& result, const Reduction& reduction);
 
 }  // namespace tensortap::detail

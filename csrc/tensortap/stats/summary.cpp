@@ -8,20 +8,20 @@
 namespace tensortap::detail {
 namespace {
 
-/// How many elements lie below `x`, if each bin's elements are spread evenly over it.
+/// Estimates how many elements lie below `x`, assuming that they are spread evenly within each bin.
 double count_below(const Histogram& part, double x) {
   double total = 0;
   for (std::size_t i = 0; i < part.counts.size() && part.edges[i] < x; ++i) {
     const double low = part.edges[i];
     const double high = part.edges[i + 1];
-    // Halves, because the width of a bin may overflow.
+    // The values are halved, because the width of a bin may overflow.
     const double share = x >= high ? 1 : (x / 2 - low / 2) / (high / 2 - low / 2);
     total += static_cast<double>(part.counts[i]) * (share < 1 ? share : 1);
   }
   return total;
 }
 
-/// The parts' own edges, thinned evenly, so that the merged bins are fine where the parts' were.
+/// Picks evenly among the parts' own edges, so that the merged bins are narrow where theirs were.
 std::vector<double> merged_edges(std::span<const Histogram> parts) {
   std::vector<double> all;
   for (const Histogram& part : parts) all.insert(all.end(), part.edges.begin(), part.edges.end());
@@ -29,7 +29,7 @@ std::vector<double> merged_edges(std::span<const Histogram> parts) {
   all.erase(std::unique(all.begin(), all.end()), all.end());
   if (all.size() <= max_histogram_bins + 1) return all;
 
-  // The outer edges may be far out, so their neighbours stay too.
+  // The outermost edges may belong to outliers, so the edges next to them are kept too.
   const std::size_t last = all.size() - 2;
   const std::size_t step = (last - 1 + max_histogram_bins - 3) / (max_histogram_bins - 2);
   std::vector<double> edges{all.front()};
@@ -66,7 +66,7 @@ Summary summary_of(const Moments& moments) {
   Summary out{moments.finite, moments.nans, moments.infs, moments.zeros, moments.min, moments.max};
   if (moments.finite == 0) return out;
   const auto n = static_cast<double>(moments.finite);
-  // Rounding in the merges must not give a constant tensor a spread.
+  // Rounding errors in the merges must not give a constant tensor a nonzero spread.
   const double m2 = moments.min == moments.max ? 0 : moments.m2;
   const double unit = moments.exponent == 0 ? 1 : std::ldexp(1.0, moments.exponent);
   out.sum = unit * moments.sum;

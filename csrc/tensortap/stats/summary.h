@@ -8,7 +8,7 @@
 
 namespace tensortap::detail {
 
-/// What one pass over a tensor learns. The real-valued fields describe the finite elements.
+/// The result of one pass over a tensor. The real-valued fields describe only the finite elements.
 struct Summary {
   std::int64_t finite = 0;
   std::int64_t nans = 0;
@@ -18,28 +18,28 @@ struct Summary {
   double max = -std::numeric_limits<double>::infinity();
   double sum = 0;
   double l1 = 0;
-  // Roots are kept, because the squares of large float64 values overflow.
+  // These two are square roots, because the sums of squares of large float64 values overflow.
   double l2 = 0;
   double spread = 0;  ///< The l2 norm of the deviations from the mean.
 };
 
-/// The summary of both sets of elements together.
+/// Returns the summary of both sets of elements together.
 Summary merge(const Summary& a, const Summary& b);
 
-/// Makes it the summary of the elements over a positive `divisor`.
+/// Updates `summary` as if each element had been divided by the positive `divisor`.
 void divide(Summary& summary, double divisor);
 
-/// With this many bins, 8-byte edges and counts fit in 1 KB.
+/// With this many bins, the 8-byte edges and counts of a histogram fit in 1 KB.
 constexpr std::size_t max_histogram_bins = 62;
 
 /// Counts of the finite elements, as `numpy.histogram(x, edges)` gives them: bin i is
 /// [edges[i], edges[i + 1]), and the last bin is closed. Both are empty if nothing is finite.
 struct Histogram {
-  std::vector<double> edges;  ///< Strictly rising.
+  std::vector<double> edges;  ///< Strictly increasing.
   std::vector<std::int64_t> counts;
 };
 
-/// One histogram for all parts. The total is exact, the bins approximate.
+/// Combines the parts into one histogram. Its total is exact, but its bins are approximate.
 Histogram merge(std::span<const Histogram> parts);
 
 }  // namespace tensortap::detail

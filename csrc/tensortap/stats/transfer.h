@@ -10,25 +10,25 @@
 
 namespace tensortap::detail {
 
-/// Bytes that a device has been asked to write to host memory. Any thread may use it.
+/// A copy from a device to host memory that may still be under way. Any thread may use it.
 class Transfer {
  public:
   virtual ~Transfer() = default;
 
-  /// Whether the bytes have arrived. After an error of the device they never do.
+  /// Whether the bytes have arrived. If the device fails first, they never do.
   virtual bool ready() const = 0;
-  /// Valid once they have arrived, and for as long as the transfer lives.
+  /// The bytes are valid from their arrival until the transfer is destroyed.
   virtual const std::byte* bytes() const = 0;
-  /// Such as "cuda:0".
+  /// Returns the device's name, such as "cuda:0".
   virtual std::string device() const = 0;
-  /// The error that the device is known to have, if any. It does not call the driver.
+  /// Returns the device's error if one is known, or else "". It does not call the driver.
   virtual std::string error() const { return {}; }
-  /// Asks the driver, so that `error` is up to date. The writer thread must not call it.
+  /// Queries the driver, so that `error` is up to date. The writer thread must not call it.
   virtual void ask_for_error() const {}
 
-  /// Blocks until the bytes have arrived. Throws after an error of the device.
+  /// Blocks until the bytes have arrived. Throws if the device fails first.
   virtual const std::byte* wait() const {
-    // A device's own way to wait would spin, and take a core from the data loader.
+    // The driver's own wait would spin, and so take a core from the data loader.
     while (!ready()) {
       ask_for_error();
       if (!error().empty() && !ready()) fail(Error::Kind::internal, describe_error());
@@ -37,6 +37,7 @@ class Transfer {
     return bytes();
   }
 
+  /// These two return the message for a device that has failed, and for one that seems to hang.
   std::string describe_error() const {
     return concat("the device ", device(), " has failed (", error(),
                   "). The steps before that are in the run.");
@@ -48,9 +49,9 @@ class Transfer {
   }
 };
 
-/// A place within a transfer's bytes.
+/// A position within the bytes of a transfer.
 struct Staged {
-  /// The pointer keeps the transfer alive.
+  /// Blocks until the bytes have arrived. The returned pointer keeps the transfer alive.
   std::shared_ptr<const std::byte> wait() const { return {transfer, transfer->wait() + offset}; }
 
   std::shared_ptr<const Transfer> transfer;

@@ -39,10 +39,11 @@ void settle(Measurement& measurement) {
 
 namespace {
 
-class Quotient final : public Pending {
+/// Divides a pending measurement once both it and its divisor have arrived.
+class PendingDivision final : public Pending {
  public:
-  Quotient(std::shared_ptr<const Pending> dividend, Measurement divisor)
-      : dividend_(std::move(dividend)), divisor_(std::move(divisor)) {}
+  PendingDivision(std::shared_ptr<const Pending> dividend, DType dtype, Measurement divisor)
+      : dividend_(std::move(dividend)), dtype_(dtype), divisor_(std::move(divisor)) {}
 
   std::shared_ptr<const Transfer> awaited() const override {
     if (auto transfer = dividend_->awaited()) return transfer;
@@ -52,27 +53,25 @@ class Quotient final : public Pending {
   void finish(Measurement& measurement) const override {
     Measurement divisor = divisor_;
     settle(divisor);
-    const DType recorded = std::exchange(measurement.dtype, dtype);
+    const DType recorded = std::exchange(measurement.dtype, dtype_);
     dividend_->finish(measurement);
     measurement.dtype = recorded;
     divide(measurement.result, *measurement.request, divisor.result.summary.max);
   }
 
-  DType dtype = DType::unknown;  // Of the dividend.
-
  private:
   std::shared_ptr<const Pending> dividend_;
+  DType dtype_;  // The dtype in which the dividend was read.
   Measurement divisor_;
 };
 
 }  // namespace
 
 Measurement divided(Measurement measurement, Measurement divisor) {
-  if (!measurement.pending) return measurement;  // It is empty, or was not read.
-  auto quotient = std::make_shared<Quotient>(std::move(measurement.pending), std::move(divisor));
-  quotient->dtype = measurement.dtype;
-  measurement.pending = std::move(quotient);
-  // A copy that is divided on the device is at least float32, too.
+  if (!measurement.pending) return measurement;  // The tensor is empty, or was not read.
+  measurement.pending = std::make_shared<PendingDivision>(std::move(measurement.pending),
+                                                          measurement.dtype, std::move(divisor));
+  // Dividing the tensor itself gives at least float32, so record the same dtype here.
   if (size_of(measurement.dtype) < 4) measurement.dtype = DType::float32;
   return measurement;
 }

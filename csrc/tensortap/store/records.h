@@ -82,8 +82,9 @@ std::size_t bytes_held(const Measurement& measurement);
 /// Waits until the measurement's pending data has arrived from its device, and fills it in.
 void settle(Measurement& measurement);
 
-/// The measurement of a tensor over `divisor`, which is the summary of one number. The division
-/// happens on the host, so the tensor needs no copy. The request must not hold prod.
+/// Returns the pending `measurement` as if its tensor had been divided by the single number that
+/// `divisor` measured. The results are divided on the host, which saves a copy of the tensor.
+/// `Request::can_divide` must hold for the measurement's request.
 Measurement divided(Measurement measurement, Measurement divisor);
 
 }  // namespace tensortap::detail

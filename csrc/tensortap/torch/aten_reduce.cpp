@@ -22,29 +22,29 @@ namespace {
 
 constexpr double infinity = HUGE_VAL;
 
-void split(const Piece& piece, std::int64_t most, std::vector<Piece>& into) {
+void split(const Piece& piece, std::int64_t limit, std::vector<Piece>& into) {
   const at::Tensor& tensor = piece.tensor;
-  if (tensor.numel() <= most) return into.push_back(piece);
+  if (tensor.numel() <= limit) return into.push_back(piece);
   std::int64_t dimension = 0;
   while (tensor.size(dimension) == 1) ++dimension;
   const std::int64_t size = tensor.size(dimension);
-  const std::int64_t length = std::max<std::int64_t>(most / (tensor.numel() / size), 1);
+  const std::int64_t length = std::max<std::int64_t>(limit / (tensor.numel() / size), 1);
   const bool is_channel = std::cmp_equal(dimension, channel_dimension(tensor.dim()));
   for (std::int64_t start = 0; start < size; start += length) {
     split({tensor.narrow(dimension, start, std::min(length, size - start)),
            piece.first_channel + (is_channel ? start : 0)},
-          most, into);
+          limit, into);
   }
 }
 
-/// Turns the bits of floats into integers of the same order, and those back into the bits.
+/// Turns the bits of floats into integers that sort as the floats do. It is its own inverse.
 at::Tensor flip_negatives(const at::Tensor& bits) {
   const bool single = bits.scalar_type() == at::kInt;
   const std::int64_t magnitude = single ? INT32_MAX : INT64_MAX;
   return bits.bitwise_right_shift(single ? 31 : 63).bitwise_and_(magnitude).bitwise_xor_(bits);
 }
 
-/// How often each number below `size` occurs among the int64 `indices`.
+/// Counts how often each number below `size` occurs among the int64 `indices`.
 at::Tensor count_each(const at::Tensor& indices, std::int64_t size) {
   const at::TensorOptions ints = indices.options().dtype(at::kInt);
   return at::zeros({size}, ints)
@@ -52,28 +52,28 @@ at::Tensor count_each(const at::Tensor& indices, std::int64_t size) {
       .to(at::kLong);
 }
 
-/// The range that the grid should cover.
+/// Returns the range that the grid should cover. See Note [The histogram grid].
 std::pair<at::Tensor, at::Tensor> bulk_of(const at::Tensor& sample, const at::Tensor& min,
                                           const at::Tensor& max) {
   const at::Tensor usable = sample.isfinite().logical_and(sample.ne(0));
   const at::Tensor count = usable.sum(0, /*keepdim=*/true);
   const at::Tensor sorted = std::get<0>(sample.masked_fill(usable.logical_not(), infinity).sort());
-  const at::Tensor trimmed = count.bitwise_right_shift(4).clamp(1, most_trimmed);
+  const at::Tensor trimmed = count.bitwise_right_shift(4).clamp(1, max_trimmed);
   const at::Tensor lowest = sorted.gather(0, trimmed);
   const at::Tensor highest = sorted.gather(0, count.sub(1).sub(trimmed).clamp_min(0));
   const at::Tensor margin = highest.sub(lowest).mul(bulk_margin);
-  const at::Tensor trusted = count.ge(least_sample).logical_and(highest.gt(lowest));
-  return {lowest.sub(margin).maximum(min).where(trusted, min),
-          highest.add(margin).minimum(max).where(trusted, max)};
+  const at::Tensor has_bulk = count.ge(min_usable_samples).logical_and(highest.gt(lowest));
+  return {lowest.sub(margin).maximum(min).where(has_bulk, min),
+          highest.add(margin).minimum(max).where(has_bulk, max)};
 }
 
-/// Keeps the exponent bits, which is exact where log2 and exp2 are not.
+/// Clears all but the exponent bits. This is exact, which log2 and exp2 are not.
 at::Tensor without_fraction(const at::Tensor& x) {
-  const std::int64_t exponent_bits = is_single(x) ? 0x7f800000 : 0x7ff0000000000000;
+  const std::int64_t exponent_bits = is_float32(x) ? 0x7f800000 : 0x7ff0000000000000;
   return bits_of(x).bitwise_and(exponent_bits).view(x.scalar_type());
 }
 
-/// The `sample_position`s among
+/// The ATen form of `sample_position`, for all samples at once.
 at::Tensor sample_positions(std::int64_t count, c10::Device device) {
   const at::Tensor fractions = at::arange(1, sample_size + 1, at::device(device).dtype(at::kLong))
                                    .mul(golden_step)
@@ -83,41 +83,41 @@ at::Tensor sample_positions(std::int64_t count, c10::Device device) {
       .add(fractions, count / golden_unit);
 }
 
-/// float32, or float64 where
+/// Returns float64 if the tensor needs it and the device has it, and otherwise float32.
 at::ScalarType reals_for(const at::Tensor& tensor, bool has_float64) {
   return !has_float64 || cpu::fits_float(dtype_of(tensor)) ? at::kFloat : at::kDouble;
 }
 
-/// `choose_grid`, computed
+/// The ATen form of `choose_grid`, computed in the type of `min` and `max`. Returns {width, first}.
 at::Tensor grid_of(const at::Tensor& sample, const at::Tensor& min, const at::Tensor& max,
                    Resolution resolution) {
-  if (is_single(sample))
-    resolution = {std::min(resolution.digits, 23), std::max(resolution.least_exponent, -126)};
+  if (is_float32(sample))
+    resolution = {std::min(resolution.digits, 23), std::max(resolution.min_exponent, -126)};
   const auto [low, high] = bulk_of(sample.to(min.scalar_type()), min, max);
   const at::Tensor to_cover =
       without_fraction(high.div(bulk_widths).sub(low.div(bulk_widths))).mul(2);
   const at::Tensor to_resolve =
       without_fraction(low.neg().maximum(high)).mul(std::ldexp(1.0, 1 - resolution.digits));
   const at::Tensor width =
-      to_cover.maximum(to_resolve).clamp_min(std::ldexp(1.0, resolution.least_exponent));
+      to_cover.maximum(to_resolve).clamp_min(std::ldexp(1.0, resolution.min_exponent));
   const auto bin = [&](const at::Tensor& x) { return x.div(width).floor(); };
   const at::Tensor centred = bin(low).add(bin(high)).sub(grid_bins - 2).div(2).floor();
   const at::Tensor first = centred.minimum(bin(max).sub(grid_bins - 1)).maximum(bin(min));
   return at::stack({width, first}).view(-1);
 }
 
-/// The counts of the finite
+/// Counts the finite `values` in each bin of `grid`.
 at::Tensor count_bins(const at::Tensor& values, const at::Tensor& grid) {
   const at::Tensor own = grid.to(values.scalar_type());
   at::Tensor bins = values.div(own[0]);
   bins.masked_fill_(bins.eq(0).logical_and_(values.lt(0)), -1);  // The quotient underflowed.
   bins.floor_().sub_(own[1]).clamp_(0, grid_bins - 1);
-  // With nothing finite the grid is NaN, and this keeps every index in range then too.
+  // If no element is finite, the grid is NaN. This keeps every index in range in that case too.
   bins.masked_fill_(values.isfinite().logical_not_(), grid_bins);
   return count_each(bins.to(at::kLong), grid_bins + 1).slice(0, 0, grid_bins);
 }
 
-/// The finite elements of these
+/// Finds the finite elements of these `ranks` digit by digit, since sorting would copy the tensor.
 at::Tensor select_ranks(std::span<const Piece> pieces, const at::Tensor& ranks, bool absolute,
                         bool has_float64) {
   constexpr int digit_bits = 16;
@@ -151,7 +151,7 @@ struct Extent {
   at::Tensor max;
 };
 
-/// The sums of a piece, scaled into range and about its mean. See Note [Shifted sums].
+/// Packs the sums of a piece, scaled into range and shifted by its mean. See Note [Shifted sums].
 Extent pack_moments(const at::Tensor& piece, Packer& out) {
   const at::Tensor finite = piece.isfinite();
   const at::Tensor count = finite.sum();
@@ -161,7 +161,7 @@ Extent pack_moments(const at::Tensor& piece, Packer& out) {
   const at::Tensor unit = power_below(min.neg().maximum(max).clamp_min(0));
   at::Tensor scaled = piece.nan_to_num(0, 0, 0).div_(unit);
   const at::Tensor l1 = scaled.abs().sum(0, /*keepdim=*/true);
-  // The mean may round to outside a narrow range, which would be a poor shift.
+  // The rounded mean may fall outside a narrow range of values, and would then be a poor shift.
   const at::Tensor shift = scaled.sum().div(count).minimum(max.div(unit)).maximum(min.div(unit));
   scaled.sub_(shift).masked_fill_(finite.logical_not(), 0);
   const at::Tensor shifted = scaled.sum(0, /*keepdim=*/true);
@@ -179,7 +179,7 @@ Moments unpack_moments(Unpacker& in, std::int64_t size) {
   if (finite > 0) {
     const Sums<double, int> sums{min / unit, max / unit, l1,
                                  shifted,    squares,    static_cast<int>(zeros)};
-    out = settle(sums, static_cast<int>(finite), shift);
+    out = to_moments(sums, static_cast<int>(finite), shift);
     out.min = min;
     out.max = max;
     out.exponent = std::ilogb(unit);
@@ -189,12 +189,14 @@ Moments unpack_moments(Unpacker& in, std::int64_t size) {
   return out;
 }
 
-/// Without float64 the device cannot round a rank as NumPy does. It finds the rank in fixed point,
-/// which is right or one too low, and sends three elements from there on for the host to pick from.
+/// Without float64, the device cannot round a rank as NumPy does. So it computes the rank in fixed
+/// point, which is exact or one too low, and sends three elements from there on. The host picks
+/// two.
 void pack_neighbours(const std::function<at::Tensor(const at::Tensor&)>& at_ranks,
                      const at::Tensor& finite, double percent, Packer& out) {
   const auto share = static_cast<std::int64_t>(std::ldexp(percent / 100, 62));
-  constexpr std::int64_t half = 0x80000000;  // The share is split, or the product would overflow.
+  // `share` is split in two, so that the product cannot overflow.
+  constexpr std::int64_t half = 0x80000000;
   const at::Tensor last = finite.sub(1).clamp_min(0);
   const at::Tensor rank = last.mul(share % half)
                               .bitwise_right_shift(31)
@@ -207,7 +209,7 @@ void pack_neighbours(const std::function<at::Tensor(const at::Tensor&)>& at_rank
 double unpack_quantile(Unpacker& in, std::int64_t finite, double percent) {
   const std::int64_t rank = in.count();
   const std::array values{in.real(), in.real(), in.real()};
-  const auto [below, above, weight] = ranks_of(percent, finite);
+  const auto [below, above, weight] = quantile_position(percent, finite);
   return interpolate(values.at(below - rank), values.at(above - rank), weight);
 }
 
@@ -245,12 +247,12 @@ at::Tensor flat_reals(const at::Tensor& tensor, bool absolute, bool has_float64)
 }
 
 at::Tensor power_below(const at::Tensor& x) {
-  return without_fraction(x).clamp_min(is_single(x) ? 0x1p-126 : 0x1p-1022);
+  return without_fraction(x).clamp_min(is_float32(x) ? 0x1p-126 : 0x1p-1022);
 }
 
 Queued<PassResult> queue_pass(const at::Tensor& tensor, const Pass& pass, bool has_float64) {
   const std::vector<Piece> pieces = pieces_of(tensor);
-  // A small tensor is converted once. A large one's pieces are converted anew for each use.
+  // A small tensor is converted once. The pieces of a large one are converted again for each use.
   const bool is_whole = pieces.size() == 1;
   const at::Tensor whole = is_whole ? flat_reals(tensor, pass.absolute, has_float64) : at::Tensor();
   const auto values_of = [&](const Piece& piece) {
@@ -325,7 +327,7 @@ at::Tensor Norms::stacked() const { return at::stack(all()); }
 
 void Norms::stack_into(const at::Tensor& bytes) const {
   at::Tensor out = bytes.view(real_);
-  // The norms of a few tensors go straight to their places, which saves the op that stacks them.
+  // The norms of a few tensors are written in place, which saves the op that stacks them.
   constexpr std::size_t few = 4;
   if (tensors_.size() > few) {
     at::stack_out(out, all());

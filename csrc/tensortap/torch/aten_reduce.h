@@ -1,6 +1,12 @@
 #pragma once
 
-// Reductions by ATen ops, for any device.
+// Reductions written as ATen ops, which run on any device.
+//
+// Note [No waiting for the device]
+// The functions for devices only queue work. They never read a value on the host, as `item()` does,
+// and no shape depends on a value, as that of `nonzero()` does. Either would make training wait for
+// the device. Instead, a function packs its numbers into a byte tensor, and returns a second
+// function that finishes the calculation once those bytes have reached the host.
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/cat.h>
@@ -18,35 +24,39 @@
 
 namespace tensortap::detail::aten {
 
-/// Work that has been queued: its outcome as a uint8 tensor, and how to read that on the host.
+/// Work that has been queued: a uint8 tensor on the device, and the function that reads a host copy
+/// of it.
 template <typename T>
 struct Queued {
   at::Tensor bytes;
   std::function<T(const std::byte*)> read;
 };
 
-/// `tensor` is strided and not empty, here and below.
+/// Queues one pass. Here and in `queue_custom`, `tensor` must be strided and not empty, and
+/// `has_float64` tells whether its device can compute in float64.
 Queued<PassResult> queue_pass(const at::Tensor& tensor, const Pass& pass, bool has_float64);
 
 /// Queues a reduction whose `op` is `custom`. Its value is meaningless if no element is finite.
 Queued<double> queue_custom(const at::Tensor& tensor, const Reduction& reduction, bool has_float64);
 
-/// Computes a custom reduction of a sparse CPU tensor, if it depends on where the elements are.
-/// Returns nothing for any other, because its CPU function is right on the stored values alone.
+/// Computes a custom reduction of a sparse CPU tensor, if it depends on the positions of the
+/// elements. Returns nothing for any other reduction, whose CPU function needs only the values.
 std::optional<double> reduce_by_position(const at::Tensor& sparse, const Reduction& reduction);
 
-/// Takes abs_max, and perhaps l2, of tensors of one device and dtype, with one op for each. The
-/// first is finite exactly if all elements are.
+/// Computes abs_max, and optionally l2, of tensors that share a device and a dtype, with one op for
+/// each norm. A tensor's abs_max is finite if and only if all its elements are.
 class Norms {
  public:
-  /// `tensors` must outlive it.
+  /// `tensors` must outlive this object.
   Norms(std::span<const at::Tensor> tensors, bool with_l2);
 
+  /// The size of the result.
   std::size_t bytes() const;
-  /// Each of these two queues the work. The second writes to a uint8 tensor of `bytes()`.
+  /// Either of these two queues the work. `stack_into` writes to a uint8 tensor of size `bytes()`.
   at::Tensor stacked() const;
   void stack_into(const at::Tensor& bytes) const;
-  /// Reads one tensor's numbers on the host. Of NaN and Inf, it tells only that there is one.
+  /// Returns the function that reads one tensor's norms on the host. Its Summary tells whether
+  /// there is a NaN or an Inf, but not how many.
   std::function<Summary(const std::byte*)> reader(std::size_t index) const;
 
  private:
@@ -58,7 +68,7 @@ class Norms {
   at::ScalarType computed_in_;
 };
 
-// The rest of this file is for writing such reductions.
+// The rest of this file holds helpers for writing such reductions.
 
 /// A view of consecutive elements of a tensor, in row-major order. It keeps all dimensions.
 struct Piece {
@@ -66,22 +76,24 @@ struct Piece {
   std::int64_t first_channel = 0;
 };
 
-/// Ops that need temporaries take a large tensor in pieces, so that none is as large as the tensor.
+/// Splits a large tensor, so that no temporary of an op on a piece is as large as the tensor.
 std::vector<Piece> pieces_of(const at::Tensor& tensor);
 
-/// The elements, or their magnitudes, in row-major order and in that type.
+/// Flattens the tensor in row-major order, as float32, or as float64 if its dtype needs that and
+/// the device has it. Complex elements become their magnitudes.
 at::Tensor flat_reals(const at::Tensor& tensor, bool absolute, bool has_float64);
 
-/// The largest power of two up to |x|, but at least the smallest normal number.
+/// Returns the largest power of two that is at most |x|, but at least the smallest normal number.
 at::Tensor power_below(const at::Tensor& x);
 
-inline bool is_single(const at::Tensor& x) { return x.scalar_type() == at::kFloat; }
+inline bool is_float32(const at::Tensor& x) { return x.scalar_type() == at::kFloat; }
 
 inline at::Tensor bits_of(const at::Tensor& x) {
-  return x.view(is_single(x) ? at::kInt : at::kLong);
+  return x.view(is_float32(x) ? at::kInt : at::kLong);
 }
 
-/// Joins small tensors into bytes: counts as int64, and reals in the widest type of the device.
+/// Joins small tensors into one byte tensor. Counts must be int64, and real numbers are converted
+/// to the widest type that the device has.
 class Packer {
  public:
   explicit Packer(bool has_float64) : real_(has_float64 ? at::kDouble : at::kFloat) {}

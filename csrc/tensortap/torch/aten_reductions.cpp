@@ -16,9 +16,9 @@ namespace {
 
 /// Returns the product of the finite `values`, as a fraction and a binary exponent.
 std::pair<at::Tensor, at::Tensor> product_of(const at::Tensor& values) {
-  constexpr std::int64_t group = 64;  // So many fractions below 2 cannot overflow.
-  const int fraction_bits = is_single(values) ? 23 : 52;
-  const int bias = is_single(values) ? 127 : 1023;
+  constexpr std::int64_t group = 64;  // The product of this many fractions below 2 cannot overflow.
+  const int fraction_bits = is_float32(values) ? 23 : 52;
+  const int bias = is_float32(values) ? 127 : 1023;
   at::Tensor fractions = values.nan_to_num(1, 1, 1);
   at::Tensor exponent = at::zeros({1}, values.options().dtype(at::kLong));
   while (true) {

@@ -18,8 +18,8 @@ namespace {
 
 std::atomic<c10::DeviceType> cuda_type = c10::DeviceType::CUDA;
 
-/// Torch for ROCm calls its devices CUDA too. This finds the two functions that we need about
-/// captures in whichever runtime torch has loaded. Both runtimes give them the same meaning.
+/// The two functions that we need for graph captures, from whichever of CUDA and ROCm torch has
+/// loaded. Torch calls ROCm devices CUDA too, and the functions mean the same in both.
 struct CaptureFunctions {
   static const CaptureFunctions& get() {
     static const CaptureFunctions found = [] {
@@ -32,19 +32,20 @@ struct CaptureFunctions {
     return found;
   }
 
-  CaptureFunctions(void* library, const char* asking, const char* exchanging) {
+  CaptureFunctions(void* library, const char* is_capturing_name, const char* exchange_mode_name) {
     if (library == nullptr) return;
-    is_capturing = reinterpret_cast<decltype(is_capturing)>(dlsym(library, asking));
-    exchange_mode = reinterpret_cast<decltype(exchange_mode)>(dlsym(library, exchanging));
+    is_capturing = reinterpret_cast<decltype(is_capturing)>(dlsym(library, is_capturing_name));
+    exchange_mode = reinterpret_cast<decltype(exchange_mode)>(dlsym(library, exchange_mode_name));
   }
 
   int (*is_capturing)(void* stream, int* status) = nullptr;
   int (*exchange_mode)(int* mode) = nullptr;
 };
 
-/// By default, querying an event breaks a graph capture that any other thread has under way.
+/// Runs `action` in the relaxed capture mode. In the default mode, querying an event would break a
+/// graph capture on any other thread.
 template <typename Action>
-void beside_captures(c10::Device device, const Action& action) {
+void in_relaxed_capture_mode(c10::Device device, const Action& action) {
   const auto exchange =
       device.type() == cuda_type ? CaptureFunctions::get().exchange_mode : nullptr;
   int mode = 2;  // Relaxed.
@@ -71,7 +72,7 @@ class EventTransfer final : public Transfer {
     const std::scoped_lock lock(mutex_);
     if (arrived_ || !event_) return true;
     try {
-      if (error_.empty()) beside_captures(device_, [&] { arrived_ = event_->query(); });
+      if (error_.empty()) in_relaxed_capture_mode(device_, [&] { arrived_ = event_->query(); });
     } catch (const std::exception& error) {
       error_ = first_line(error.what());
     }
@@ -97,7 +98,7 @@ class EventTransfer final : public Transfer {
 
 class TorchDeviceApi final : public DeviceApi {
  public:
-  bool stages_cpu() const override { return false; }
+  bool treats_cpu_as_device() const override { return false; }
 
   bool has_float64(c10::Device device) const override {
     return device.type() == cuda_type || device.is_cpu();
@@ -125,7 +126,7 @@ class TorchDeviceApi final : public DeviceApi {
   std::shared_ptr<const Transfer> copy_to_host(const at::Tensor& bytes,
                                                c10::Stream stream) override {
     const std::scoped_lock lock(mutex_);
-    beside_captures(stream.device(), [&] {
+    in_relaxed_capture_mode(stream.device(), [&] {
       std::erase_if(transfers_, [](const auto& transfer) { return transfer.use_count() == 1; });
       transfers_.push_back(std::make_shared<EventTransfer>(bytes, stream));
     });
@@ -134,9 +135,10 @@ class TorchDeviceApi final : public DeviceApi {
 
  private:
   std::mutex mutex_;
-  // They are destroyed here, on a training thread and outside any capture. Destroying an event sets
-  // the thread's device, which on the writer thread would open a context on GPU 0. Freeing pinned
-  // memory records an event, which would break a capture.
+  // These references ensure that `copy_to_host` destroys each transfer, on a training thread and
+  // outside any capture. Destroying an event sets the thread's device, so on the writer thread it
+  // would create a context on GPU 0. Freeing pinned memory records an event, which would break a
+  // capture.
   std::vector<std::shared_ptr<const Transfer>> transfers_;
 };
 

@@ -26,13 +26,13 @@ using cpu::store;
 template <typename T>
 constexpr std::size_t lanes = 16 / sizeof(T);
 
-/// Lanes of `a` and `b` in turn, from lane `first` on.
+/// Alternates the lanes of `a` and `b`, starting at lane `first`.
 template <std::size_t first, typename V, std::size_t... lane>
 V interleave(V a, V b, std::index_sequence<lane...> /*lanes*/) {
   return V{(lane % 2 == 0 ? a : b)[first + lane / 2]...};
 }
 
-/// A square of one vector a side. The steps between its rows are in bytes.
+/// Transposes a square whose rows are one vector each. The steps between rows are in bytes.
 template <typename T>
 void transpose_square(const std::byte* from, std::size_t from_step, std::byte* to,
                       std::size_t to_step) {
@@ -57,7 +57,7 @@ void transpose_square(const std::byte* from, std::size_t from_step, std::byte* t
 template <typename T>
 void transpose(const std::byte* from, std::byte* to, std::size_t rows, std::size_t columns) {
   constexpr std::size_t side = lanes<T>;
-  // A band of rows fills whole cache lines of the result before it moves on.
+  // The rows are taken in bands, so that whole cache lines of the result are filled at once.
   constexpr std::size_t band = 128 / sizeof(T);
   const std::size_t whole_rows = rows / side * side;
   const std::size_t whole_columns = columns / side * side;
@@ -82,9 +82,9 @@ void transpose(const std::byte* from, std::byte* to, std::size_t rows, std::size
 
 using Buffer = std::unique_ptr<std::byte[]>;
 
-constexpr std::size_t least_pooled = 4096;
+constexpr std::size_t min_pooled_bytes = 4096;
 
-/// Rounds up by at most an eighth, so that sizes which vary a little share their buffers.
+/// Rounds up by at most an eighth, so that similar sizes can share buffers.
 std::size_t capacity_for(std::size_t bytes) {
   const std::size_t step = std::bit_floor(bytes) / 8;
   return (bytes + step - 1) / step * step;
@@ -92,7 +92,7 @@ std::size_t capacity_for(std::size_t bytes) {
 
 /// Calls copy(begin, end) for ranges of about a megabyte of whole `unit`s, on torch's threads.
 template <typename Copy>
-void in_pieces(std::size_t size, std::size_t unit, const Copy& copy) {
+void copy_in_parallel(std::size_t size, std::size_t unit, const Copy& copy) {
   const std::size_t piece = (1'000'000 / unit + 1) * unit;
   if (size <= piece) return copy(0, size);
   on_torch_threads(static_cast<std::int64_t>((size + piece - 1) / piece),
@@ -101,19 +101,19 @@ void in_pieces(std::size_t size, std::size_t unit, const Copy& copy) {
 
 }  // namespace
 
-// Taking and returning only try the lock: in a forked child it may stay held for ever.
-struct BufferPool::Shelves {
+// Both functions only try the lock, because in a forked child it may stay locked forever.
+struct BufferPool::FreeLists {
   Buffer take(std::size_t capacity) {
     const std::unique_lock lock(mutex, std::try_to_lock);
     if (!lock) return nullptr;
-    if (const auto shelf = idle.find(capacity); shelf != idle.end() && !shelf->second.empty()) {
-      Buffer buffer = std::move(shelf->second.back());
-      shelf->second.pop_back();
+    if (const auto list = idle.find(capacity); list != idle.end() && !list->second.empty()) {
+      Buffer buffer = std::move(list->second.back());
+      list->second.pop_back();
       idle_bytes -= capacity;
       return buffer;
     }
-    // Sizes that are no longer asked for must not keep the pool full.
-    while (capacity <= most && idle_bytes + capacity > most) {
+    // Free some idle buffers, so that sizes that are no longer used do not keep the pool full.
+    while (capacity <= limit && idle_bytes + capacity > limit) {
       idle_bytes -= idle.begin()->first * idle.begin()->second.size();
       idle.erase(idle.begin());
     }
@@ -122,38 +122,39 @@ struct BufferPool::Shelves {
 
   void give_back(Buffer buffer, std::size_t capacity) {
     const std::unique_lock lock(mutex, std::try_to_lock);
-    if (!lock || idle_bytes + capacity > most) return;
+    if (!lock || idle_bytes + capacity > limit) return;
     idle[capacity].push_back(std::move(buffer));
     idle_bytes += capacity;
   }
 
-  std::size_t most = 0;
+  std::size_t limit = 0;
   std::mutex mutex;
   std::map<std::size_t, std::vector<Buffer>> idle;
   std::size_t idle_bytes = 0;
 };
 
-BufferPool::BufferPool(std::size_t most_idle_bytes) : shelves_(std::make_shared<Shelves>()) {
-  shelves_->most = most_idle_bytes;
+BufferPool::BufferPool(std::size_t max_idle_bytes) : free_lists_(std::make_shared<FreeLists>()) {
+  free_lists_->limit = max_idle_bytes;
 }
 
 std::shared_ptr<std::byte> BufferPool::take(std::size_t bytes) {
-  if (bytes < least_pooled) return {new std::byte[bytes], std::default_delete<std::byte[]>()};
+  if (bytes < min_pooled_bytes) return {new std::byte[bytes], std::default_delete<std::byte[]>()};
   const std::size_t capacity = capacity_for(bytes);
-  Buffer buffer = shelves_->take(capacity);
+  Buffer buffer = free_lists_->take(capacity);
   if (!buffer) buffer.reset(new std::byte[capacity]);
-  return {buffer.release(), [home = std::weak_ptr(shelves_), capacity](std::byte* data) {
+  return {buffer.release(), [weak = std::weak_ptr(free_lists_), capacity](std::byte* data) {
             Buffer dropped(data);
-            if (const auto shelves = home.lock()) shelves->give_back(std::move(dropped), capacity);
+            if (const auto free_lists = weak.lock())
+              free_lists->give_back(std::move(dropped), capacity);
           }};
 }
 
 std::size_t BufferPool::idle_bytes() const {
-  const std::scoped_lock lock(shelves_->mutex);
-  return shelves_->idle_bytes;
+  const std::scoped_lock lock(free_lists_->mutex);
+  return free_lists_->idle_bytes;
 }
 
-// at::parallel_for is inline OpenMP, which would need a runtime of our own beside torch's.
+// at::parallel_for is inline OpenMP code, so using it would link a second OpenMP runtime.
 void on_torch_threads(std::int64_t count, const std::function<void(std::int64_t)>& task) {
   auto run = [&task](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) task(i);
@@ -197,7 +198,7 @@ Bytes snapshot(const at::Tensor& tensor, BufferPool& pool) {
   const auto* data = static_cast<const std::byte*>(tensor.const_data_ptr());
   const std::size_t bytes = tensor.itemsize();
   if (tensor.is_contiguous()) {
-    in_pieces(size, 1, [&](std::size_t begin, std::size_t end) {
+    copy_in_parallel(size, 1, [&](std::size_t begin, std::size_t end) {
       std::memcpy(copy.get() + begin, data + begin, end - begin);
     });
   } else if (is_channels_last(tensor) && (bytes == 2 || bytes == 4)) {
@@ -205,7 +206,7 @@ Bytes snapshot(const at::Tensor& tensor, BufferPool& pool) {
     const auto channels = static_cast<std::size_t>(tensor.size(1));
     const std::size_t pixels = image / bytes / channels;
     const auto transpose_image = bytes == 2 ? transpose<std::uint16_t> : transpose<std::uint32_t>;
-    in_pieces(size, image, [&](std::size_t begin, std::size_t end) {
+    copy_in_parallel(size, image, [&](std::size_t begin, std::size_t end) {
       for (std::size_t at = begin; at < end; at += image)
         transpose_image(data + at, copy.get() + at, pixels, channels);
     });

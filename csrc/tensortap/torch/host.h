@@ -1,6 +1,6 @@
 #pragma once
 
-// Tensors in host memory.
+// Reduces and copies tensors that are in host memory.
 
 #include <ATen/core/Tensor.h>
 
@@ -14,32 +14,34 @@
 
 namespace tensortap::detail {
 
-/// A ParallelFor on torch's own thread pool.
+/// A ParallelFor that runs on torch's own thread pool.
 void on_torch_threads(std::int64_t count, const std::function<void(std::int64_t)>& task);
 
-/// Of a strided CPU tensor, which must outlive it.
+/// Returns a View of a strided CPU tensor. The tensor must outlive the View.
 View view_of(const at::Tensor& tensor);
 
-/// Reduces a sparse CPU tensor as its dense form, without making that. Call it under `Unobserved`.
+/// Gives the result of the tensor's dense form, without making it dense. The tensor must be a
+/// sparse CPU tensor. Call it under `Unobserved`.
 Result reduce_sparse(const at::Tensor& tensor, const Request& request);
 
-/// Host buffers that are used again, because fresh memory costs a page fault for each page.
-/// Any thread may drop a buffer, also after the pool has gone.
+/// Reuses host buffers, because fresh memory costs a page fault for each page. Any thread may
+/// release a buffer, even after the pool is destroyed.
 class BufferPool {
  public:
-  explicit BufferPool(std::size_t most_idle_bytes);
+  explicit BufferPool(std::size_t max_idle_bytes);
 
-  /// Uninitialised, and aligned for any dtype.
+  /// Returns an uninitialized buffer that is aligned for any dtype.
   std::shared_ptr<std::byte> take(std::size_t bytes);
 
+  /// The total size of the buffers that are waiting to be reused.
   std::size_t idle_bytes() const;
 
  private:
-  struct Shelves;
-  std::shared_ptr<Shelves> shelves_;
+  struct FreeLists;
+  std::shared_ptr<FreeLists> free_lists_;
 };
 
-/// A row-major copy of a strided CPU tensor.
+/// Returns a row-major copy of a strided CPU tensor.
 Bytes snapshot(const at::Tensor& tensor, BufferPool& pool);
 
 }  // namespace tensortap::detail

@@ -16,15 +16,15 @@ namespace {
 
 using HostBytes = std::shared_ptr<const std::byte>;
 
-/// A small value may be kept for long, and must not hold a whole pinned buffer meanwhile.
-HostBytes own_if_small(const HostBytes& bytes, std::size_t size) {
+/// Copies a small value, which may be kept for a long time and would hold a whole pinned buffer.
+HostBytes copy_if_small(const HostBytes& bytes, std::size_t size) {
   if (size > 64U << 10U) return bytes;
   std::shared_ptr<std::byte> copy(new std::byte[size], std::default_delete<std::byte[]>());
   std::memcpy(copy.get(), bytes.get(), size);
   return copy;
 }
 
-/// The channels and the pixels of an image, as cuda::Work takes them.
+/// Returns the channels and the pixels of one image, as cuda::Work takes them.
 std::pair<std::int64_t, std::int64_t> layout_of(const at::Tensor& tensor) {
   if (tensor.is_contiguous() || !is_channels_last(tensor)) return {1, 1};
   return {tensor.size(1), tensor.numel() / (tensor.size(0) * tensor.size(1))};
@@ -43,12 +43,12 @@ void keep_only_shape(Measurement& measurement) {
 }  // namespace
 
 OnDevice::OnDevice(std::shared_ptr<DeviceApi> api, std::function<void(const std::string&)> warn,
-                   std::size_t most_staged_bytes)
-    : api_(std::move(api)), warn_(std::move(warn)), staging_(api_, most_staged_bytes) {}
+                   std::size_t max_staged_bytes)
+    : api_(std::move(api)), warn_(std::move(warn)), staging_(api_, max_staged_bytes) {}
 
-bool OnDevice::available(c10::Device device) {
+bool OnDevice::can_queue(c10::Device device) {
   if (!api_->capturing(api_->current_stream(device))) return true;
-  if (!std::exchange(warned_of_capture_, true)) {
+  if (!std::exchange(warned_about_capture_, true)) {
     warn_("A CUDA graph is being captured on " + device.str() +
           ", so only the shapes of some tensors are recorded. Save your own values after the "
           "replay, and run the steps that you want to save without the graph.");
@@ -56,14 +56,14 @@ bool OnDevice::available(c10::Device device) {
   return false;
 }
 
-OnDevice::Known& OnDevice::known(c10::Device device) {
-  const auto [found, is_new] = known_.try_emplace(device);
+OnDevice::DeviceState& OnDevice::state_of(c10::Device device) {
+  const auto [found, is_new] = devices_.try_emplace(device);
   if (!is_new) return found->second;
   try {
     found->second.gpu = api_->gpu(device);
     found->second.has_kernels = found->second.gpu != nullptr;
   } catch (const Error& error) {
-    give_up_kernels(device, error.what());
+    disable_kernels(device, error.what());
   }
   return found->second;
 }
@@ -73,25 +73,25 @@ void* OnDevice::stream_of(c10::Device device) const {
 }
 
 bool OnDevice::has_kernels(c10::Device device, DType dtype) {
-  const Known& it = known(device);
-  if (!it.has_kernels || !cuda::supports(dtype)) return false;
-  if (const std::string fault = it.gpu->prepare(dtype); !fault.empty()) {
-    give_up_kernels(device, fault);
+  const DeviceState& state = state_of(device);
+  if (!state.has_kernels || !cuda::supports(dtype)) return false;
+  if (const std::string problem = state.gpu->prepare(dtype); !problem.empty()) {
+    disable_kernels(device, problem);
   }
-  return it.has_kernels;
+  return state.has_kernels;
 }
 
-void OnDevice::give_up_kernels(c10::Device device, const std::string& why) {
-  Known& it = known_[device];
-  it.has_kernels = false;
-  // If the GPU itself has failed, the writer says so, and nothing goes on.
-  if (it.gpu != nullptr && !it.gpu->error().empty()) return;
+void OnDevice::disable_kernels(c10::Device device, const std::string& why) {
+  DeviceState& state = devices_[device];
+  state.has_kernels = false;
+  // If the GPU itself has failed, recording stops and the writer reports it, so do not warn here.
+  if (state.gpu != nullptr && !state.gpu->error().empty()) return;
   warn_(
       concat("The GPU kernels cannot run on ", device.str(), ": ", why,
              ". Recording goes on with ATen ops, which are much slower, and the watch sees less."));
 }
 
-std::vector<OnDevice::Group> OnDevice::group(std::span<const Task> tasks, bool by_layout) {
+std::vector<OnDevice::Group> OnDevice::make_groups(std::span<const Task> tasks, bool by_layout) {
   std::vector<Group> groups;
   for (const Task& task : tasks) {
     const at::Tensor& tensor = task.tensor;
@@ -111,21 +111,21 @@ std::vector<OnDevice::Group> OnDevice::group(std::span<const Task> tasks, bool b
 }
 
 template <typename Queue>
-void OnDevice::guarded(const Group& group, const Queue& queue) {
+void OnDevice::queue_guarded(const Group& group, const Queue& queue) {
   const c10::Device device = group.tensors[0].device();
   try {
     queue();
   } catch (const c10::OutOfMemoryError&) {
     for (Measurement* measurement : group.measurements) keep_only_shape(*measurement);
-    if (std::exchange(warned_of_memory_, true)) return;
+    if (std::exchange(warned_about_memory_, true)) return;
     warn_(concat("The device ", device.str(),
                  " had no memory left to reduce or copy a tensor, so only its shape is recorded. "
                  "Use a smaller batch, or save fewer tensors."));
   } catch (const std::exception&) {
-    cuda::Gpu* gpu = known(device).gpu;
+    cuda::Gpu* gpu = state_of(device).gpu;
     if (gpu != nullptr) gpu->ask_for_error();
     if (gpu == nullptr || gpu->error().empty()) throw;
-    for (StagedMeasurement* pending : group.pending) pending->add(gpu->nothing(), {});
+    for (StagedMeasurement* pending : group.pending) pending->add(gpu->failed_result(), {});
   }
 }
 
@@ -135,38 +135,38 @@ void OnDevice::measure(std::span<const Task> tasks, const std::shared_ptr<const 
   for (const Task& task : tasks) {
     if (raw) task.measurement->raw = Bytes{nullptr, task.tensor.nbytes()};
   }
-  for (const Group& one : group(tasks, std::ranges::any_of(passes, &Pass::histogram))) {
-    guarded(one, [&] {
+  for (const Group& group : make_groups(tasks, std::ranges::any_of(passes, &Pass::histogram))) {
+    queue_guarded(group, [&] {
       // A single number, such as a loss, takes one op to copy and dozens to reduce.
-      if (one.tensors.size() == 1 && one.tensors[0].numel() == 1) {
-        return queue_copy(one.tensors[0], request, raw, *one.pending[0]);
+      if (group.tensors.size() == 1 && group.tensors[0].numel() == 1) {
+        return queue_copy(group.tensors[0], request, raw, *group.pending[0]);
       }
       for (const Pass& pass : passes) {
-        if (!queue_kernels(one, pass, request)) queue_by_aten(one, pass, request);
+        if (!queue_kernels(group, pass, request)) queue_aten_ops(group, pass, request);
       }
-      for (std::size_t i = 0; i < one.tensors.size(); ++i) {
-        if (request) queue_custom(one.tensors[i], *request, *one.pending[i]);
-        if (raw) queue_copy(one.tensors[i], nullptr, true, *one.pending[i]);
+      for (std::size_t i = 0; i < group.tensors.size(); ++i) {
+        if (request) queue_custom(group.tensors[i], *request, *group.pending[i]);
+        if (raw) queue_copy(group.tensors[i], nullptr, true, *group.pending[i]);
       }
     });
   }
 }
 
 void OnDevice::check(std::span<const Task> tasks, const Check& check) {
-  for (const Group& one : group(tasks, false)) {
-    for (Measurement* measurement : one.measurements)
+  for (const Group& group : make_groups(tasks, false)) {
+    for (Measurement* measurement : group.measurements)
       measurement->request = unowned(plain_request());
-    guarded(one, [&] {
-      if (queue_kernels(one, {}, unowned(plain_request()), check)) return;
-      const at::Tensor& first = one.tensors[0];
-      // ATen ops cannot be skipped on the device, and torch has no norms of float8 or integers.
+    queue_guarded(group, [&] {
+      if (queue_kernels(group, {}, unowned(plain_request()), check)) return;
+      const at::Tensor& first = group.tensors[0];
+      // ATen ops cannot be made conditional, and torch has no norms for float8 or integers.
       const bool has_norms = first.element_size() > 1 && !is_integral(dtype_of(first));
-      if (check.needs != nullptr || !has_norms || !available(first.device())) {
-        for (Measurement* measurement : one.measurements) keep_only_shape(*measurement);
-      } else if (one.tensors.size() == 1 && first.numel() == 1) {
-        queue_copy(first, unowned(plain_request()), false, *one.pending[0]);
+      if (check.needs != nullptr || !has_norms || !can_queue(first.device())) {
+        for (Measurement* measurement : group.measurements) keep_only_shape(*measurement);
+      } else if (group.tensors.size() == 1 && first.numel() == 1) {
+        queue_copy(first, unowned(plain_request()), false, *group.pending[0]);
       } else {
-        queue_norms(one, check.wants_norm);
+        queue_norms(group, check.wants_norm);
       }
     });
   }
@@ -177,7 +177,7 @@ bool OnDevice::queue_kernels(const Group& group, const Pass& pass,
   const c10::Device device = group.tensors[0].device();
   const DType dtype = dtype_of(group.tensors[0]);
   if (!has_kernels(device, dtype)) return false;
-  // The copies may be freed at once: the allocator reuses their memory in stream order.
+  // The copies can be freed after the launch, since the allocator reuses memory in stream order.
   std::vector<at::Tensor> copies;
   std::vector<cuda::Job> jobs;
   jobs.reserve(group.tensors.size());
@@ -189,11 +189,12 @@ bool OnDevice::queue_kernels(const Group& group, const Pass& pass,
   const auto [channels, pixels] = layout_of(group.tensors[0]);
   std::vector<Staged> rows;
   try {
-    rows = known(device).gpu->reduce(
+    rows = state_of(device).gpu->reduce(
         {jobs, dtype, pass, stream_of(device), channels, pixels, check.sets, check.needs});
   } catch (const Error& error) {
-    // Once other code has broken a capture, every launch fails until that capture ends.
-    if (available(device)) give_up_kernels(device, error.what());
+    // If other code has broken a capture, every launch fails until the capture ends. That is no
+    // reason to disable the kernels.
+    if (can_queue(device)) disable_kernels(device, error.what());
     return false;
   }
   for (std::size_t i = 0; i < rows.size(); ++i) {
@@ -209,8 +210,8 @@ bool OnDevice::queue_kernels(const Group& group, const Pass& pass,
   return true;
 }
 
-void OnDevice::queue_by_aten(const Group& group, const Pass& pass,
-                             const std::shared_ptr<const Request>& request) {
+void OnDevice::queue_aten_ops(const Group& group, const Pass& pass,
+                              const std::shared_ptr<const Request>& request) {
   for (std::size_t i = 0; i < group.tensors.size(); ++i) {
     const at::Tensor& tensor = group.tensors[i];
     auto queued = aten::queue_pass(tensor, pass, api_->has_float64(tensor.device()));
@@ -225,7 +226,7 @@ void OnDevice::queue_by_aten(const Group& group, const Pass& pass,
 void OnDevice::queue_norms(const Group& group, bool with_l2) {
   const c10::Device device = group.tensors[0].device();
   const aten::Norms norms(group.tensors, with_l2);
-  const Staged staged = known(device).gpu != nullptr
+  const Staged staged = state_of(device).gpu != nullptr
                             ? send(norms.stacked())
                             : staging_.put(device, norms.bytes(),
                                            [&](const at::Tensor& slot) { norms.stack_into(slot); });
@@ -257,12 +258,12 @@ void OnDevice::queue_copy(const at::Tensor& tensor,
   pending.add(send(tensor), [size = tensor.nbytes(), request = reduced_on_host, raw](
                                 const HostBytes& bytes, Measurement& out) {
     if (request) out.result = reduce({bytes.get(), out.dtype, out.shape}, *request);
-    if (raw) out.raw = Bytes{own_if_small(bytes, size), size};
+    if (raw) out.raw = Bytes{copy_if_small(bytes, size), size};
   });
 }
 
 Staged OnDevice::send(const at::Tensor& tensor) {
-  cuda::Gpu* gpu = known(tensor.device()).gpu;
+  cuda::Gpu* gpu = state_of(tensor.device()).gpu;
   if (gpu == nullptr) return staging_.put_copy(tensor);
   const at::Tensor dense = tensor.contiguous();
   return gpu->copy_to_host(dense.const_data_ptr(), dense.nbytes(), stream_of(tensor.device()));
@@ -270,18 +271,18 @@ Staged OnDevice::send(const at::Tensor& tensor) {
 
 std::optional<std::uint64_t> OnDevice::capture_on(c10::Device device) {
   if (!api_->capturing(api_->current_stream(device))) return std::nullopt;
-  cuda::Gpu* gpu = known(device).gpu;
-  // Without NVIDIA's driver captures cannot be told apart, and nothing of ours is in them.
+  cuda::Gpu* gpu = state_of(device).gpu;
+  // Without NVIDIA's driver, captures have no ids. They also contain none of our kernels.
   return gpu != nullptr ? gpu->capture_on(stream_of(device)) : 0;
 }
 
 Staged OnDevice::after_replay(c10::Device device, std::uint64_t capture, bool clears) {
-  cuda::Gpu& gpu = *known(device).gpu;
+  cuda::Gpu& gpu = *state_of(device).gpu;
   try {
     return gpu.after_replay(capture, stream_of(device), clears);
   } catch (const Error&) {
     if (gpu.error().empty()) throw;
-    return gpu.nothing();
+    return gpu.failed_result();
   }
 }
 

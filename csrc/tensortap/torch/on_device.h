@@ -18,29 +18,33 @@
 
 namespace tensortap::detail {
 
-/// Queues the measuring of tensors on their devices. Call it under `Unobserved`.
-/// After a CUDA error its measurements stay pending for ever, and their transfers name the error.
+/// The part of the Reducer that queues work on devices. It uses our CUDA kernels where it can, and
+/// ATen ops elsewhere. Call it under `Unobserved`. After a CUDA error, its measurements stay
+/// pending forever, and their transfers report the error.
 class OnDevice {
  public:
-  /// A strided tensor with elements, and the measurement to make pending.
+  /// A strided tensor that is not empty, and the measurement that will receive its results.
   struct Task {
     at::Tensor tensor;
     Measurement* measurement;
   };
 
   OnDevice(std::shared_ptr<DeviceApi> api, std::function<void(const std::string&)> warn,
-           std::size_t most_staged_bytes);
+           std::size_t max_staged_bytes);
 
-  /// Whether work queued for the device would run. During a graph capture it warns, once.
-  bool available(c10::Device device);
-  /// Whether our kernels would read the tensor. If they should and cannot, it warns, once.
+  /// Whether work that is queued now would run. During a graph capture it would not, and the first
+  /// such call warns.
+  bool can_queue(c10::Device device);
+  /// Whether our kernels can read this dtype on the device. Warns once if they fail to load.
   bool has_kernels(c10::Device device, DType dtype);
 
+  /// Queues the work, and sets each measurement's `pending`. See Reducer::measure.
   void measure(std::span<const Task> tasks, const std::shared_ptr<const Request>& request,
                bool raw);
   /// See Reducer::check.
   void check(std::span<const Task> tasks, const Check& check);
 
+  /// See the Reducer's functions of the same names.
   std::optional<std::uint64_t> capture_on(c10::Device device);
   Staged after_replay(c10::Device device, std::uint64_t capture, bool clears);
 
@@ -53,34 +57,38 @@ class OnDevice {
     std::vector<Measurement*> measurements;
     std::vector<StagedMeasurement*> pending;
   };
-  struct Known {
+  struct DeviceState {
     cuda::Gpu* gpu = nullptr;
     bool has_kernels = false;
   };
 
-  static std::vector<Group> group(std::span<const Task> tasks, bool by_layout);
-  Known& known(c10::Device device);
+  static std::vector<Group> make_groups(std::span<const Task> tasks, bool by_layout);
+  DeviceState& state_of(c10::Device device);
   void* stream_of(c10::Device device) const;
-  void give_up_kernels(c10::Device device, const std::string& why);
+  void disable_kernels(c10::Device device, const std::string& why);
+  /// Calls queue(). If the device is out of memory, the group keeps only its shapes. If the GPU has
+  /// failed, its measurements report that error.
   template <typename Queue>
-  void guarded(const Group& group, const Queue& queue);
+  void queue_guarded(const Group& group, const Queue& queue);
 
+  /// Returns false if our kernels cannot run, so that the caller falls back to ATen ops.
   bool queue_kernels(const Group& group, const Pass& pass,
                      const std::shared_ptr<const Request>& request, const Check& check = {});
-  void queue_by_aten(const Group& group, const Pass& pass,
-                     const std::shared_ptr<const Request>& request);
+  void queue_aten_ops(const Group& group, const Pass& pass,
+                      const std::shared_ptr<const Request>& request);
   void queue_norms(const Group& group, bool with_l2);
   void queue_custom(const at::Tensor& tensor, const Request& request, StagedMeasurement& pending);
   void queue_copy(const at::Tensor& tensor, const std::shared_ptr<const Request>& reduced_on_host,
                   bool raw, StagedMeasurement& pending);
+  /// Queues a row-major copy of the tensor to the host.
   Staged send(const at::Tensor& tensor);
 
   std::shared_ptr<DeviceApi> api_;
   std::function<void(const std::string&)> warn_;
   Staging staging_;
-  std::unordered_map<c10::Device, Known> known_;
-  bool warned_of_capture_ = false;
-  bool warned_of_memory_ = false;
+  std::unordered_map<c10::Device, DeviceState> devices_;
+  bool warned_about_capture_ = false;
+  bool warned_about_memory_ = false;
 };
 
 }  // namespace tensortap::detail

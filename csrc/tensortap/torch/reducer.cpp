@@ -23,12 +23,12 @@ void require_elements(const at::Tensor& tensor) {
 }  // namespace
 
 struct Reducer::State {
-  /// Measures a tensor on the host, or adds it to `tasks` for its device.
+  /// Measures a CPU tensor now. Adds a tensor on a device to `tasks`.
   void start(const at::Tensor& tensor, bool raw, Measurement& out,
              std::vector<OnDevice::Task>& tasks) {
     const Request* request = out.request.get();
     if (!request && !raw) return;
-    if (!stages_cpu && is_plain_cpu(tensor)) {
+    if (!treats_cpu_as_device && is_plain_cpu(tensor)) {
       if (request) out.result = reduce(view_of(tensor), *request, on_torch_threads);
       if (raw) out.raw = snapshot(tensor, pool);
       return;
@@ -36,9 +36,9 @@ struct Reducer::State {
 
     require_elements(tensor);
     const Unobserved unobserved;
-    if (tensor.is_cpu() && !stages_cpu) {
-      measure_unusual(tensor, raw, out);
-    } else if (!on_device.available(tensor.device())) {
+    if (tensor.is_cpu() && !treats_cpu_as_device) {
+      convert_and_measure(tensor, raw, out);
+    } else if (!on_device.can_queue(tensor.device())) {
       out.request = nullptr;
     } else if (at::Tensor plain = plain_form(tensor); plain.numel() > 0) {
       tasks.push_back({std::move(plain), &out});
@@ -48,7 +48,8 @@ struct Reducer::State {
     }
   }
 
-  void measure_unusual(const at::Tensor& tensor, bool raw, Measurement& out) {
+  /// Measures a CPU tensor that cannot be read in place, such as a sparse or a quantized one.
+  void convert_and_measure(const at::Tensor& tensor, bool raw, Measurement& out) {
     const bool sparse = is_sparse(tensor);
     const at::Tensor plain = raw || !sparse ? plain_form(tensor) : at::Tensor();
     if (out.request) {
@@ -65,7 +66,7 @@ struct Reducer::State {
     on_device.measure(tasks, request, raw);
   }
 
-  bool stages_cpu;
+  bool treats_cpu_as_device;
   OnDevice on_device;
   BufferPool pool{256U << 20U};
 };
@@ -74,8 +75,9 @@ Reducer::Reducer() : Reducer([](const std::string& message) { TORCH_WARN(message
 
 Reducer::Reducer(Warn warn) : Reducer(std::move(warn), torch_device_api()) {}
 
-Reducer::Reducer(Warn warn, std::shared_ptr<DeviceApi> api, std::size_t most_staged_bytes)
-    : state_(new State{api->stages_cpu(), {std::move(api), std::move(warn), most_staged_bytes}}) {}
+Reducer::Reducer(Warn warn, std::shared_ptr<DeviceApi> api, std::size_t max_staged_bytes)
+    : state_(new State{api->treats_cpu_as_device(),
+                       {std::move(api), std::move(warn), max_staged_bytes}}) {}
 
 Reducer::~Reducer() = default;
 
@@ -102,7 +104,7 @@ std::vector<Measurement> Reducer::measure(std::span<const at::Tensor> tensors,
 }
 
 std::optional<Summary> Reducer::summarize_on_host(const at::Tensor& tensor) const {
-  if (state_->stages_cpu || !is_plain_cpu(tensor)) return std::nullopt;
+  if (state_->treats_cpu_as_device || !is_plain_cpu(tensor)) return std::nullopt;
   return summarize(view_of(tensor), on_torch_threads);
 }
 
@@ -120,7 +122,7 @@ std::vector<Measurement> Reducer::check(std::span<const at::Tensor> tensors, con
 }
 
 bool Reducer::is_on_host(const at::Tensor& tensor) const {
-  return tensor.is_cpu() && !state_->stages_cpu;
+  return tensor.is_cpu() && !state_->treats_cpu_as_device;
 }
 
 bool Reducer::has_kernels(const at::Tensor& tensor) {
@@ -133,11 +135,14 @@ std::optional<std::uint64_t> Reducer::capture_on(c10::Device device) {
 
 void Reducer::after_replay(c10::Device device, std::uint64_t capture,
                            std::span<Measurement* const> measurements, bool clears) {
-  if (std::ranges::none_of(measurements, [](auto* one) { return one->pending != nullptr; })) return;
+  if (std::ranges::none_of(measurements,
+                           [](auto* measurement) { return measurement->pending != nullptr; }))
+    return;
   const Staged results = state_->on_device.after_replay(device, capture, clears);
-  for (Measurement* one : measurements) {
-    if (!one->pending) continue;  // Only its shape was taken.
-    one->pending = static_cast<const StagedMeasurement&>(*one->pending).of_replay(results);
+  for (Measurement* measurement : measurements) {
+    if (!measurement->pending) continue;  // Only its shape was taken.
+    measurement->pending =
+        static_cast<const StagedMeasurement&>(*measurement->pending).for_replay(results);
   }
 }
 

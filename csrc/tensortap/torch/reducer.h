@@ -21,58 +21,62 @@ namespace cuda {
 struct Condition;
 }
 
-/// How the light watch wants some tensors read. See cuda::Work for the two conditions.
+/// Options for Reducer::check. See cuda::Work for the two conditions.
 struct Check {
   bool wants_norm = false;
   cuda::Condition* sets = nullptr;
   const cuda::Condition* needs = nullptr;
 };
 
-/// Reduces and copies tensors on the device where they live. Not thread-safe.
+/// Reduces and copies tensors on the device where they are. It is not thread-safe.
 class Reducer {
  public:
-  /// Called inside `measure`, at most once for each cause.
+  /// Receives warnings on the thread that calls the Reducer, at most once for each cause.
   using Warn = std::function<void(const std::string&)>;
 
   /// Warns through torch.
   Reducer();
   explicit Reducer(Warn warn);
-  /// A stream's staged bytes go to the host early when they would pass `most_staged_bytes`.
-  Reducer(Warn warn, std::shared_ptr<DeviceApi> api, std::size_t most_staged_bytes = 2U << 20U);
+  /// If a stream's buffer would exceed `max_staged_bytes`, it goes to the host before `commit`.
+  Reducer(Warn warn, std::shared_ptr<DeviceApi> api, std::size_t max_staged_bytes = 2U << 20U);
   ~Reducer();
 
-  /// Takes the tensor as it is now: a later in-place op does not alter the measurement, and the
-  /// tensor is not kept alive. With no request and no `raw`, reads no element and takes any
-  /// tensor; otherwise `has_elements` must hold. On the CPU the measurement is whole on return; on
-  /// another device it is `pending` until `commit`. While a CUDA graph is being captured it has
-  /// only the shape: no `request` and no `raw`.
+  /// Computes `request` if it is not null, and copies the elements if `raw` is set. If neither is
+  /// wanted, it reads no element and accepts any tensor. Otherwise it throws unless `has_elements`
+  /// holds. A later in-place op does not change the measurement, and the tensor is not kept alive.
+  ///
+  /// For a CPU tensor, the measurement is complete on return. For another device it is `pending`,
+  /// and its results may not leave the device until `commit`. While a CUDA graph is being captured,
+  /// the measurement has only the dtype and the shape.
   Measurement measure(const at::Tensor& tensor, const std::shared_ptr<const Request>& request,
                       bool raw);
 
-  /// The same of each tensor. On a GPU they share their launches.
+  /// Measures each tensor in the same way. On a GPU, the tensors share their kernel launches.
   std::vector<Measurement> measure(std::span<const at::Tensor> tensors,
                                    const std::shared_ptr<const Request>& request, bool raw);
 
-  /// Finds any NaN or Inf in strided tensors that are not on the host, as cheaply as their device
-  /// can. With kernels that gives the ten statistics, also within a CUDA graph. Otherwise it gives
-  /// abs_max, and l2 if the norm is wanted. A tensor that is not read has no `request`.
+  /// Looks for NaN and Inf in strided tensors on a device, as cheaply as that device can. Our
+  /// kernels give the ten statistics, even within a CUDA graph. Without them it gives abs_max, and
+  /// l2 if `wants_norm` is set. If a tensor was not read, its measurement has no `request`.
   std::vector<Measurement> check(std::span<const at::Tensor> tensors, const Check& check);
-  /// Whether a tensor is reduced at once, by the CPU's kernels.
+  /// Whether the tensor is reduced immediately, by the CPU kernels.
   bool is_on_host(const at::Tensor& tensor) const;
-  /// Whether a tensor on a device is reduced by our own kernels.
+  /// Whether a tensor on a device is reduced by our CUDA kernels, and not by ATen ops.
   bool has_kernels(const at::Tensor& tensor);
 
-  /// The number of the CUDA graph that is being captured on the device's current stream, if one is.
+  /// Returns the id of the CUDA graph being captured on the device's current stream, if any.
   std::optional<std::uint64_t> capture_on(c10::Device device);
-  /// Call this after each replay of a graph. `measurements` are copies of those that `check` gave
-  /// during its capture, and become those of the replay. See cuda::Gpu for `clears`.
+  /// Call this after each replay of a graph. Pass copies of the measurements that `check` returned
+  /// during the capture, and it points them to the results of this replay. See cuda::Gpu for
+  /// `clears`.
   void after_replay(c10::Device device, std::uint64_t capture,
                     std::span<Measurement* const> measurements, bool clears = true);
 
-  /// A short cut for an ordinary CPU tensor. Gives nothing for any other.
+  /// Returns the Summary of an ordinary CPU tensor, faster than `measure`. For any other tensor it
+  /// returns nothing.
   std::optional<Summary> summarize_on_host(const at::Tensor& tensor) const;
 
-  /// Starts the copy to the host of all that is pending. Does not wait for it.
+  /// Starts copying all pending results to the host, and returns without waiting.
   void commit();
 
  private:

@@ -1,11 +1,12 @@
 #pragma once
 
-// How results leave a device other than an NVIDIA GPU, which has Note [The result ring].
+// Copies results to the host from devices other than NVIDIA GPUs. For those, see
+// Note [The result ring].
 //
 // Note [A buffer for each stream]
-// A buffer is allocated, written, copied to the host and freed on one stream. Stream order alone
-// then keeps a snapshot ahead of a later in-place op, and keeps the caching allocator from reusing
-// the buffer too soon. No stream ever waits for another.
+// A buffer is allocated, written, copied to the host and freed on one stream. The order of that
+// stream then ensures that a snapshot is taken before any later in-place op, and that the caching
+// allocator does not reuse the buffer too soon. No stream ever has to wait for another.
 
 #include <ATen/core/Tensor.h>
 
@@ -21,7 +22,8 @@ namespace tensortap::detail {
 
 class StreamBuffer;
 
-/// A measurement whose parts are staged.
+/// The parts of a measurement that are on their way from a device, each with the function that
+/// reads it.
 class StagedMeasurement final : public Pending {
  public:
   using Read = std::function<void(const std::shared_ptr<const std::byte>&, Measurement&)>;
@@ -32,21 +34,23 @@ class StagedMeasurement final : public Pending {
   std::shared_ptr<const Transfer> awaited() const override;
   void finish(Measurement& measurement) const override;
 
-  /// For a measurement that a CUDA graph holds: the same of one replay, whose results these are.
-  std::shared_ptr<StagedMeasurement> of_replay(const Staged& results) const;
+  /// For a measurement that was captured in a CUDA graph, returns a copy that reads the `results`
+  /// of one replay.
+  std::shared_ptr<StagedMeasurement> for_replay(const Staged& results) const;
 
  private:
   std::vector<std::pair<Staged, Read>> parts_;
 };
 
-/// Collects what devices produce, to copy it to the host at once. Call it under `Unobserved`.
+/// Collects results in a buffer on the device, so that one copy brings them all to the host. Call
+/// it under `Unobserved`.
 class Staging {
  public:
-  /// A buffer that would pass `most_bytes` is sent early. One larger piece goes alone.
-  Staging(std::shared_ptr<DeviceApi> api, std::size_t most_bytes);
+  /// A buffer is sent early if it would exceed `max_bytes`. A larger result is sent on its own.
+  Staging(std::shared_ptr<DeviceApi> api, std::size_t max_bytes);
 
-  /// Calls fill(slot), which queues writes on the device's current stream to `slot`, a uint8 tensor
-  /// of `bytes` that is aligned for any dtype.
+  /// Calls fill(slot), where `slot` is a uint8 tensor of size `bytes` that is aligned for any
+  /// dtype. `fill` must queue its writes on the device's current stream.
   Staged put(c10::Device device, std::size_t bytes,
              const std::function<void(const at::Tensor& slot)>& fill);
 
@@ -61,7 +65,7 @@ class Staging {
   void send_open(c10::Stream stream);
 
   std::shared_ptr<DeviceApi> api_;
-  std::size_t most_bytes_;
+  std::size_t max_bytes_;
   std::vector<std::shared_ptr<StreamBuffer>> open_;
 };
 

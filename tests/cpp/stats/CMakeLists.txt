@@ -1,4 +1,4 @@
-# Optimised, unlike the tests: these touch every value.
+# Unlike the tests, these helpers are optimized, because they touch every value.
 add_library(test_reference STATIC reference.cpp stored.cpp)
 target_compile_options(test_reference PRIVATE -O1)
 target_include_directories(test_reference PUBLIC .)

@@ -72,7 +72,7 @@ TEST_CASE_METHOD(Rig, "a wait returns once a lagging GPU has caught up") {
 TEST_CASE_METHOD(Rig, "a conditional launch reads its tensors only after a NaN or an Inf") {
   warm_up();
   const Stored output = floats(std::vector<double>(50'000, 2));
-  // The sound loss comes last too, so that a flag that was left set would show.
+  // A finite loss comes last too, so that the test catches a flag that was left set.
   for (const double loss : {0.5, std::nan(""), -HUGE_VAL, 0.25}) {
     CAPTURE(loss);
     cuda::Condition condition;

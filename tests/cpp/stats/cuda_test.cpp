@@ -114,7 +114,7 @@ TEST_CASE_METHOD(FreshMock, "the CUDA kernels agree with long double in blocks o
   check_all({{awkward_values(9, 40'000, true, 4), dtype, 1}}, dtype, statistics());
 }
 
-TEST_CASE_METHOD(FreshMock, "the CUDA kernels give the same bits alone and in company") {
+TEST_CASE_METHOD(FreshMock, "the CUDA kernels give the same bits alone and in a batch") {
   const Stored tensor(awkward_values(0, 100'000, true, 1), DType::float32, 0);
   const Stored other(awkward_values(2, 777, true, 2), DType::float32, 1);
   const Summary alone = run({tensor}, DType::float32, {})[0].summary;

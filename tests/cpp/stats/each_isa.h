@@ -9,7 +9,7 @@
 
 namespace tensortap::test {
 
-/// Matches the `differences` of a right result.
+/// Matches an empty string, which is what `differences` returns for a correct result.
 inline auto none() { return Catch::Matchers::Equals(std::string()); }
 
 /// Runs `body` with each table of kernels that this processor supports, the fastest last.

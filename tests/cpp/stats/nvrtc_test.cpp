@@ -1,4 +1,4 @@
-// The kernels under the real NVRTC, which needs no GPU. Without it these tests fail.
+// Compiles the kernels with the real NVRTC. These tests need no GPU, but fail without NVRTC.
 
 #include <array>
 #include <chrono>
@@ -76,7 +76,7 @@ TEST_CASE("the kernels are compiled once, and again if their file is damaged") {
   REQUIRE(files.size() == 1);
   const std::string whole = read_file(files[0]);
 
-  // Compiling would write the file anew.
+  // Compiling again would rewrite the file.
   fs::last_write_time(files[0], fs::last_write_time(files[0]) - std::chrono::hours(1));
   const auto written = fs::last_write_time(files[0]);
   CHECK((cuda::cached_kernels(DType::float64, 90) == cubin));

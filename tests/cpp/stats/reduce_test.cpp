@@ -41,7 +41,7 @@ TEST_CASE("every kernel path agrees with long double on awkward values") {
   }
 }
 
-TEST_CASE("the reference notices small faults") {
+TEST_CASE("the reference notices small errors") {
   const auto values = normal_values(1000, 0, 1, 1);
   Result result = reduce_values(values, false, everything());
   result.summary.spread *= 1.0002;

@@ -63,8 +63,9 @@ class Reference {
     throw std::logic_error("Add the expected value of " + reduction.name + " to reference.cpp.");
   }
 
-  /// Empty if `histogram` is what numpy.histogram gives for its edges.
-  std::string fault_of(const detail::Histogram& histogram) const {
+  /// Returns "" if `histogram` is what numpy.histogram gives for its edges, and otherwise the
+  /// problem.
+  std::string problem_with(const detail::Histogram& histogram) const {
     const auto& [edges, counts] = histogram;
     if (sorted_.empty()) return edges.empty() && counts.empty() ? "" : "bins of nothing";
     if (counts.empty() || counts.size() > 62 || edges.size() != counts.size() + 1) return "size";
@@ -159,9 +160,9 @@ std::string differences(const detail::Result& result, const detail::Request& req
   for (const Reduction& reduction : request.reductions()) {
     const Reference& reference = reduction.absolute ? absolute : plain;
     if (reduction.op == Op::histogram) {
-      const auto fault =
-          reference.fault_of(reduction.absolute ? result.abs_histogram : result.histogram);
-      if (!fault.empty()) out << reduction.name << ": " << fault << '\n';
+      const auto problem =
+          reference.problem_with(reduction.absolute ? result.abs_histogram : result.histogram);
+      if (!problem.empty()) out << reduction.name << ": " << problem << '\n';
       continue;
     }
     const double actual = value_of(result, request, reduction.name);

@@ -10,22 +10,24 @@
 
 namespace tensortap::test {
 
-/// Every reduction but `dead_units`, of the values and of their absolute values.
+/// Every reduction in the table, with its `abs_` form. It leaves out `dead_units`, which depends on
+/// the shape.
 const detail::Request& everything();
 
 detail::Request request_for(const std::vector<std::string>& names);
 
-/// The value of the reduction `name`, which `request` holds.
+/// Returns the value of the reduction `name`, which must be in `request`.
 double value_of(const detail::Result& result, const detail::Request& request,
                 const std::string& name);
 
-/// Holds every reduction of `request` against long double sums and a sort of `values`, to the
-/// accuracy that the manual states. `dead_units` is the value expected of it. Returns the
-/// differences, one a line.
+/// Compares every reduction of `request` with long double sums and a sort of `values`, to the
+/// accuracy that docs/reductions.md states. `dead_units` is the expected value of that reduction.
+/// Returns the differences, one on each line.
 std::string differences(const detail::Result& result, const detail::Request& request,
                         const std::vector<double>& values, double dead_units = 0);
 
-/// Seeded values of one of several awkward kinds. `single` keeps them within float's range.
+/// Returns seeded values of one of several kinds that are hard to reduce accurately. `single`
+/// rounds them to float32, and keeps them within its range.
 constexpr int kinds_of_values = 16;
 std::vector<double> awkward_values(int kind, std::size_t count, bool single, unsigned seed);
 

@@ -43,7 +43,8 @@ Stored::Stored(std::vector<double> given, DType dtype, std::size_t lead)
       std::memcpy(at, &single, 4);
       values[i] = single;
     } else {
-      // The top bits: a bfloat16 near the value, or as float16 some other value.
+      // Keep the top bits. As bfloat16 they are close to the value, and as float16 they are some
+      // other number.
       const auto half = static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(single) >> 16U);
       std::memcpy(at, &half, 2);
       float widened = 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Values as the bytes of a tensor.
+// Stores test values as the bytes of a tensor.
 
 #include <cstddef>
 #include <cstdint>
@@ -10,9 +10,9 @@
 
 namespace tensortap::test {
 
-/// Elements that begin `lead` elements after a 16-byte boundary, with rubbish before them.
+/// A tensor that starts `lead` elements after a 16-byte boundary, with garbage before it.
 struct Stored {
-  /// For the dtypes of two bytes or more. `values` becomes what the bytes really hold.
+  /// For dtypes of two bytes or more. `values` receives the numbers that the bytes really hold.
   Stored(std::vector<double> given, detail::DType dtype, std::size_t lead = 0);
   /// For float8.
   Stored(detail::DType dtype, const std::vector<std::uint8_t>& elements, std::size_t lead);

@@ -12,7 +12,7 @@ using namespace tensortap::test;
 
 namespace {
 
-/// The fake accelerator, which the real DeviceApi then treats as no NVIDIA GPU.
+/// The fake accelerator, set up so that the real DeviceApi does not treat it as an NVIDIA GPU.
 struct OtherAccelerator : FreshMock {
   OtherAccelerator() { use_cuda_driver_for(at::kCUDA); }
   ~OtherAccelerator() { fake_gpu_set_memory_limit(-1); }
@@ -60,7 +60,7 @@ TEST_CASE("the ATen path joins the pieces of a large tensor") {
 
 TEST_CASE("every reduction of a tensor in pieces agrees with long double") {
   Rig rig;
-  // The first is cut along its channels, and the second within one image.
+  // The first tensor is split along its channels, and the second within one image.
   const auto [sizes, type] =
       GENERATE(table<std::vector<std::int64_t>, at::ScalarType>({{{1, 9, 300, 200}, at::kBFloat16},
                                                                  {{2, 1, 700, 760}, at::kDouble},

@@ -30,7 +30,7 @@ struct OnSideStream : FreshMock {
 
 }  // namespace
 
-TEST_CASE("a check finds a NaN or an Inf, and gives the norms of a sound tensor") {
+TEST_CASE("a check finds a NaN or an Inf, and gives the norms of a finite tensor") {
   const auto [with_kernels, float64] =
       GENERATE(table<bool, bool>({{true, true}, {false, true}, {false, false}}));
   const bool wants_norm = GENERATE(true, false);
@@ -41,7 +41,7 @@ TEST_CASE("a check finds a NaN or an Inf, and gives the norms of a sound tensor"
     const std::vector tensors{normal({30, 20}).to(type).t(), tensor_of({-3}, type),
                               tensor_of({1, std::nan(""), 2}, type),
                               tensor_of({1, -HUGE_VAL}, type)};
-    // A tensor alone takes other paths than one in a batch.
+    // A single tensor takes a different path from one in a batch.
     auto measurements = rig.reducer.check(tensors, {wants_norm});
     for (const at::Tensor& one : tensors) {
       measurements.push_back(rig.reducer.check(std::array{one}, {wants_norm}).at(0));
@@ -111,7 +111,8 @@ TEST_CASE_METHOD(OnSideStream, "a check within a CUDA graph reports on each repl
   fake_gpu_destroy_graph(graph);
 }
 
-TEST_CASE_METHOD(OnSideStream, "a capture that other code has broken does not cost the kernels") {
+TEST_CASE_METHOD(OnSideStream,
+                 "a capture that other code has broken does not disable the kernels") {
   const at::Tensor input = normal({50}).to(device);
   REQUIRE(fake_gpu_begin_capture(global_mode) == 0);
   CHECK_THROWS(input.cpu());

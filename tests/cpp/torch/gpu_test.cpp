@@ -76,7 +76,7 @@ TEST_CASE("tensors are measured on each GPU", "[gpu]") {
       check_all(tensors);
     }
   }
-  SECTION("a tensor with several tiles for each thread, twice alike") {
+  SECTION("a tensor with several tiles for each thread gives the same bits twice") {
     // compute-sanitizer makes a kernel hundreds of times slower.
     const bool is_slow = std::getenv("TENSORTAP_UNDER_SANITIZER") != nullptr;
     const at::Tensor host = normal({(is_slow ? 1U << 18U : 1U << 24U) + 5});

@@ -61,7 +61,7 @@ TEST_CASE("16-bit floats are read in place, or through a buffer, alike") {
   Reducer reducer;
   for (const at::ScalarType type : {at::kHalf, at::kBFloat16}) {
     for (int kind = 0; kind < kinds_of_values; ++kind) {
-      // Two whole blocks, and a ragged one.
+      // This makes two whole blocks and a partial one.
       const at::Tensor tensor = tensor_of(awkward_values(kind, 8300, true, kind), type).slice(0, 1);
       CAPTURE(type, kind);
       for_each_isa([&] {
@@ -119,7 +119,7 @@ TEST_CASE("a channels-last snapshot is row-major") {
   }
 }
 
-TEST_CASE("measuring leaves no mark on autograd, autocast or the generator") {
+TEST_CASE("measuring does not affect autograd, autocast or the generator") {
   const at::Tensor weight = normal({6, 4}).requires_grad_();
   const at::Tensor output = weight.mul(2).t();
   const at::Tensor sparse = output.to_sparse();

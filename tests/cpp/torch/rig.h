@@ -12,9 +12,9 @@ namespace tensortap::test {
 
 /// A Reducer on a scripted device, which can have our kernels through the mock driver.
 struct Rig : FreshMock {
-  explicit Rig(bool with_kernels = false, std::size_t most_bytes = 64U << 20U)
+  explicit Rig(bool with_kernels = false, std::size_t max_bytes = 64U << 20U)
       : reducer([this](const std::string& message) { warnings.push_back(message); }, device,
-                most_bytes) {
+                max_bytes) {
     if (with_kernels) device->kernels = std::make_unique<detail::cuda::Gpu>(0);
   }
 

@@ -18,7 +18,7 @@ std::shared_ptr<const detail::Request> shared_request(const std::vector<std::str
 
 at::Tensor tensor_of(const std::vector<double>& values, at::ScalarType type = at::kFloat);
 
-/// Seeded N(0, 1), which leaves torch's generator alone.
+/// Returns seeded values from N(0, 1), without using torch's generator.
 at::Tensor normal(at::IntArrayRef sizes, unsigned seed = 0);
 
 /// Tensors on `device` of every dtype and of many layouts, some with dead channels, NaN and Inf.
@@ -27,8 +27,8 @@ std::vector<at::Tensor> strided_samples(at::Device device = at::kCPU);
 /// Finishes a measurement that is pending.
 detail::Measurement finished(detail::Measurement measurement);
 
-/// Holds a finished measurement against `dense`, a plain CPU tensor, as torch converts it to
-/// float64. Returns the differences, one a line.
+/// Compares a finished measurement with `dense`, a plain CPU tensor, converted to float64 by torch.
+/// Returns the differences, one on each line.
 std::string differences(const detail::Measurement& measurement, const at::Tensor& dense);
 
 }  // namespace tensortap::test

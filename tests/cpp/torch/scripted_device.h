@@ -10,7 +10,7 @@
 
 namespace tensortap::test {
 
-/// The CPU, posing as a device whose streams and events the test drives.
+/// Treats the CPU as a device whose streams and events the test controls.
 class ScriptedDevice final : public detail::DeviceApi {
  public:
   struct Copy {
@@ -29,7 +29,7 @@ class ScriptedDevice final : public detail::DeviceApi {
     }
   }
 
-  bool stages_cpu() const override { return true; }
+  bool treats_cpu_as_device() const override { return true; }
   bool has_float64(c10::Device /*device*/) const override { return float64; }
   detail::cuda::Gpu* gpu(c10::Device /*device*/) const override { return kernels.get(); }
   c10::Stream current_stream(c10::Device device) const override {
@@ -48,8 +48,9 @@ class ScriptedDevice final : public detail::DeviceApi {
   }
 
   bool float64 = true;
-  std::unique_ptr<detail::cuda::Gpu> kernels;  ///< With one, results go through the mock driver.
-  bool instant = true;                         ///< Whether copies arrive without `deliver`.
+  /// If it is set, results go through the mock driver.
+  std::unique_ptr<detail::cuda::Gpu> kernels;
+  bool instant = true;  ///< Whether copies arrive without `deliver`.
   c10::StreamId stream = 0;
   c10::StreamId captured_stream = -1;
   std::vector<std::shared_ptr<Copy>> copies;

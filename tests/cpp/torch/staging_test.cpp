@@ -14,7 +14,7 @@ using namespace tensortap::test;
 
 namespace {
 
-/// The outermost ATen ops that this thread calls while it lives.
+/// Collects the names of the outermost ATen ops that this thread calls, until it is destroyed.
 class OpLog {
  public:
   OpLog() { names.clear(); }
@@ -105,7 +105,7 @@ TEST_CASE("with kernels no thread waits for the GPU, and the reader calls no CUD
                             normal({400, 300}).to(at::kHalf)};
   const at::Tensor original = tensors[2].clone();
   const auto request = shared_request({"abs_std", "histogram", "median", "prod", "dead_units"});
-  rig.reducer.measure(tensors, request, false);  // The first use waits for the check.
+  rig.reducer.measure(tensors, request, false);  // The first use waits for the kernels' self-test.
   mock_gpu_reset_counters();
   mock_gpu_set_hung(true);
   std::vector<Measurement> measurements;
@@ -149,7 +149,7 @@ TEST_CASE("each stream has its own copy") {
   CHECK_THAT(differences(finished(measurements[2]), tensor.add(3)), none());
 }
 
-TEST_CASE("staged bytes are bounded, and a larger tensor goes alone") {
+TEST_CASE("staged bytes are bounded, and a larger tensor is copied on its own") {
   Rig rig(false, 10'000);
   std::vector<at::Tensor> tensors;
   for (const std::int64_t count : {1000, 1000, 1000, 5000, 1000})
@@ -198,7 +198,7 @@ TEST_CASE("many tensors share a launch") {
     CHECK_THAT(differences(finished(measurements[i]), tensors[i]), none());
 }
 
-TEST_CASE("kernels that fail give way to ATen, with one warning") {
+TEST_CASE("ATen replaces kernels that fail, with one warning") {
   Rig rig(true);
   const at::Tensor tensor = normal({500});
   std::string cause = "no kernel image";

@@ -22,7 +22,7 @@ using namespace tensortap::test;
 
 namespace {
 
-/// On the CPU's own path, and on that of other devices.
+/// Checks both the path for the CPU and the path for other devices.
 void check_measured_as(const at::Tensor& tensor, const at::Tensor& dense) {
   CAPTURE(tensor.toString(), dense.sizes());
   REQUIRE(has_elements(tensor));

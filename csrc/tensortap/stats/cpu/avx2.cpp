@@ -5,7 +5,7 @@
 namespace tensortap::detail::cpu {
 namespace {
 
-/// For each mask of eight lanes, the numbers of its lanes, one in each byte.
+/// For each mask of eight lanes, the indices of the lanes that are set, one index in each byte.
 struct Compressions {
   constexpr Compressions() {
     for (unsigned mask = 0; mask < 256; ++mask) {
@@ -39,10 +39,10 @@ struct Avx2 : VectorTypes<32> {
 
   static Floats widen_float16(const char* data) { return _mm256_cvtph_ps(load<__m128i>(data)); }
 
-  /// Stores the words whose offset is at most `most`, and returns their number.
-  static std::size_t compress(Words words, Words offsets, std::uint32_t most, void* out) {
+  /// Stores the words whose offset is at most `limit`, and returns how many it stored.
+  static std::size_t compress(Words words, Words offsets, std::uint32_t limit, void* out) {
     const auto mask =
-        static_cast<unsigned>(_mm256_movemask_ps(__builtin_bit_cast(__m256, offsets <= most)));
+        static_cast<unsigned>(_mm256_movemask_ps(__builtin_bit_cast(__m256, offsets <= limit)));
     const __m128i lanes = _mm_cvtsi64_si128(static_cast<long long>(compressions.lanes[mask]));
     store(out, 0, _mm256_permutevar8x32_epi32(raw(words), _mm256_cvtepu8_epi32(lanes)));
     return static_cast<std::size_t>(__builtin_popcount(mask));
@@ -57,7 +57,7 @@ struct Avx2 : VectorTypes<32> {
     return __builtin_bit_cast(Longs, _mm256_sad_epu8(each, _mm256_setzero_si256()));
   }
 
-  /// As `bin_of`, but what lies below the grid is left negative.
+  /// Like `bin_of`, but a value below the grid gets a negative bin, which `pack` turns into 0.
   static __m256i bins(Floats x, float scale, float first) {
     Floats y = x * scale;
     if (scale < 1)
@@ -65,7 +65,7 @@ struct Avx2 : VectorTypes<32> {
     return _mm256_cvttps_epi32(min(_mm256_floor_ps(y) - first, Floats{} + (grid_bins - 1)));
   }
 
-  /// Narrows to bytes, in any order, and raises negative numbers to 0.
+  /// Packs the bins into bytes, in any order. Negative numbers become 0.
   static __m256i pack(__m256i a, __m256i b, __m256i c, __m256i d) {
     return _mm256_packus_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
   }

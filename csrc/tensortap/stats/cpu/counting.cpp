@@ -1,4 +1,4 @@
-// Histograms and exact quantiles.
+// Histograms and exact quantiles. Both turn each element into a digit, and count the digits.
 
 #include <algorithm>
 #include <array>
@@ -14,8 +14,8 @@
 namespace tensortap::detail::cpu {
 namespace {
 
-/// Counts the digits, all below `values`, that write(reading, out) gives for each block. It
-/// returns how many it wrote.
+/// Calls write(block, out) for each block, and counts the digits that it writes. `write` returns
+/// how many it wrote, and each must be below `values`.
 template <typename T, typename Write>
 Counts count_digits(const Elements<T>& elements, std::size_t values, const Write& write) {
   Counts total{};
@@ -53,21 +53,22 @@ struct Pair {
   V second;
 };
 
-/// More candidates than this are narrowed by further passes, not copied.
-constexpr std::int64_t most_copied = 500'000;
-/// So few are ranked by comparing all with all.
-constexpr std::size_t few = 16;
+/// While there are more candidates than this, further passes narrow them down without a copy.
+constexpr std::int64_t max_copied = 500'000;
+/// This many candidates, or fewer, are ranked by comparing every pair.
+constexpr std::size_t max_compared = 16;
 
 template <typename Word>
 constexpr Word all_bits = ~Word{0};
 
-/// The shift that turns the distance of a candidate from `low` into a digit.
+/// Returns the shift that turns a candidate's distance from `low` into a digit.
 template <typename Word>
 unsigned digit_shift(const Candidates<Word>& candidates) {
   return std::bit_width((candidates.high - candidates.low) / digit_values);
 }
 
-/// Narrows `candidates` to those with the digit of `rank`, and returns how many lie below them.
+/// Keeps only the candidates that have the same digit as the one of `rank`. Returns how many
+/// smaller candidates it dropped.
 template <typename Word>
 std::int64_t narrow(Candidates<Word>& candidates, const Counts& counts, std::int64_t rank) {
   const unsigned shift = digit_shift(candidates);
@@ -81,9 +82,9 @@ std::int64_t narrow(Candidates<Word>& candidates, const Counts& counts, std::int
   return below;
 }
 
-/// The largest of the words that have at most `rank` smaller ones.
+/// For each rank, returns the largest word that has at most that many smaller words.
 template <typename Word>
-Pair<Word> select_among_few(const Word* words, std::size_t size, Pair<std::int64_t> ranks) {
+Pair<Word> select_by_comparing(const Word* words, std::size_t size, Pair<std::int64_t> ranks) {
   Pair<Word> out{0, 0};
   for (std::size_t i = 0; i < size; ++i) {
     int smaller = 0;
@@ -94,9 +95,9 @@ Pair<Word> select_among_few(const Word* words, std::size_t size, Pair<std::int64
   return out;
 }
 
-/// The nearest words on either side of a boundary: the last up to `high`, and the first above it.
+/// Returns the largest word that is at most `high`, and the smallest word above it.
 template <typename Word>
-Pair<Word> around(const Word* words, std::size_t size, Word high) {
+Pair<Word> words_around(const Word* words, std::size_t size, Word high) {
   Pair<Word> gaps{all_bits<Word>, all_bits<Word>};
   for (std::size_t i = 0; i < size; ++i) {
     gaps.first = std::min<Word>(gaps.first, high - words[i]);
@@ -105,12 +106,12 @@ Pair<Word> around(const Word* words, std::size_t size, Word high) {
   return {high - gaps.first, high + 1 + gaps.second};
 }
 
-/// Selects from a copy of all candidates, which it overwrites.
+/// Like `select`, but on a copy of all candidates, which it overwrites.
 template <typename T, typename Word>
 Pair<Word> select_in_copy(Word* words, Candidates<Word> candidates, Pair<std::int64_t> ranks) {
   const Loops<T>& loops = loops_for<T>();
   auto size = static_cast<std::size_t>(candidates.count);
-  while (size > few) {
+  while (size > max_compared) {
     if (candidates.low == candidates.high) return {candidates.low, candidates.low};
     const unsigned shift = digit_shift(candidates);
     const std::size_t values = ((candidates.high - candidates.low) >> shift) + 1;
@@ -123,13 +124,13 @@ Pair<Word> select_in_copy(Word* words, Candidates<Word> candidates, Pair<std::in
     }
     const std::int64_t below = narrow(candidates, counts, ranks.first);
     ranks = {ranks.first - below, ranks.second - below};
-    if (ranks.second >= candidates.count) return around(words, size, candidates.high);
+    if (ranks.second >= candidates.count) return words_around(words, size, candidates.high);
     size = loops.keep(words, size, all_bits<Word>, candidates.low, candidates.high, words);
   }
-  return select_among_few(words, size, ranks);
+  return select_by_comparing(words, size, ranks);
 }
 
-// Not inlined, so that its buffers stay out of the frames of the recursion.
+// It is not inlined, so that its buffers do not enlarge each stack frame of the recursive `select`.
 template <typename T, typename Word>
 [[gnu::noinline]] Pair<Word> copy_and_select(const Elements<T>& elements,
                                              Candidates<Word> candidates,
@@ -144,7 +145,7 @@ template <typename T, typename Word>
   elements.for_each_chunk([&](std::int64_t chunk) {
     Block<T> block;
     elements.for_each_block(chunk, [&](std::int64_t begin, std::size_t size) {
-      const Reading<T> in = elements.read(begin, size, block.data);
+      const LoadedBlock<T> in = elements.read(begin, size, block.data);
       const std::size_t kept =
           in.loops.keep(in.data, size, all_bits<Word>, candidates.low, candidates.high, block.data);
       // Another thread of the program may have changed the tensor since it was counted.
@@ -158,7 +159,7 @@ template <typename T, typename Word>
 
 template <typename T, typename Word>
 Counts count_next_digit(const Elements<T>& elements, const Candidates<Word>& candidates) {
-  return count_digits(elements, digit_values, [&](const Reading<T>& in, std::uint8_t* out) {
+  return count_digits(elements, digit_values, [&](const LoadedBlock<T>& in, std::uint8_t* out) {
     Block<Word> kept;
     const std::size_t size =
         in.loops.keep(in.data, in.size, all_bits<Word>, candidates.low, candidates.high, kept.data);
@@ -167,13 +168,14 @@ Counts count_next_digit(const Elements<T>& elements, const Candidates<Word>& can
   });
 }
 
-/// The bits of the candidates of two ranks.
+/// Returns the bits of the candidates at two ranks, which must be equal or adjacent. The candidates
+/// are ranked by their bits as unsigned integers.
 template <typename T>
 Pair<WordOf<T>> select(const Elements<T>& elements, Candidates<WordOf<T>> candidates,
                        Pair<std::int64_t> ranks) {
   if (candidates.low >= candidates.high || candidates.count <= 0)
     return {candidates.low, candidates.low};
-  if (candidates.count <= most_copied) return copy_and_select(elements, candidates, ranks);
+  if (candidates.count <= max_copied) return copy_and_select(elements, candidates, ranks);
 
   const Counts counts = count_next_digit(elements, candidates);
   auto upper = candidates;
@@ -191,18 +193,19 @@ std::int64_t count_between(const Elements<T>& elements, WordOf<T> low, WordOf<T>
   return std::accumulate(counts.begin(), counts.end(), std::int64_t{0});
 }
 
-/// Elements of one bin and one sign, so that their bits are ordered as their magnitudes are.
-/// Zeros stand apart: their count is known, and they are often half of the tensor.
+/// The elements that share a bin and a sign, so that their bits sort as their magnitudes do. Zeros
+/// form a range of their own, because their count is known and is often half of the tensor.
 template <typename T>
-struct Stretch {
+struct RankRange {
   Candidates<WordOf<T>> candidates;
   std::int64_t first_rank;
   bool negative;
 };
 
+/// Returns the range that holds the element of `rank`.
 template <typename T>
-Stretch<T> locate(const Elements<T>& elements, const Summary& summary, const Binned& binned,
-                  std::int64_t rank) {
+RankRange<T> locate(const Elements<T>& elements, const Summary& summary, const Binned& binned,
+                    std::int64_t rank) {
   using Word = WordOf<T>;
   int bin = 0;
   std::int64_t below = 0;
@@ -216,34 +219,34 @@ Stretch<T> locate(const Elements<T>& elements, const Summary& summary, const Bin
   const double high = closed ? summary.max : edge(bin + 1);
   const auto bits = [](double x) { return std::bit_cast<Word>(static_cast<T>(x)); };
   const Word open = closed ? 0 : 1;
-  const Word least_negative = magnitude_bits<T> + 2;
+  const Word negative_nearest_zero = magnitude_bits<T> + 2;
 
   if (low > 0) return {{bits(low), bits(high) - open, count}, below, false};
   if (high < 0) return {{bits(high) + open, bits(low), count}, below, true};
-  if (high == 0 && !closed) return {{least_negative, bits(low), count}, below, true};
+  if (high == 0 && !closed) return {{negative_nearest_zero, bits(low), count}, below, true};
 
   std::int64_t negatives = 0;
   if (low < 0) {
-    negatives =
-        high == 0 ? count - summary.zeros : count_between(elements, least_negative, bits(low));
+    negatives = high == 0 ? count - summary.zeros
+                          : count_between(elements, negative_nearest_zero, bits(low));
   }
-  if (rank < below + negatives) return {{least_negative, bits(low), negatives}, below, true};
+  if (rank < below + negatives) return {{negative_nearest_zero, bits(low), negatives}, below, true};
   const std::int64_t others = negatives + summary.zeros;
   if (rank < below + others || high == 0) return {{0, 0, summary.zeros}, below + negatives, false};
   return {{1, bits(high) - open, count - others}, below + others, false};
 }
 
 template <typename T>
-Pair<double> values_at(const Elements<T>& elements, const Stretch<T>& stretch, std::int64_t first,
+Pair<double> values_at(const Elements<T>& elements, const RankRange<T>& range, std::int64_t first,
                        std::int64_t second) {
-  first -= stretch.first_rank;
-  second -= stretch.first_rank;
-  if (!stretch.negative) {
-    const auto words = select(elements, stretch.candidates, {first, second});
+  first -= range.first_rank;
+  second -= range.first_rank;
+  if (!range.negative) {
+    const auto words = select(elements, range.candidates, {first, second});
     return {std::bit_cast<T>(words.first), std::bit_cast<T>(words.second)};
   }
-  const std::int64_t last = stretch.candidates.count - 1;
-  const auto words = select(elements, stretch.candidates, {last - second, last - first});
+  const std::int64_t last = range.candidates.count - 1;
+  const auto words = select(elements, range.candidates, {last - second, last - first});
   return {std::bit_cast<T>(words.second), std::bit_cast<T>(words.first)};
 }
 
@@ -266,7 +269,7 @@ Binned bin(const Elements<T>& elements, const Summary& summary) {
 
   const bool only_finite = summary.nans + summary.infs == 0;
   out.counts =
-      count_digits(elements, last_bin + 1, [&](const Reading<T>& in, std::uint8_t* digits) {
+      count_digits(elements, last_bin + 1, [&](const LoadedBlock<T>& in, std::uint8_t* digits) {
         if (only_finite) {
           in.loops.bins(in.data, in.size, scale, first, digits);
           return in.size;
@@ -289,13 +292,13 @@ double quantile(const Elements<T>& elements, const Summary& summary, const Binne
                 double percent) {
   if (percent == 0 || summary.min == summary.max) return summary.min;
   if (percent == 100) return summary.max;
-  const auto [below, above, weight] = ranks_of(percent, summary.finite);
-  const Stretch<T> lower = locate(elements, summary, binned, below);
+  const auto [below, above, weight] = quantile_position(percent, summary.finite);
+  const RankRange<T> lower = locate(elements, summary, binned, below);
   if (above < lower.first_rank + lower.candidates.count) {
     const Pair<double> values = values_at(elements, lower, below, above);
     return interpolate(values.first, values.second, weight);
   }
-  const Stretch<T> upper = locate(elements, summary, binned, above);
+  const RankRange<T> upper = locate(elements, summary, binned, above);
   return interpolate(values_at(elements, lower, below, below).first,
                      values_at(elements, upper, above, above).first, weight);
 }

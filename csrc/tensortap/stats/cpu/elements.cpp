@@ -68,7 +68,7 @@ void convert(const Run& run, DType dtype, float* out) {
   }
 }
 
-/// The squares of floats cannot overflow a double.
+/// This avoids the slower `hypot`, because the square of a float cannot overflow a double.
 double magnitude(std::array<float, 2> parts) {
   const double real = parts[0];
   const double imaginary = parts[1];
@@ -105,7 +105,7 @@ void convert(const Run& run, DType dtype, double* out) {
 template <typename T>
 constexpr DType native_dtype = std::is_same_v<T, float> ? DType::float32 : DType::float64;
 
-/// Converts the elements from `begin` on of a view that is not dense, run by run.
+/// Converts `size` elements of a view that is not dense, starting at element `begin`.
 template <typename T>
 void gather(const View& view, const std::vector<Axis>& axes, std::int64_t begin, std::size_t size,
             T* out) {
@@ -145,7 +145,7 @@ std::vector<Axis> axes_of(const View& view) {
 std::vector<Axis> in_memory_order(std::vector<Axis> axes) {
   std::erase_if(axes, [](const Axis& axis) { return axis.size == 1; });
   if (axes.empty()) return {{1, 1}};
-  // As unsigned, an expanded axis comes last, and so leaves the runs in memory whole.
+  // The cast sorts an expanded axis, whose stride is 0, last. That keeps contiguous runs whole.
   const auto order = [](const Axis& axis) {
     return static_cast<std::uint64_t>(std::abs(axis.stride) - 1);
   };
@@ -186,10 +186,10 @@ Layout::Layout(const View& view) {
 bool fits_float(DType dtype) { return dtype == DType::float32 || size_of(dtype) <= 2; }
 
 template <typename T>
-Reading<T> Elements<T>::read(std::int64_t begin, std::size_t size, T* buffer) const {
+LoadedBlock<T> Elements<T>::read(std::int64_t begin, std::size_t size, T* buffer) const {
   if constexpr (std::is_same_v<T, float>) {
     const bool half = view.dtype == DType::float16 || view.dtype == DType::bfloat16;
-    if (half && layout.dense() && !absolute && size % half_step == 0) {
+    if (half && layout.dense() && !absolute && size % half_multiple == 0) {
       const Loops<T>& loops = view.dtype == DType::float16 ? kernels().float16 : kernels().bfloat16;
       if (loops.sums != nullptr)
         return {static_cast<const char*>(view.data) + 2 * begin, size, loops};

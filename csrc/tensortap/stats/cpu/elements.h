@@ -15,22 +15,23 @@
 
 namespace tensortap::detail::cpu {
 
-/// In elements.
+/// One dimension of a view. The stride counts elements.
 struct Axis {
   std::int64_t size;
   std::int64_t stride;
 };
 
-/// The axes of a view, last first.
+/// Returns the axes of a view, starting with the last dimension.
 std::vector<Axis> axes_of(const View& view);
 
-/// The same elements in memory order: by rising stride, with neighbours joined. Never empty.
+/// Sorts the axes by increasing stride, and joins those that are contiguous with each other. The
+/// result is never empty.
 std::vector<Axis> in_memory_order(std::vector<Axis> axes);
 
-/// The offset of element `index`, where the first axis runs fastest.
+/// Returns the offset of element `index`, where the first axis varies fastest.
 std::int64_t offset_of(const std::vector<Axis>& axes, std::int64_t index);
 
-/// Where the elements of a view lie. A row-major view needs no allocation.
+/// Where the elements of a view lie in memory. For a row-major view it allocates nothing.
 class Layout {
  public:
   explicit Layout(const View& view);
@@ -38,7 +39,7 @@ class Layout {
   std::int64_t count() const { return count_; }
   /// Whether the elements fill one range of memory, in whatever order.
   bool dense() const { return axes_.empty(); }
-  /// In memory order; only for a view that is not dense.
+  /// The axes in memory order. They are empty if the view is dense.
   const std::vector<Axis>& axes() const { return axes_; }
 
   std::int64_t row_major_offset(std::int64_t index) const {
@@ -54,13 +55,14 @@ class Layout {
 /// Whether float holds every value of the dtype. Other dtypes are reduced as double.
 bool fits_float(DType dtype);
 
-/// Room for one block of elements.
+/// A buffer for one block of elements.
 template <typename T>
 struct alignas(64) Block {
   T data[block_size + keep_slack];
 };
 
-/// The unit of work for a thread. It is fixed, so that sums do not depend on the thread count.
+/// A thread takes one chunk at a time. The size is fixed, so that sums do not depend on the number
+/// of threads.
 constexpr std::int64_t chunk_size = 32 * block_size;
 
 template <typename T>
@@ -70,7 +72,7 @@ constexpr auto infinity_bits = __builtin_bit_cast(WordOf<T>, std::numeric_limits
 
 /// A block of elements, and the loops that can read it.
 template <typename T>
-struct Reading {
+struct LoadedBlock {
   const void* data;
   std::size_t size;
   const Loops<T>& loops;
@@ -87,12 +89,12 @@ struct Input {
 /// The stored elements of a view, or their absolute values, as blocks of float or double.
 template <typename T>
 struct Elements : Input {
-  /// Up to `block_size` elements, in place if the view allows it and else in `buffer`.
-  Reading<T> read(std::int64_t begin, std::size_t size, T* buffer) const;
-  /// The same, but always as values of `T`.
+  /// Reads up to `block_size` elements, in place if the view allows it or else into `buffer`.
+  LoadedBlock<T> read(std::int64_t begin, std::size_t size, T* buffer) const;
+  /// Like `read`, but the elements are always values of `T`, never 16-bit floats.
   const void* read_reals(std::int64_t begin, std::size_t size, T* buffer) const;
 
-  /// Fills `sample_size` values for `choose_grid`.
+  /// Writes the `sample_size` values that `choose_grid` needs.
   void sample(double* out) const;
 
   std::int64_t chunks() const { return (layout.count() + chunk_size - 1) / chunk_size; }

@@ -14,7 +14,7 @@ std::span<const Kernels* const> supported_kernels() {
 #ifdef TENSORTAP_X86
   static constexpr std::array all{&avx512_kernels, &avx2_kernels, &portable_kernels};
   __builtin_cpu_init();
-  // Every processor with AVX2 also has F16C, which older compilers cannot ask for.
+  // Older compilers cannot test for F16C, but every processor with AVX2 has it.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                     __builtin_cpu_supports("popcnt");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&

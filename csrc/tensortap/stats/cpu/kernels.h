@@ -1,6 +1,7 @@
 #pragma once
 
-// The inner loops, in one table for each instruction set. Inputs may have any alignment.
+// The inner loops of the CPU passes, with one table of them for each instruction set. Their inputs
+// may have any alignment.
 
 #include <cstddef>
 #include <cstdint>
@@ -13,14 +14,16 @@ namespace tensortap::detail::cpu {
 
 /// The most elements that `sums` takes at once.
 constexpr std::size_t block_size = 4096;
-/// The room that `keep` needs after the elements that it keeps.
+/// The output of `keep` needs room for this many elements beyond the ones that it keeps.
 constexpr std::size_t keep_slack = 16;
-constexpr std::size_t half_step = 128;
-/// The values of a digit, and the most digits that `tally` takes at once.
+/// The loops for 16-bit floats take only multiples of this many elements.
+constexpr std::size_t half_multiple = 128;
+/// A digit is a number below this, stored in one byte: a histogram bin, or six bits of a float.
 constexpr std::size_t digit_values = 64;
+/// The most digits that `tally` takes at once.
 constexpr std::size_t tally_size = 4 * block_size;
 
-/// The bits of a float or a double.
+/// The unsigned integer that holds the bits of a float or a double.
 template <typename T>
 using WordOf = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
 
@@ -28,27 +31,29 @@ using WordOf = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
 template <typename T>
 struct Loops {
   using Word = WordOf<T>;
+  /// Sums one block. See Note [Shifted sums].
   Sums<T, int> (*sums)(const void* data, std::size_t count, T shift);
-  /// Writes the `bin_of` of finite elements, in any order.
+  /// Writes the `bin_of` of each element, in any order. The elements must be finite.
   void (*bins)(const void* data, std::size_t count, T scale, T first, std::uint8_t* out);
-  /// Copies, as `T` and in any order, the elements whose bits under `mask` lie in [low, high].
-  /// `out` may be `data` if that holds `T`.
+  /// Copies the elements whose bits under `mask` lie in [low, high], and returns how many there
+  /// are. It writes them as `T`, in any order. `out` may be `data` if the input is stored as `T`.
   std::size_t (*keep)(const void* data, std::size_t count, Word mask, Word low, Word high,
                       void* out);
-  /// Writes (word - low) >> shift.
+  /// Writes the digit (word - low) >> shift of each word.
   void (*digits)(const Word* words, std::size_t count, Word low, unsigned shift, std::uint8_t* out);
 };
 
+/// All loops for one instruction set.
 struct Kernels {
   const char* name;
   Loops<float> float32;
   Loops<double> float64;
-  // These two take only multiples of `half_step` elements, and are null in the portable table.
+  // In the portable table, the functions of these two are null.
   Loops<float> float16;
   Loops<float> bfloat16;
   void (*widen_float16)(const void* data, std::size_t count, float* out);
   void (*widen_bfloat16)(const void* data, std::size_t count, float* out);
-  /// Adds to `counts` how often each value occurs. All digits are below `values`.
+  /// Adds to `counts` how often each digit occurs. All digits must be below `values`.
   void (*tally)(const std::uint8_t* digits, std::size_t count, std::size_t values,
                 std::int64_t* counts);
 };
@@ -57,10 +62,10 @@ extern const Kernels portable_kernels;
 extern const Kernels avx2_kernels;
 extern const Kernels avx512_kernels;
 
-/// The tables that this processor can run, fastest first.
+/// Returns the tables that this processor can run, fastest first.
 std::span<const Kernels* const> supported_kernels();
 
-/// The table in use: the fastest, unless a test or a benchmark chose another.
+/// Returns the fastest table, unless a test or a benchmark chose another with `use_kernels`.
 const Kernels& kernels();
 void use_kernels(const Kernels& table);
 

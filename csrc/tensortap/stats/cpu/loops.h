@@ -13,7 +13,7 @@
 
 namespace tensortap::detail::cpu {
 
-// How the elements of each dtype become pairs of vectors. The order of the lanes is free.
+// Each reader loads a pair of vectors from one dtype. The order of the lanes does not matter.
 
 template <typename Isa, typename T>
 struct ReadReal {
@@ -52,8 +52,8 @@ struct WithoutZeros : Isa {
 };
 
 template <typename Isa, typename Read, typename T>
-[[gnu::always_inline]] inline Sums<T, int> sums_about(const void* data, std::size_t count,
-                                                      T shift) {
+[[gnu::always_inline]] inline Sums<T, int> shifted_sums(const void* data, std::size_t count,
+                                                        T shift) {
   using V = typename Read::V;
   using Counts = Vector<std::make_signed_t<WordOf<T>>, Isa::bytes>;
   constexpr std::size_t pair_size = 2 * Isa::bytes / sizeof(T);
@@ -62,7 +62,7 @@ template <typename Isa, typename Read, typename T>
   constexpr std::size_t strip = 128;
   constexpr auto infinity = static_cast<T>(HUGE_VAL);
 
-  // Zeros among 16-bit floats are counted before they are widened, twice as many at once.
+  // Zeros among 16-bit floats are counted before widening, when a vector holds twice as many.
   constexpr bool halves = sizeof(typename Read::Stored) == 2;
   using Halves = Vector<std::int16_t, Isa::bytes>;
   using Ops = std::conditional_t<halves, WithoutZeros<Isa>, Isa>;
@@ -112,9 +112,9 @@ template <typename Isa, typename Read, typename T>
 
 template <typename Isa, typename Read, typename T = typename Read::Real>
 Sums<T, int> sums(const void* data, std::size_t count, T shift) {
-  // Most tensors need no shift, and the adders are what limits the loop.
-  return shift == 0 ? sums_about<Isa, Read>(data, count, T{0})
-                    : sums_about<Isa, Read>(data, count, shift);
+  // Most tensors need no shift, and the loop is limited by the number of additions.
+  return shift == 0 ? shifted_sums<Isa, Read>(data, count, T{0})
+                    : shifted_sums<Isa, Read>(data, count, shift);
 }
 
 template <typename Isa>
@@ -137,7 +137,7 @@ void widen_float16(const void* data, std::size_t count, float* out) {
   std::memcpy(out + i, &last, sizeof(float) * (count - i));
 }
 
-/// Four tables, so that a run of equal digits does not wait on one counter.
+/// Counts into four tables, so that a run of equal digits does not stall on one counter.
 template <typename Isa>
 void tally_by_tables(const std::uint8_t* digits, std::size_t count, std::int64_t* counts) {
   std::uint32_t tables[4][digit_values] = {};
@@ -168,8 +168,8 @@ template <typename V>
   }
 }
 
-/// The digits that equal a value are an `and` of bit planes, so a population count tallies a whole
-/// vector of them.
+/// Splits the digits into bit planes. An `and` of the planes then marks the digits that equal one
+/// value, and a population count counts a whole vector of them at once.
 template <typename Isa>
 void tally_by_planes(const std::uint8_t* digits, std::size_t vectors, std::size_t values,
                      std::int64_t* counts) {
@@ -194,7 +194,8 @@ void tally_by_planes(const std::uint8_t* digits, std::size_t vectors, std::size_
       const V bit0 = planes[0][i];
       const V bit1 = planes[1][i];
       const V bit2 = planes[2][i];
-      // Total j counts the digits that have at least the bits of j, which takes no negations.
+      // Total j counts the digits in which all bits of j are set, which needs no negations. The
+      // subtractions below turn these totals into exact counts.
       const V members[8] = {
           group,        group & bit0,        group & bit1,        group & bit1 & bit0,
           group & bit2, group & bit2 & bit0, group & bit2 & bit1, group & bit2 & bit1 & bit0};
@@ -208,7 +209,7 @@ void tally_by_planes(const std::uint8_t* digits, std::size_t vectors, std::size_
         if ((j & bit) == 0) totals[j] -= totals[j | bit];
       }
     }
-    // Four totals share a word, to save on sums across lanes.
+    // Four totals are packed into one word, so that fewer sums across lanes are needed.
     static_assert(tally_size <= 0xffff);
 #pragma GCC unroll 2
     for (std::size_t j = 0; j < 8; j += 4) {
@@ -276,9 +277,9 @@ std::size_t keep(const void* data, std::size_t count, Word mask, Word low, Word 
   std::size_t kept = 0;
   std::size_t i = 0;
   if constexpr (Isa::has_masks && sizeof(Word) == 4) {
-    // Loads come in groups, because a load may wait for the address of each store before it.
+    // The loads are grouped, because a load may have to wait for the address of each earlier store.
     constexpr std::size_t group_size = 8 * Isa::bytes / sizeof(Word);
-    static_assert(half_step % group_size == 0);
+    static_assert(half_multiple % group_size == 0);
     for (; i + group_size <= count; i += group_size) {
       typename Read::V group[8];
       read_group<Isa, Read>(data, i, group);

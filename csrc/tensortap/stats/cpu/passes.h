@@ -10,23 +10,24 @@
 
 namespace tensortap::detail::cpu {
 
-/// The statistics pass. It counts the view's implicit zeros too.
+/// Computes the Summary, including the view's implicit zeros.
 template <typename T>
 Summary summarize(const Elements<T>& elements);
 
 using Counts = std::array<std::int64_t, digit_values>;
 
-/// The finite elements, counted on a grid.
+/// The number of finite elements in each bin of a grid.
 struct Binned {
   Grid grid;
   Counts counts{};
 };
 
-/// The histogram pass. `summary` is that of `elements`, and has a finite element.
+/// Chooses a grid and counts the elements in its bins. `summary` must be that of `elements`, and at
+/// least one element must be finite.
 template <typename T>
 Binned bin(const Elements<T>& elements, const Summary& summary);
 
-/// An exact quantile. The histogram serves as the first digit of the selection.
+/// Computes an exact quantile by radix selection. The bins serve as the first digit.
 template <typename T>
 double quantile(const Elements<T>& elements, const Summary& summary, const Binned& binned,
                 double percent);

@@ -1,4 +1,5 @@
-// The compiler's generic 16-byte vectors, which become SSE2, NEON or plain code.
+// The kernels for any processor. The compiler turns its generic 16-byte vectors into SSE2, NEON or
+// scalar code.
 
 #include "tensortap/stats/cpu/loops.h"
 
@@ -30,7 +31,7 @@ struct Portable : VectorTypes<16>, ScalarOps {
     return __builtin_bit_cast(Floats, widened | (half & 0x8000) << 16);
   }
 
-  /// As `bin_of`.
+  /// The vector form of `bin_of`.
   static Ints bins(Floats x, float scale, float first) {
     Floats y = x * scale;
     y += x < 0 ? Floats{} - 0x1p-126F : Floats{};  // The product may have underflowed.

@@ -8,11 +8,11 @@
 namespace tensortap::detail::cpu {
 namespace {
 
-/// Sums a block again whose `sums` were not trusted: without its NaN and Inf, scaled into range,
-/// and about its own mean, each only if needed. See Note [Shifted sums].
+/// Sums a block whose first `sums` were not accurate. As needed, it drops NaN and Inf, scales the
+/// elements into range, and moves the shift to the block's mean. See Note [Shifted sums].
 template <typename T>
-[[gnu::noinline]] Moments mend_block(const void* data, std::size_t size, Sums<T, int> sums,
-                                     T& shift) {
+[[gnu::noinline]] Moments sum_block_again(const void* data, std::size_t size, Sums<T, int> sums,
+                                          T& shift) {
   const Loops<T>& loops = loops_for<T>();
   Block<T> block;
   Moments rest;
@@ -20,7 +20,7 @@ template <typename T>
     const auto keep = [&](WordOf<T> low, WordOf<T> high) {
       return loops.keep(data, size, magnitude_bits<T>, low, high, block.data);
     };
-    // Infinities alone leave l1 infinite, and then need no pass of their own.
+    // If l1 is infinite and not NaN, the block has no NaN, so that pass is skipped.
     const std::size_t nans =
         std::isnan(sums.l1) ? keep(infinity_bits<T> + 1, magnitude_bits<T>) : 0;
     const std::size_t finite = keep(0, infinity_bits<T> - 1);
@@ -37,20 +37,20 @@ template <typename T>
   const T largest = std::max(-sums.min, sums.max);
   int exponent = 0;
   if (largest != 0 && (largest < 0x1p-20 || largest > 0x1p40)) {
-    constexpr int most = std::numeric_limits<T>::max_exponent - 2;
-    exponent = std::clamp(std::ilogb(largest), -most, most);
+    constexpr int limit = std::numeric_limits<T>::max_exponent - 2;
+    exponent = std::clamp(std::ilogb(largest), -limit, limit);
     const T factor = std::ldexp(T{1}, -exponent);
     for (std::size_t i = 0; i < size; ++i) block.data[i] = load<T>(data, i) * factor;
     data = block.data;
     shift = 0;
     sums = loops.sums(data, size, shift);
   }
-  for (int tries = 0; tries < 4 && !trusted(sums, count, shift); ++tries) {
+  for (int tries = 0; tries < 4 && !is_accurate(sums, count, shift); ++tries) {
     shift = lesser(greater(shift + sums.shifted / static_cast<T>(count), sums.min), sums.max);
     sums = loops.sums(data, size, shift);
   }
 
-  Moments out = settle(sums, count, shift);
+  Moments out = to_moments(sums, count, shift);
   out.nans = rest.nans;
   out.infs = rest.infs;
   out.zeros = unscaled.zeros;
@@ -66,15 +66,15 @@ template <typename T>
 Moments summarize_chunk(const Elements<T>& elements, std::int64_t chunk) {
   Block<T> block;
   Moments total;
-  T shift = 0;  // One that suited a block is likely to suit the next.
+  T shift = 0;  // A shift that suited one block is likely to suit the next.
   elements.for_each_block(chunk, [&](std::int64_t begin, std::size_t size) {
     const int count = static_cast<int>(size);
-    const Reading<T> reading = elements.read(begin, size, block.data);
-    const Sums<T, int> sums = reading.loops.sums(reading.data, size, shift);
-    if (trusted(sums, count, shift)) return merge_into(total, settle(sums, count, shift));
-    const bool real = &reading.loops == &loops_for<T>();
-    const void* data = real ? reading.data : elements.read_reals(begin, size, block.data);
-    merge_into(total, mend_block(data, size, sums, shift));
+    const LoadedBlock<T> loaded = elements.read(begin, size, block.data);
+    const Sums<T, int> sums = loaded.loops.sums(loaded.data, size, shift);
+    if (is_accurate(sums, count, shift)) return merge_into(total, to_moments(sums, count, shift));
+    const bool real = &loaded.loops == &loops_for<T>();
+    const void* data = real ? loaded.data : elements.read_reals(begin, size, block.data);
+    merge_into(total, sum_block_again(data, size, sums, shift));
   });
   return total;
 }

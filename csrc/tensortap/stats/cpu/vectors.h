@@ -1,11 +1,12 @@
 #pragma once
 
-// Vectors of any width.
+// SIMD vectors of any width.
 //
 // Note [One copy for each instruction set]
-// The loops are compiled once for each instruction set. Every function among them is a template on
-// `Isa`, a type private to one source file, or is always inlined, and none calls an inline
-// function of the standard library. So the linker cannot give one table another's code.
+// The loops are compiled once for each instruction set. If two of those builds shared an inline
+// function, the linker would keep only one copy, and an older processor might be given AVX-512
+// code. So every function in the loops either is a template on `Isa`, a type that is private to one
+// source file, or is always inlined. None calls an inline function of the standard library.
 
 #include <cstddef>
 #include <cstdint>
@@ -21,7 +22,7 @@ struct VectorOf {
 template <typename T, std::size_t bytes>
 using Vector = typename VectorOf<T, bytes>::Type;
 
-/// The base of each `Isa`. One that `has_masks` also has `compress` and `count_bits`.
+/// The base class of each `Isa`. One that sets `has_masks` also has `compress` and `count_bits`.
 template <std::size_t width>
 struct VectorTypes {
   static constexpr std::size_t bytes = width;
@@ -32,7 +33,7 @@ struct VectorTypes {
   using Longs = Vector<std::uint64_t, width>;
 };
 
-/// Element `index` of an array of `T` with any alignment.
+/// Reads element `index` of an array of `T` that may have any alignment.
 template <typename T>
 [[gnu::always_inline]] inline T load(const void* data, std::size_t index = 0) {
   T value;
@@ -45,8 +46,8 @@ template <typename T>
   std::memcpy(static_cast<char*>(data) + index * sizeof(T), &value, sizeof(T));
 }
 
-/// Asks early for the cache line that a loop now at `offset` will need. The processor's own
-/// prefetcher falls behind whenever a pass pauses between blocks.
+/// Prefetches the cache line that a loop now at `offset` will soon need. The hardware prefetcher
+/// falls behind whenever a pass pauses between blocks.
 [[gnu::always_inline]] inline void read_ahead(const void* data, std::size_t offset) {
   __builtin_prefetch(static_cast<const char*>(data) + offset + 4096);
 }

@@ -20,7 +20,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The NVRTC that torch has loaded is sure to suit the driver, so it comes before any other.
+/// Prefers the NVRTC that torch has already loaded, because that one is sure to match the driver.
 void* open_nvrtc() {
   for (const int only_loaded : {RTLD_NOLOAD, 0}) {
     for (const char* name : {"libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"}) {
@@ -63,7 +63,7 @@ std::string nvrtc_name() {
   return concat("NVRTC ", major, ".", minor);
 }
 
-/// A cubin also runs on later GPUs of the same generation, which this NVRTC may not know.
+/// This NVRTC may not know the GPU, but a cubin also runs on later GPUs of the same generation.
 int nearest_supported(int architecture) {
   int count = 0;
   nvrtc().count_architectures(&count);
@@ -86,15 +86,15 @@ std::vector<std::string> options_for(DType dtype, int architecture) {
           "--device-as-default-execution-space", "--ptxas-options=--verbose"};
 }
 
-std::string digest_of(std::string_view bytes) {
+std::string hash_of(std::string_view bytes) {
   return concat(std::hex, std::hash<std::string_view>()(bytes));
 }
 
 fs::path cache_folder() {
   const char* cache = std::getenv("XDG_CACHE_HOME");
-  const char* home = std::getenv("HOME");
+  const char* weak = std::getenv("HOME");
   if (cache != nullptr && *cache != 0) return fs::path(cache) / "tensortap" / "kernels";
-  return home != nullptr ? fs::path(home) / ".cache" / "tensortap" / "kernels" : fs::path();
+  return weak != nullptr ? fs::path(weak) / ".cache" / "tensortap" / "kernels" : fs::path();
 }
 
 }  // namespace
@@ -115,19 +115,19 @@ Compiled compile_kernels(DType dtype, int architecture) {
     texts.push_back(header.text);
   }
   const std::vector<std::string> options = options_for(dtype, architecture);
-  std::vector<const char*> words;
-  words.reserve(options.size());
-  for (const std::string& option : options) words.push_back(option.c_str());
+  std::vector<const char*> arguments;
+  arguments.reserve(options.size());
+  for (const std::string& option : options) arguments.push_back(option.c_str());
 
   Nvrtc::Program program = nullptr;
   int status = api.create(&program, sources[0].text, sources[0].name,
                           static_cast<int>(names.size()), texts.data(), names.data());
   Compiled out;
   if (status == 0) {
-    status = api.compile(program, static_cast<int>(words.size()), words.data());
-    const auto fetch = [&](const auto& size_of_it, const auto& get, std::string& into) {
+    status = api.compile(program, static_cast<int>(arguments.size()), arguments.data());
+    const auto fetch = [&](const auto& get_size, const auto& get, std::string& into) {
       std::size_t size = 0;
-      if (size_of_it(program, &size) != 0) return;
+      if (get_size(program, &size) != 0) return;
       into.resize(size);
       get(program, into.data());
     };
@@ -148,23 +148,23 @@ std::string cached_kernels(DType dtype, int architecture) {
   std::string inputs = nvrtc_name();
   for (const std::string& option : options_for(dtype, architecture)) inputs += option;
   for (const SourceFile& source : kernel_sources()) inputs += source.text;
-  const fs::path path =
-      folder / concat(name_of(dtype), "-sm_", architecture, "-", digest_of(inputs));
+  const fs::path path = folder / concat(name_of(dtype), "-sm_", architecture, "-", hash_of(inputs));
 
-  // The first line is a digest of the cubin, since the driver may crash on a damaged one.
+  // The file's first line is a hash of the cubin, because a damaged cubin can crash the driver.
   std::ifstream cached(path, std::ios::binary);
-  std::string digest;
+  std::string hash;
   std::ostringstream rest;
-  if (std::getline(cached, digest) && rest << cached.rdbuf() && digest == digest_of(rest.view())) {
+  if (std::getline(cached, hash) && rest << cached.rdbuf() && hash == hash_of(rest.view())) {
     return rest.str();
   }
 
   std::string cubin = compile_kernels(dtype, architecture).cubin;
-  // Many ranks may get here at once. If the cache cannot be written, the next run compiles again.
+  // Many ranks may write at once, so each renames a file of its own into place. If the cache cannot
+  // be written, the next run compiles again.
   const fs::path partial = concat(path.string(), ".", getpid(), ".", std::random_device()());
   std::error_code ignored;
   fs::create_directories(folder, ignored);
-  std::ofstream(partial, std::ios::binary) << digest_of(cubin) << '\n' << cubin;
+  std::ofstream(partial, std::ios::binary) << hash_of(cubin) << '\n' << cubin;
   fs::rename(partial, path, ignored);
   fs::remove(partial, ignored);
   return cubin;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Compiles the kernels with NVRTC, which comes with torch's CUDA builds. No user needs nvcc.
+// Compiles the kernels at run time with the NVRTC of torch's CUDA builds, so users need no nvcc.
 
 #include <span>
 #include <string>
@@ -9,18 +9,19 @@
 
 namespace tensortap::detail::cuda {
 
-/// Whether there are kernels for it: all floating-point dtypes have them.
+/// Whether there are kernels for the dtype. All real floating-point dtypes have them.
 bool supports(DType dtype);
 
 struct Compiled {
   std::string cubin;
-  std::string log;  ///< It has each kernel's registers and spills.
+  std::string log;  ///< Lists each kernel's registers and spills.
 };
 
-/// `architecture` is 90 for a GPU of compute capability 9.0. Throws an Error that says what failed.
+/// Compiles the kernels for one dtype. `architecture` is 90 for compute capability 9.0. Throws an
+/// Error that says what failed.
 Compiled compile_kernels(DType dtype, int architecture);
 
-/// The same cubin, from the folder tensortap/kernels in the user's cache if it was compiled before.
+/// Returns the cubin from the user's cache folder, tensortap/kernels, compiling it first if needed.
 std::string cached_kernels(DType dtype, int architecture);
 
 struct SourceFile {
@@ -28,7 +29,7 @@ struct SourceFile {
   const char* text;
 };
 
-/// The build generates this from kernels.cu, standard_library.cu and then the kernels' headers.
+/// Returns kernels.cu, standard_library.cu and then the headers. The build generates it.
 std::span<const SourceFile> kernel_sources();
 
 }  // namespace tensortap::detail::cuda

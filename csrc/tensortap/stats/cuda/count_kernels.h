@@ -1,7 +1,7 @@
 #pragma once
 
-// Histograms and radix selection. Only integers are added atomically, so the order is immaterial.
-// See Note [Kernels as templates].
+// The kernels for histograms and quantiles. They add only integers atomically, so the order of the
+// additions does not matter. See Note [Kernels as templates].
 
 #include "tensortap/stats/cuda/tiles.h"
 
@@ -45,7 +45,7 @@ struct CountBins {
   }
 };
 
-/// Keys are ordered as the values are.
+/// Turns the bits of a float into an unsigned key that sorts as the value does.
 template <typename F>
 TENSORTAP_DEVICE typename F::Bits key_of(typename F::Bits bits) {
   if (!F::is_signed) return bits;
@@ -58,7 +58,7 @@ TENSORTAP_DEVICE typename F::Bits bits_of(std::uint64_t key) {
   return static_cast<typename F::Bits>((key & F::sign) != 0 ? key ^ F::sign : ~key);
 }
 
-/// Counts the digit at `launch.shift` of the keys that have either prefix.
+/// Counts the digits at `launch.shift`, among the keys that have one of the two prefixes.
 template <typename F, typename Block>
 struct CountDigits {
   struct Shared {
@@ -90,8 +90,9 @@ struct CountDigits {
   }
 };
 
-/// One block for each job. With `launch.shift` past the top digit it starts a selection. Otherwise
-/// it takes the digits that were just counted, and after the last writes the two elements.
+/// Runs one block for each job. If `launch.shift` is the width of the dtype, it starts a selection.
+/// Otherwise it appends the digits that were just counted to the prefixes. After the last digit, it
+/// writes the two selected elements.
 template <typename F, typename Block>
 struct ChooseDigits {
   struct Shared {
@@ -112,7 +113,8 @@ struct ChooseDigits {
 
     if (start) {
       const std::int64_t finite = launch.result_at<Row>(job, 0).moments.finite;
-      const Ranks ranks = ranks_of(launch.percent, greater<std::int64_t>(finite, 1));
+      const QuantilePosition ranks =
+          quantile_position(launch.percent, greater<std::int64_t>(finite, 1));
       selection.prefixes[0] = selection.prefixes[1] = 0;
       selection.ranks[0] = ranks.below;
       selection.ranks[1] = ranks.above;

@@ -54,7 +54,7 @@ struct Driver {
     return driver;
   }
 
-  /// "device-side assert triggered", for example.
+  /// Returns the text of a CUresult, such as "device-side assert triggered".
   std::string describe(int status) const {
     const char* text = nullptr;
     return error_string(status, &text) == 0 ? text : concat("error ", status);
@@ -89,8 +89,8 @@ struct Driver {
   Symbol<int(int*)> exchange_capture_mode{library, "cuThreadExchangeStreamCaptureMode"};
 };
 
-/// While it lives, this thread may allocate and query, though some thread captures a CUDA graph.
-/// By default such a call would make the capture fail.
+/// Lets this thread allocate memory and query streams while any thread is capturing a CUDA graph.
+/// Without this guard, such a call would make the capture fail.
 class RelaxedCapture {
  public:
   RelaxedCapture() { Driver::get().exchange_capture_mode(&mode_); }

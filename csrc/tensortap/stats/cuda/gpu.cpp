@@ -14,10 +14,10 @@ constexpr int not_ready = 600;  // CUDA_ERROR_NOT_READY
 constexpr int first_capture_error = 900;
 constexpr int last_capture_error = 908;
 constexpr std::size_t captured_bytes = std::size_t{1} << 20U;
-/// A copy's sequence number comes this far ahead of its bytes, which keeps them aligned.
+/// A copy's sequence number is stored this far ahead of its bytes, so that they stay aligned.
 constexpr std::size_t copy_header_bytes = 16;
 
-/// Results in the ring. Without a space, they never arrive.
+/// A transfer through the ring. Without a space, it never arrives.
 class RingTransfer final : public Transfer {
  public:
   RingTransfer(Gpu& gpu, std::optional<Ring::Space> space) : gpu_(gpu), space_(std::move(space)) {}
@@ -39,19 +39,20 @@ class RingTransfer final : public Transfer {
   mutable std::atomic<bool> arrived_ = false;
 };
 
-bool takes_one_kernel(const Pass& pass) { return !pass.histogram && pass.percents.empty(); }
+bool needs_one_kernel(const Pass& pass) { return !pass.histogram && pass.percents.empty(); }
 
-/// The number does not depend on the other jobs, so a tensor's sums are the same in any batch.
+/// The result does not depend on the other jobs, so a tensor's sums are the same in any launch.
 int blocks_for(const Job& job, const Work& work, int multiprocessors) {
-  // A thread reads 128 elements or more where it can, which pays for merging the threads' sums.
-  constexpr std::int64_t least_for_a_block = std::int64_t{128} * block_threads;
-  // All blocks of a large tensor run at once. A launch that nearly always returns at once gets few.
-  const int filling = multiprocessors * resident_blocks(work.dtype == DType::float64);
-  const std::int64_t most = work.needs != nullptr ? 32 : std::min(filling, most_blocks);
-  return static_cast<int>(std::min((job.count - 1) / least_for_a_block + 1, most));
+  // Each thread reads at least 128 elements if it can, to outweigh the cost of merging its sums.
+  constexpr std::int64_t min_per_block = std::int64_t{128} * block_threads;
+  // A large tensor gets as many blocks as can run at once. A conditional launch gets few, because
+  // it nearly always returns immediately.
+  const int resident = multiprocessors * resident_blocks(work.dtype == DType::float64);
+  const std::int64_t limit = work.needs != nullptr ? 32 : std::min(resident, max_blocks);
+  return static_cast<int>(std::min((job.count - 1) / min_per_block + 1, limit));
 }
 
-bool agree(const PassResult& found, const Result& expected) {
+bool matches_cpu(const PassResult& found, const Result& expected) {
   const Summary& x = found.summary;
   const Summary& y = expected.summary;
   const auto near = [](double p, double q, double scale) {
@@ -77,26 +78,26 @@ std::optional<PassResult> read_row(const std::byte* row, const Pass& pass) {
   }
   for (std::size_t i = 0; i < pass.percents.size(); ++i) {
     const auto [values] = cpu::load<Neighbours>(row + quantile_offset(pass.histogram, i));
-    const double weight = ranks_of(pass.percents[i], moments.finite).weight;
+    const double weight = quantile_position(pass.percents[i], moments.finite).weight;
     out.quantiles.push_back(interpolate(values[0], values[1], weight));
   }
   return out;
 }
 
-/// Takes the lock, and makes this GPU the thread's current one for a while if it is not.
-class Gpu::Entered {
+/// Holds the lock, and makes this GPU's context current on the thread until it is destroyed.
+class Gpu::ContextGuard {
  public:
-  explicit Entered(Gpu& gpu) : driver_(gpu.driver_), lock_(gpu.mutex_) {
+  explicit ContextGuard(Gpu& gpu) : driver_(gpu.driver_), lock_(gpu.mutex_) {
     Driver::Handle current = nullptr;
     driver_.current_context(&current);
     pushed_ = current != gpu.context_ && driver_.push_context(gpu.context_) == 0;
   }
-  ~Entered() {
+  ~ContextGuard() {
     Driver::Handle popped = nullptr;
     if (pushed_) driver_.pop_context(&popped);
   }
-  Entered(const Entered&) = delete;
-  Entered& operator=(const Entered&) = delete;
+  ContextGuard(const ContextGuard&) = delete;
+  ContextGuard& operator=(const ContextGuard&) = delete;
 
  private:
   const Driver& driver_;
@@ -128,19 +129,19 @@ Gpu::Gpu(int index)
   architecture_ = 10 * major + minor;
   // This is the context in which torch has already put a tensor.
   check(driver_.retain_context(&context_, device));
-  const Entered entered(*this);
+  const ContextGuard guard(*this);
   check(driver_.create_stream(&own_stream_, non_blocking));
 }
 
 void Gpu::check(int status) {
   if (status == 0) return;
-  if (context_ != nullptr) note_lasting_error();
+  if (context_ != nullptr) check_for_sticky_error();
   fail(Error::Kind::internal, "CUDA reports: ", driver_.describe(status));
 }
 
-// After a fault in any kernel, such as a device-side assert, every call returns that error. The
-// default stream is asked, since no capture and no user can take it away.
-void Gpu::note_lasting_error() {
+// After a fault in any kernel, such as a device-side assert, every CUDA call returns that error.
+// This queries the default stream, which can be neither captured nor destroyed.
+void Gpu::check_for_sticky_error() {
   if (has_failed_) return;
   const RelaxedCapture relaxed;
   const int status = driver_.query_stream(nullptr);
@@ -153,11 +154,11 @@ void Gpu::note_lasting_error() {
 std::string Gpu::error() const { return has_failed_ ? error_ : std::string(); }
 
 void Gpu::ask_for_error() {
-  const Entered entered(*this);
-  note_lasting_error();
+  const ContextGuard guard(*this);
+  check_for_sticky_error();
 }
 
-Staged Gpu::nothing() { return {std::make_shared<RingTransfer>(*this, std::nullopt)}; }
+Staged Gpu::failed_result() { return {std::make_shared<RingTransfer>(*this, std::nullopt)}; }
 
 Ring::Memory Gpu::allocate_pinned(std::size_t bytes) {
   constexpr unsigned portable_and_mapped = 3;  // CU_MEMHOSTALLOC_PORTABLE | _DEVICEMAP
@@ -169,7 +170,7 @@ Ring::Memory Gpu::allocate_pinned(std::size_t bytes) {
   return {static_cast<std::byte*>(host), static_cast<std::byte*>(device)};
 }
 
-// Our own stream clears the memory, so that a graph which is being captured does not get that step.
+// The memory is cleared on our own stream, so that a graph under capture does not record the fill.
 std::byte* Gpu::allocate_zeroed(std::size_t bytes, std::size_t zeroed) {
   const RelaxedCapture relaxed;
   void* memory = nullptr;
@@ -189,12 +190,12 @@ std::optional<std::uint64_t> Gpu::capture_of(Stream stream) {
 
 std::optional<std::uint64_t> Gpu::capture_on(Stream stream) {
   if (stream == nullptr) return std::nullopt;
-  const Entered entered(*this);
+  const ContextGuard guard(*this);
   return capture_of(stream);
 }
 
 std::string Gpu::prepare(DType dtype) {
-  const Entered entered(*this);
+  const ContextGuard guard(*this);
   const auto [found, is_new] = modules_.try_emplace(dtype);
   if (is_new) {
     try {
@@ -202,10 +203,10 @@ std::string Gpu::prepare(DType dtype) {
       load(dtype, found->second);
       check_against_cpu(dtype);
     } catch (const std::exception& error) {
-      found->second.fault = error.what();
+      found->second.problem = error.what();
     }
   }
-  return found->second.fault;
+  return found->second.problem;
 }
 
 void Gpu::load(DType dtype, Module& module) {
@@ -218,8 +219,9 @@ void Gpu::load(DType dtype, Module& module) {
   }
 }
 
-// The values lie in pinned memory, span two blocks, and start off a 16-byte boundary. Random bits
-// with a few exponents give both signs, and runs of all zeros and all ones give zeros and NaN.
+// The test values lie in pinned memory, span two blocks, and do not start on a 16-byte boundary.
+// They are random, with both signs and a few exponents. Runs of 0x00 and 0xff bytes add zeros and
+// NaN.
 void Gpu::check_against_cpu(DType dtype) {
   const std::vector<std::int64_t> shape{40'003};
   const std::size_t size = size_of(dtype);
@@ -244,7 +246,7 @@ void Gpu::check_against_cpu(DType dtype) {
     check(driver_.wait_for_stream(own_stream_));
     const auto found =
         row.transfer->ready() ? read_row(row.transfer->bytes() + row.offset, pass) : std::nullopt;
-    if (!found || !agree(*found, detail::reduce({values, dtype, shape}, request))) {
+    if (!found || !matches_cpu(*found, detail::reduce({values, dtype, shape}, request))) {
       fail(Error::Kind::internal, "their results for ", name_of(dtype),
            " differ from the CPU's. Please report this, with the name of the GPU");
     }
@@ -252,7 +254,7 @@ void Gpu::check_against_cpu(DType dtype) {
 }
 
 std::vector<Staged> Gpu::reduce(const Work& work) {
-  const Entered entered(*this);
+  const ContextGuard guard(*this);
   return queue(work);
 }
 
@@ -272,7 +274,7 @@ std::vector<Staged> Gpu::queue(const Work& work) {
                  .absolute = work.pass.absolute,
                  .histogram = work.pass.histogram}};
   const auto room =
-      static_cast<int>(std::min<std::size_t>(most_jobs, sizeof(Scratch::rows) / launch.row_bytes));
+      static_cast<int>(std::min<std::size_t>(max_jobs, sizeof(Scratch::rows) / launch.row_bytes));
 
   std::vector<Staged> rows;
   rows.reserve(work.jobs.size());
@@ -280,14 +282,14 @@ std::vector<Staged> Gpu::queue(const Work& work) {
     int& count = launch.job_count = 0;
     for (const Job& job : work.jobs.subspan(rows.size())) {
       const int end = launch.first_blocks[count] + blocks_for(job, work, multiprocessors_);
-      if (count == room || end > most_blocks) break;
+      if (count == room || end > max_blocks) break;
       launch.jobs[count] = job;
       launch.first_blocks[++count] = end;
     }
-    const bool is_noted = work.sets != nullptr && work.sets->tensors + count <= most_conditions;
-    launch.first_noted = is_noted ? work.sets->tensors : -1;
+    const bool sets_flags = work.sets != nullptr && work.sets->tensors + count <= max_conditions;
+    launch.first_flag = sets_flags ? work.sets->tensors : -1;
     const Staged first = queue_launch(work, launch, capture);
-    if (is_noted) work.sets->tensors += count;
+    if (sets_flags) work.sets->tensors += count;
     for (int i = 0; i < count; ++i) {
       rows.push_back({first.transfer, first.offset + i * launch.row_bytes});
     }
@@ -305,14 +307,15 @@ Staged Gpu::queue_launch(const Work& work, Launch& launch, std::optional<std::ui
   };
   if (capture) {
     CapturedRows& rows = captures_[*capture];
-    if (!takes_one_kernel(work.pass) || rows.used + jobs * launch.row_bytes > captured_bytes) {
+    if (!needs_one_kernel(work.pass) || rows.used + jobs * launch.row_bytes > captured_bytes) {
       fail(Error::Kind::internal, "a CUDA graph has no room for so many results");
     }
     if (rows.memory == nullptr) rows.memory = allocate_zeroed(captured_bytes, captured_bytes);
     summarize_into(rows.memory + rows.used, 1);
-    return {nothing().transfer, std::exchange(rows.used, rows.used + jobs * launch.row_bytes)};
+    return {failed_result().transfer,
+            std::exchange(rows.used, rows.used + jobs * launch.row_bytes)};
   }
-  if (takes_one_kernel(work.pass)) {
+  if (needs_one_kernel(work.pass)) {
     return into_ring(jobs, launch.row_bytes, [&](const Ring::Space& space) {
       summarize_into(space.memory.device, space.sequence);
     });
@@ -345,7 +348,8 @@ void Gpu::run(const Work& work, Kernel kernel, int blocks, Launch& launch) {
 template <typename Queue>
 Staged Gpu::into_ring(std::size_t rows, std::size_t row_bytes, const Queue& queue) {
   Ring::Space space = ring_.take(rows, row_bytes);
-  // If this throws, a part of the work may have been queued, so the chunk is never used again.
+  // If this throws, some work may already be queued. Its result never arrives, so the chunk is not
+  // reused.
   queue(space);
   return {std::make_shared<RingTransfer>(*this, std::move(space))};
 }
@@ -360,12 +364,12 @@ Staged Gpu::queue_copy(const void* data, std::size_t bytes, Stream stream) {
 }
 
 Staged Gpu::copy_to_host(const void* data, std::size_t bytes, Stream stream) {
-  const Entered entered(*this);
+  const ContextGuard guard(*this);
   return queue_copy(data, bytes, stream);
 }
 
 Staged Gpu::after_replay(std::uint64_t capture, Stream stream, bool clears) {
-  const Entered entered(*this);
+  const ContextGuard guard(*this);
   const CapturedRows& rows = captures_.at(capture);
   Staged staged = queue_copy(rows.memory, rows.used, stream);
   if (clears) check(driver_.fill(rows.memory, 0, rows.used, stream));

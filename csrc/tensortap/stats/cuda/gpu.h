@@ -21,8 +21,8 @@
 
 namespace tensortap::detail::cuda {
 
-/// Lets a later launch on the same stream run only if an earlier one found a NaN or an Inf. The GPU
-/// decides, so the host does not wait.
+/// Lets a later launch on the same stream run only if an earlier launch found a NaN or an Inf. The
+/// GPU makes that decision, so the host does not wait.
 struct Condition {
   int tensors = 0;
 };
@@ -33,54 +33,57 @@ struct Work {
   DType dtype;
   const Pass& pass;
   Stream stream = nullptr;
-  /// As in Settings. They matter only to a histogram.
+  /// See Settings for these two. Only a histogram uses them.
   std::int64_t channels = 1;
   std::int64_t pixels = 1;
-  /// The jobs join this condition, if it has room for them.
+  /// A NaN or an Inf in these jobs makes this condition hold, if it has room for more tensors.
   Condition* sets = nullptr;
-  /// The jobs are skipped unless this one holds.
+  /// The jobs are skipped unless this condition holds.
   const Condition* needs = nullptr;
 };
 
-/// Reads one job's result, once it is in host memory. Gives nothing if the job did not run.
+/// Reads one job's result from host memory. Returns nothing if the job did not run.
 std::optional<PassResult> read_row(const std::byte* row, const Pass& pass);
 
-/// Queues kernels and copies on one NVIDIA GPU. Any thread may call it, except the writer's.
-/// A call of the driver that fails is thrown as an Error. See Note [The result ring].
+/// Queues kernels and copies on one NVIDIA GPU. Any thread but the writer thread may call it. If a
+/// driver call fails, it throws an Error. See Note [The result ring].
 class Gpu {
  public:
-  /// The GPU that torch calls cuda:`index`. It lives as long as the process, because a CUDA graph
-  /// may go on running our kernels after the hook is closed.
+  /// Returns the GPU that torch calls cuda:`index`. The object is never destroyed, because a CUDA
+  /// graph may keep running our kernels after the hook is closed.
   static Gpu& at(int index);
 
-  /// A test may make one of its own, which must outlive its results.
+  /// Only tests construct a Gpu directly. It must outlive its results.
   explicit Gpu(int index);
 
-  /// Gives why the kernels cannot run for this dtype, or "". The first call for a dtype compiles
-  /// and loads them, and checks them against the CPU's on a stream of their own.
+  /// Returns "" if the kernels can run for this dtype, and otherwise the reason why not. The first
+  /// call for a dtype compiles and loads them, and compares their results with the CPU's on a
+  /// separate stream.
   std::string prepare(DType dtype);
 
-  /// Gives each job's row. For statistics alone it takes one launch, up to `most_jobs` tensors and
-  /// `most_blocks` blocks. During a capture only those can be taken, and their rows never
-  /// arrive: the offsets refer to the bytes that `after_replay` brings.
+  /// Queues the work, and returns each job's row for `read_row`. A pass without a histogram or
+  /// quantiles takes one launch, for up to `max_jobs` tensors and `max_blocks` blocks. Only such
+  /// a pass can be captured in a CUDA graph. The rows of a captured pass never arrive: their
+  /// offsets point into the bytes that `after_replay` returns.
   std::vector<Staged> reduce(const Work& work);
 
   /// Copies device memory to the host, in stream order. The stream must not be capturing.
   Staged copy_to_host(const void* data, std::size_t bytes, Stream stream);
 
-  /// The number of the CUDA graph that is being captured on the stream, if one is.
+  /// Returns the id of the CUDA graph that is being captured on the stream, if there is one.
   std::optional<std::uint64_t> capture_on(Stream stream);
-  /// Fetches what our kernels wrote during the replay of that graph that was just queued. With
-  /// `clears`, a later call finds no results unless the graph has run again. That also takes them
-  /// from any other recorder in the graph, so it is for callers that are not told of replays.
+  /// Copies the results of the graph's replay that was just queued. With `clears`, a later call
+  /// finds no results unless the graph has run again. That also erases them for any other recorder
+  /// in the graph, so use it only if the caller cannot tell when the graph is replayed.
   Staged after_replay(std::uint64_t capture, Stream stream, bool clears = true);
 
   std::string name() const { return concat("cuda:", index_); }
-  /// An error after which the GPU runs nothing more, if one is known. It does not call CUDA.
+  /// Returns the error that has stopped the GPU if one is known, or else "". It does not call CUDA.
   std::string error() const;
+  /// Queries the driver, so that `error` is up to date.
   void ask_for_error();
-  /// A result that never arrives, which stands for one that such an error has prevented.
-  Staged nothing();
+  /// Returns a result that never arrives, to replace one that such an error has prevented.
+  Staged failed_result();
 
  private:
   enum Kernel : std::uint8_t {
@@ -92,17 +95,17 @@ class Gpu {
   };
   struct Module {
     std::array<Driver::Handle, 5> kernels{};
-    std::string fault;
+    std::string problem;
   };
-  /// Device memory for the rows of one CUDA graph, which each replay writes anew.
+  /// Device memory for the rows of one CUDA graph. Each replay overwrites it.
   struct CapturedRows {
     std::byte* memory = nullptr;
     std::size_t used = 0;
   };
-  class Entered;
+  class ContextGuard;
 
   void check(int status);
-  void note_lasting_error();
+  void check_for_sticky_error();
   Ring::Memory allocate_pinned(std::size_t bytes);
   std::byte* allocate_zeroed(std::size_t bytes, std::size_t zeroed);
   std::optional<std::uint64_t> capture_of(Stream stream);
@@ -125,10 +128,11 @@ class Gpu {
   std::mutex mutex_;
   Ring ring_;
   std::map<DType, Module> modules_;
-  /// By stream, and by capture or 0. A graph has its own, since it can be replayed on any stream.
+  /// The key is the stream, and the capture's id plus 1 or else 0. A graph has its own scratch
+  /// memory, because it can be replayed on any stream.
   std::map<std::pair<Stream, std::uint64_t>, Scratch*> scratches_;
   std::map<std::uint64_t, CapturedRows> captures_;
-  std::string error_;  // Written once, before `has_failed_`.
+  std::string error_;  // Written once, before `has_failed_` is set.
   std::atomic<bool> has_failed_ = false;
 };
 

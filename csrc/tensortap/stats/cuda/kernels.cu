@@ -1,5 +1,5 @@
-// The kernels on an NVIDIA GPU. NVRTC compiles this file once for each dtype, which it is given as
-// TENSORTAP_DTYPE. See Note [Kernels as templates].
+// The entry points of the CUDA kernels. NVRTC compiles this file once for each dtype, which it
+// passes as TENSORTAP_DTYPE. See Note [Kernels as templates].
 
 #include "tensortap/stats/cuda/count_kernels.h"
 #include "tensortap/stats/cuda/moment_kernels.h"
@@ -14,7 +14,7 @@ struct GpuBlock {
   __device__ int index() const { return static_cast<int>(blockIdx.x); }
   __device__ void sync() const { __syncthreads(); }
 
-  /// The value of the thread that is `distance` further on in the warp. All threads must call it.
+  /// Returns the value of the thread `distance` lanes higher in the warp. All threads must call it.
   template <typename T>
   __device__ T shuffle_down(T value, int distance) const {
     unsigned words[sizeof(T) / 4];
@@ -30,8 +30,8 @@ struct GpuBlock {
     atomicAdd(reinterpret_cast<unsigned long long*>(&count), static_cast<unsigned long long>(more));
   }
 
-  /// True for the last of `expected` callers, which sees all that the others wrote before their
-  /// calls. The count is then zero again.
+  /// Returns true to the last of `expected` callers, and resets the count to zero. That caller sees
+  /// everything that the others wrote before their calls.
   __device__ static bool arrive(unsigned& count, unsigned expected) {
     __threadfence();
     const bool is_last = atomicInc(&count, expected - 1) == expected - 1;
@@ -39,7 +39,7 @@ struct GpuBlock {
     return is_last;
   }
 
-  /// A host that sees this value also sees all that the thread wrote before it.
+  /// Once the host sees this value, it also sees everything that this thread wrote before.
   __device__ static void store_for_host(std::uint32_t& place, std::uint32_t value) {
     __threadfence_system();
     *static_cast<volatile std::uint32_t*>(&place) = value;
@@ -67,7 +67,7 @@ TENSORTAP_DEVICE void run(const Arguments& launch) {
   }
 
 TENSORTAP_KERNEL(summarize_one, LaunchOf<1>, Summarize<F, GpuBlock, 1>)
-TENSORTAP_KERNEL(summarize_many, Launch, Summarize<F, GpuBlock, most_jobs>)
+TENSORTAP_KERNEL(summarize_many, Launch, Summarize<F, GpuBlock, max_jobs>)
 TENSORTAP_KERNEL(count_bins, Launch, CountBins<F, GpuBlock>)
 TENSORTAP_KERNEL(count_digits, Launch, CountDigits<F, GpuBlock>)
 TENSORTAP_KERNEL(choose_digits, Launch, ChooseDigits<F, GpuBlock>)

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the host and the kernels agree on: a launch's arguments, its scratch memory and its results.
+// The types that the host and the kernels share: launch arguments, scratch memory and results.
 
 #include <cstddef>
 #include <cstdint>
@@ -13,11 +13,11 @@ namespace tensortap::detail::cuda {
 constexpr int block_threads = 256;
 /// How many blocks a multiprocessor should run at once. More would leave too few registers.
 constexpr int resident_blocks(bool float64) { return float64 ? 2 : 3; }
-/// The most tensors in one launch. Their descriptions are the kernel's arguments, which CUDA limits
-/// to 4 KB. GPT-2 small has 148 parameters.
-constexpr int most_jobs = 192;
-constexpr int most_blocks = 8192;
-constexpr int most_conditions = 64;
+/// The most tensors in one launch. Each Job is a kernel argument, and CUDA limits those to 4 KB.
+/// For comparison, GPT-2 small has 148 parameter tensors.
+constexpr int max_jobs = 192;
+constexpr int max_blocks = 8192;
+constexpr int max_conditions = 64;
 constexpr unsigned digit_bits = 8;
 constexpr int digit_values = 256;
 
@@ -32,7 +32,7 @@ struct Job {
 struct Row {
   /// The kernel writes the launch's sequence number here after the rest of the row.
   std::uint32_t sequence;
-  /// The launch had a condition that did not hold, so the tensor was not read.
+  /// Set if the launch's condition did not hold, so that the tensor was not read.
   std::uint32_t skipped;
   Moments moments;
 };
@@ -42,7 +42,7 @@ struct Bins {
   std::int64_t counts[grid_bins];
 };
 
-/// The two elements that a quantile lies between. The host interpolates, to round as NumPy does.
+/// The two elements around a quantile. The host interpolates, so that it rounds as NumPy does.
 struct Neighbours {
   double values[2];
 };
@@ -72,34 +72,35 @@ struct Totals {
 
 /// The state of a radix selection of two adjacent ranks.
 struct Selection {
-  std::uint64_t prefixes[2];  ///< The digits that are known.
-  std::int64_t ranks[2];      ///< Among the keys with that prefix.
+  std::uint64_t prefixes[2];  ///< The leading digits that have been found so far.
+  std::int64_t ranks[2];      ///< The ranks among the keys that have that prefix.
   std::int64_t counts[2][digit_values];
 };
 
 /// Device memory that all launches on one stream share, one after another.
 struct Scratch {
   /// How many of each job's blocks have finished. Zero between launches.
-  unsigned finished[most_jobs];
+  unsigned finished[max_jobs];
   /// Whether each tensor of the latest condition held a NaN or an Inf.
-  unsigned nonfinite[most_conditions];
-  Totals<double, unsigned> partials[most_blocks];
-  Selection selections[most_jobs];
+  unsigned nonfinite[max_conditions];
+  Totals<double, unsigned> partials[max_blocks];
+  Selection selections[max_jobs];
   /// The results of a pass that takes several kernels, until they are copied to the host.
   alignas(16) std::byte rows[512 * 1024];
 };
 
+/// The arguments of a launch, apart from its jobs.
 struct Settings {
   int job_count;
   std::uint32_t sequence;
   std::byte* rows;
   std::size_t row_bytes;
   Scratch* scratch;
-  /// If it is not -1, job i notes in `nonfinite[first_noted + i]` what it found.
-  int first_noted;
-  /// If it is not 0, the jobs are read only if one of so many entries of `nonfinite` is set.
+  /// Unless this is -1, job i sets `nonfinite[first_flag + i]` to whether it found a NaN or Inf.
+  int first_flag;
+  /// Unless this is 0, the jobs run only if one of this many entries of `nonfinite` is set.
   int conditions;
-  /// Both are 1, unless the jobs are channels-last with this many channels and pixels an image.
+  /// For channels-last jobs, the channels and the pixels of one image. Otherwise both are 1.
   std::int64_t channels;
   std::int64_t pixels;
   Resolution resolution;
@@ -116,7 +117,7 @@ struct Settings {
   }
 };
 
-/// A kernel's arguments. A single tensor gets a short form, which is quicker to launch.
+/// All arguments of a launch. A single tensor uses `capacity` 1, which is faster to launch.
 template <int capacity>
 struct LaunchOf : Settings {
   Job jobs[capacity];
@@ -131,7 +132,7 @@ struct LaunchOf : Settings {
   }
 };
 
-using Launch = LaunchOf<most_jobs>;
-static_assert(sizeof(Launch) <= 4096 && most_jobs <= 256);
+using Launch = LaunchOf<max_jobs>;
+static_assert(sizeof(Launch) <= 4096 && max_jobs <= 256);
 
 }  // namespace tensortap::detail::cuda

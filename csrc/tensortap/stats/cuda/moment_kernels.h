@@ -1,7 +1,7 @@
 #pragma once
 
-// The statistics, in one launch. Every merge has a fixed order, so the result is deterministic.
-// See Note [Kernels as templates] and Note [Shifted sums].
+// The kernel that computes a Summary in one launch. It merges sums in a fixed order, so the result
+// is deterministic. See Note [Kernels as templates] and Note [Shifted sums].
 
 #include "tensortap/stats/cuda/tiles.h"
 
@@ -13,7 +13,7 @@ struct DeviceOps : ScalarOps {
   TENSORTAP_SHARED static double min(double a, double b) { return ::fmin(a, b); }
   TENSORTAP_SHARED static float max(float a, float b) { return ::fmaxf(a, b); }
   TENSORTAP_SHARED static double max(double a, double b) { return ::fmax(a, b); }
-  /// A count in floating point takes two instructions, and an integer three.
+  /// Counting in floating point takes two instructions, where an integer would take three.
   template <typename T>
   TENSORTAP_SHARED static T count_zero(T count, T x) {
     return count + (x == 0 ? T{1} : T{0});
@@ -73,10 +73,10 @@ TENSORTAP_DEVICE void add_totals(Totals<Real, Count>& a, Totals<Real, Count> b) 
   a.zeros += b.zeros;
 }
 
-/// Sums a tile again, in double, without its NaN and Inf, and scaled into range.
+/// Sums a tile again, in double precision. It skips NaN and Inf, and scales the rest into range.
 template <typename F, typename Block>
 TENSORTAP_DEVICE Totals<typename F::Real, unsigned> sum_finite_of_tile(const Tile<F>& given) {
-  // Rolled loops over a copy in local memory leave the registers to the usual path.
+  // This rare path loops over a copy in local memory, to leave the registers to the common path.
   typename F::Bits tile[F::tile_size];
   memcpy(tile, given.parts, sizeof tile);
   using Real = typename F::Real;
@@ -113,8 +113,8 @@ TENSORTAP_DEVICE Totals<typename F::Real, unsigned> sum_finite_of_tile(const Til
   return out;
 }
 
-/// A tile is in registers, so the mean of half of it can be the shift. That always lies within one
-/// standard deviation of the whole tile's mean.
+/// Sums a tile. It is already in registers, so the mean of its first half can serve as the shift.
+/// That mean always lies within one standard deviation of the whole tile's mean.
 template <typename F, typename Block>
 TENSORTAP_DEVICE Totals<typename F::Real, unsigned> sum_tile(const Tile<F>& tile) {
   using Real = typename F::Real;
@@ -127,7 +127,7 @@ TENSORTAP_DEVICE Totals<typename F::Real, unsigned> sum_tile(const Tile<F>& tile
   for (int i = 0; i < F::tile_size; ++i) {
     accumulate<DeviceOps>(sums, F::template widen<Block>(tile[i]), shift);
   }
-  if (!trusted(sums, F::tile_size, shift)) return sum_finite_of_tile<F, Block>(tile);
+  if (!is_accurate(sums, F::tile_size, shift)) return sum_finite_of_tile<F, Block>(tile);
   if (sums.min == sums.max) {  // The mean of equal values may have been rounded.
     shift = sums.min;
     sums.shifted = sums.squares = 0;
@@ -145,7 +145,7 @@ TENSORTAP_DEVICE Totals<typename F::Real, unsigned> sum_tile(const Tile<F>& tile
           0};
 }
 
-/// Leaves the sum of all threads' `totals` in those of thread 0. `warps` is shared memory.
+/// Adds the `totals` of all threads into those of thread 0. `warps` must be shared memory.
 template <typename Block, typename T>
 TENSORTAP_DEVICE void add_threads(const Block& block, T* warps, T& totals) {
   const int lane = block.thread() % Block::warp_size;
@@ -161,8 +161,8 @@ TENSORTAP_DEVICE void add_threads(const Block& block, T* warps, T& totals) {
   for (int i = 1; i < Block::threads / Block::warp_size; ++i) add_totals(totals, warps[i]);
 }
 
-/// Each block sums its share of a job. The block that finishes last adds all the shares up, writes
-/// the job's Row, and lays out its empty histogram.
+/// Each block sums its share of a job. The block that finishes last adds up the shares and writes
+/// the job's Row. If a histogram is wanted, that block also chooses the grid and zeroes the counts.
 template <typename F, typename Block, int capacity>
 struct Summarize {
   using Real = typename F::Real;
@@ -222,7 +222,7 @@ struct Summarize {
                            : Grid{};
     }
     const std::int64_t count = launch.jobs[job].count;
-    if (launch.first_noted >= 0) scratch.nonfinite[launch.first_noted + job] = total.finite < count;
+    if (launch.first_flag >= 0) scratch.nonfinite[launch.first_flag + job] = total.finite < count;
     row.moments = moments_of(total, count);
     publish(row, launch, false);
   }

@@ -11,7 +11,7 @@ namespace {
 constexpr std::size_t chunk_bytes = std::size_t{1} << 20U;
 constexpr std::size_t alignment = 16;
 
-/// Rounds up by at most a quarter, so that chunks fit later tensors of a similar size.
+/// Rounds up by at most a quarter, so that a chunk can be reused for a tensor of a similar size.
 std::size_t chunk_size_for(std::size_t bytes) {
   const std::size_t unit = std::max(chunk_bytes, std::bit_floor(bytes) / 4);
   return (bytes + unit - 1) / unit * unit;
@@ -34,15 +34,15 @@ bool Ring::Space::has_arrived() const {
 Ring::Space Ring::take(std::size_t rows, std::size_t row_bytes) {
   const std::size_t bytes =
       (std::max<std::size_t>(rows, 1) * row_bytes + alignment - 1) / alignment * alignment;
-  std::shared_ptr<Chunk> chunk = filling_;
+  std::shared_ptr<Chunk> chunk = shared_chunk_;
   if (!chunk || chunk->used + bytes > chunk->size) {
     chunk = free_chunk(chunk_size_for(bytes));
-    if (bytes < chunk_bytes / 2) filling_ = chunk;
+    if (bytes < chunk_bytes / 2) shared_chunk_ = chunk;
   }
   if (++sequence_ == 0) ++sequence_;
   const std::size_t offset = std::exchange(chunk->used, chunk->used + bytes);
   const Memory memory{chunk->memory.host + offset, chunk->memory.device + offset};
-  // An earlier result may have left any number here.
+  // An earlier result may have left bytes here that look like the sequence number.
   for (std::size_t row = 0; row < rows; ++row) {
     std::memset(memory.host + row * row_bytes, 0, sizeof sequence_);
   }
@@ -54,7 +54,7 @@ Ring::Space Ring::take(std::size_t rows, std::size_t row_bytes) {
 std::shared_ptr<Ring::Chunk> Ring::free_chunk(std::size_t size) {
   for (const auto& chunk : chunks_) {
     if (chunk.use_count() > 1 || chunk->size < size || chunk->size > 2 * size) continue;
-    // Taking a reference orders this thread after the one that dropped the last.
+    // Taking a reference synchronizes this thread with the one that dropped the last reference.
     std::shared_ptr<Chunk> taken = chunk;
     if (!std::ranges::all_of(taken->spaces, &Space::has_arrived)) continue;
     taken->spaces.clear();

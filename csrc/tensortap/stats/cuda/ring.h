@@ -1,10 +1,10 @@
 #pragma once
 
 // Note [The result ring]
-// Results reach the host through pinned memory that the GPU can write to. After a result, the GPU
-// writes a sequence number beside it. So any thread can tell that a result has arrived by reading
-// memory, with no event and no call of CUDA. The memory comes in chunks. A chunk is used again once
-// all its results have arrived and nothing refers to them, and it is never given back to CUDA.
+// Results reach the host through pinned memory that the GPU can write to. After each result, the
+// GPU writes a sequence number next to it. So any thread can tell whether a result has arrived by
+// reading memory, without an event or any other CUDA call. The memory is allocated in chunks. A
+// chunk is reused once all its results have arrived and nothing refers to them. It is never freed.
 
 #include <cstddef>
 #include <cstdint>
@@ -15,10 +15,11 @@
 
 namespace tensortap::detail::cuda {
 
-/// One thread at a time may call `take`. Any thread may drop a Space.
+/// Hands out pinned memory for results. Only one thread at a time may call `take`, but any thread
+/// may destroy a Space.
 class Ring {
  public:
-  /// The same pinned memory, as the host and as the GPU address it.
+  /// One piece of pinned memory, with its address on the host and its address on the GPU.
   struct Memory {
     std::byte* host;
     std::byte* device;
@@ -34,12 +35,12 @@ class Ring {
     std::uint32_t sequence;
   };
 
-  /// `allocate` gives pinned memory, or throws.
+  /// `allocate` must return pinned memory of the given size, or throw.
   explicit Ring(std::function<Memory(std::size_t)> allocate) : allocate_(std::move(allocate)) {}
 
-  /// Allocates only if no chunk is free.
+  /// Returns room for the rows. It allocates only if no chunk is free.
   Space take(std::size_t rows, std::size_t row_bytes);
-  /// Room for bytes that the GPU only reads.
+  /// Returns room for bytes that the GPU only reads.
   Space take_for_reading(std::size_t bytes) { return take(0, bytes); }
 
  private:
@@ -47,13 +48,13 @@ class Ring {
     Memory memory;
     std::size_t size;
     std::size_t used = 0;
-    std::vector<Space> spaces;  // They do not refer back to the chunk.
+    std::vector<Space> spaces;  // These copies hold no reference to the chunk.
   };
   std::shared_ptr<Chunk> free_chunk(std::size_t size);
 
   std::function<Memory(std::size_t)> allocate_;
   std::vector<std::shared_ptr<Chunk>> chunks_;
-  std::shared_ptr<Chunk> filling_;  // Small results share it.
+  std::shared_ptr<Chunk> shared_chunk_;  // The chunk that small results currently share.
   std::uint32_t sequence_ = 0;
 };
 

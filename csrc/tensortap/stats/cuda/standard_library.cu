@@ -1,5 +1,5 @@
-// NVRTC has no standard library, so this file takes the place of each standard header. It holds
-// what the kernels use, and empty forms of what their headers mention only for the host.
+// NVRTC has no standard library, so this file replaces each standard header. It defines what the
+// kernels use, and empty types for what their headers use only on the host.
 
 #ifndef TENSORTAP_STANDARD_LIBRARY
 #define TENSORTAP_STANDARD_LIBRARY

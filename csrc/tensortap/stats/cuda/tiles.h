@@ -1,11 +1,11 @@
 #pragma once
 
-// How the threads of a launch share out the elements of its jobs.
+// Divides the elements of each job among the threads of a launch.
 //
 // Note [Kernels as templates]
-// A kernel is a struct with its shared memory, `Shared`, and its body, `run`. All that it needs of
-// the hardware comes from `Block`, which kernels.cu defines for a GPU. So a test can define another
-// Block, and run the same source on CPU threads.
+// A kernel is a struct with a type `Shared` for its shared memory, and a function `run` for its
+// body. It reaches the hardware only through its template parameter `Block`, which kernels.cu
+// defines for a GPU. So the tests can define another Block, and run the same source on the CPU.
 
 #include <cstddef>
 #include <cstdint>
@@ -33,7 +33,7 @@ TENSORTAP_DEVICE To from_bits(From bits) {
   return value;
 }
 
-/// The elements of one dtype.
+/// Describes the bits of one dtype, and converts them to float or double.
 template <DType dtype>
 struct Format {
   static constexpr bool wide = dtype == DType::float64;
@@ -88,7 +88,8 @@ struct Format {
   }
 };
 
-/// A thread's elements. Places outside the tensor hold NaN.
+/// The elements that one thread loads at once. Positions outside the tensor hold NaN, and `padding`
+/// counts them.
 template <typename F>
 struct Tile {
   using Word = std::conditional_t<F::wide, std::uint64_t, std::uint32_t>;
@@ -125,18 +126,18 @@ struct Tile {
   int padding;
 };
 
-/// The elements that lie between the 16-byte boundary before a job and its first.
+/// Returns how many elements the job starts after a 16-byte boundary.
 template <typename F>
-TENSORTAP_SHARED std::int64_t lead_of(const Job& job) {
+TENSORTAP_SHARED std::int64_t misalignment_of(const Job& job) {
   return static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(job.data) % 16 /
                                    sizeof(typename F::Bits));
 }
 
-/// The 16 bytes from `data[first]` on, of which only the elements from `begin` up to `end` exist.
+/// Loads 16 bytes at `data[first]`, but reads only the elements in [begin, end).
 template <typename F>
-TENSORTAP_DEVICE typename Tile<F>::Words load_ragged(const typename F::Bits* data, int first,
-                                                     int begin, int end, int& padding) {
-  // A rolled loop needs the fewest registers, and only a tensor's ends come here.
+TENSORTAP_DEVICE typename Tile<F>::Words load_partial(const typename F::Bits* data, int first,
+                                                      int begin, int end, int& padding) {
+  // Only the ends of a tensor come here, so the loop is not unrolled. That saves registers.
   alignas(16) typename F::Bits elements[F::per_load];
   TENSORTAP_KEEP_LOOP
   for (int i = 0; i < F::per_load; ++i) {
@@ -163,7 +164,7 @@ TENSORTAP_DEVICE void for_each_tile(const Block& block, const Arguments& launch,
   const auto* data = static_cast<const typename F::Bits*>(job.data);
 
   std::int64_t first = (block.index() - first_block) * span + block.thread() * F::per_load;
-  for (first -= lead_of<F>(job); first < job.count; first += step) {
+  for (first -= misalignment_of<F>(job); first < job.count; first += step) {
     Tile<F> tile;
     tile.padding = 0;
     if (first >= 0 && first + span - row + F::per_load <= job.count) {
@@ -176,7 +177,7 @@ TENSORTAP_DEVICE void for_each_tile(const Block& block, const Arguments& launch,
       const auto end = static_cast<int>(lesser<std::int64_t>(job.count - first, span));
       TENSORTAP_UNROLL
       for (int i = 0; i < Tile<F>::loads; ++i) {
-        tile.parts[i] = load_ragged<F>(data + first, i * row, begin, end, tile.padding);
+        tile.parts[i] = load_partial<F>(data + first, i * row, begin, end, tile.padding);
       }
     }
     if (launch.absolute) tile.drop_signs();
