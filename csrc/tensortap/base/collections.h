@@ -8,14 +8,16 @@
 
 namespace tensortap::detail {
 
-/// A set of TensorKind.
+/// A set of tensor kinds, with one bit for each.
 using Kinds = std::uint32_t;
 
+/// Returns the set that holds only `kind`.
 constexpr Kinds bit(TensorKind kind) { return Kinds{1} << static_cast<int>(kind); }
 
+/// A collection that every run has. docs/recording.md says what each one holds.
 struct BuiltInCollection {
   std::string_view name;
-  Kinds kinds;  ///< Of the tensors that may join it by what they are.
+  Kinds kinds;  ///< The kinds of tensor that can join it without matching a regex.
 };
 
 constexpr std::array<BuiltInCollection, 13> built_in_collections{{

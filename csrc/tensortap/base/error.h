@@ -6,17 +6,17 @@
 
 namespace tensortap {
 
-/// The one exception type of the library. Its message names the cause and the remedy.
+/// The base of every exception that the library throws. Its message names the cause and the remedy.
 class Error : public std::runtime_error {
  public:
   enum class Kind : std::uint8_t {
-    argument,   ///< A wrong option or value.
-    not_found,  ///< No such run, tensor, step, worker or reduction.
+    argument,   ///< An option or a value is wrong.
+    not_found,  ///< The run, tensor, step, worker or reduction does not exist.
     exists,     ///< The folder already holds this worker's run.
     storage,    ///< The disk failed, or a record is damaged.
-    timeout,
-    internal,   ///< Recording stopped because of a fault of ours, or of the device.
-    nonfinite,  ///< The watch's alarm, thrown as a NonFiniteError.
+    timeout,    ///< A wait took longer than the caller allowed.
+    internal,   ///< Recording stopped because of a bug in tensortap or a device failure.
+    nonfinite,  ///< The watch found a NaN or an Inf. It is thrown as a NonFiniteError.
   };
 
   Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
@@ -29,13 +29,13 @@ class Error : public std::runtime_error {
 
 namespace detail {
 
-/// The folder holds the files of an earlier run, which no other process is writing.
+/// Thrown if the folder holds the files of an earlier run, which no process is writing any more.
 class EarlierRunError : public Error {
  public:
   EarlierRunError(const std::string& message, std::int64_t rank)
       : Error(Kind::exists, message), rank_(rank) {}
 
-  /// The rank whose files are in the way.
+  /// The rank that wrote those files.
   std::int64_t rank() const noexcept { return rank_; }
 
  private:

@@ -8,7 +8,8 @@
 
 namespace tensortap {
 
-/// Where training went wrong.
+/// A problem that the watch or a rule found in a run, and the step, layer and tensor where it
+/// arose.
 struct Finding {
   std::string rule;
   std::int64_t step = 0;

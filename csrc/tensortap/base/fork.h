@@ -1,18 +1,26 @@
 #pragma once
 
+#include <pthread.h>
+
+#include <atomic>
 #include <cstdint>
 
 namespace tensortap::detail {
 
-/// Tells whether an object now lives in a forked child. There, its threads are gone and its locks
-/// may be held for ever, so it must be abandoned untouched.
+/// Tells whether the process has forked since this object was made. A forked child has none of its
+/// parent's threads, and their locks may stay held for ever, so the child must not use or destroy
+/// an object that owns any.
 class ForkCheck {
  public:
-  ForkCheck();
-  bool in_child() const;
+  ForkCheck() {
+    [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { ++forks_; });
+  }
+
+  bool in_child() const { return forks_.load(std::memory_order_relaxed) != forks_at_start_; }
 
  private:
-  std::uint64_t generation_;
+  static inline std::atomic<std::uint64_t> forks_ = 0;
+  std::uint64_t forks_at_start_ = forks_;
 };
 
 }  // namespace tensortap::detail

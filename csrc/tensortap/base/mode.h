@@ -4,7 +4,8 @@
 
 namespace tensortap {
 
-/// A step runs in one of the first three. GLOBAL, for reading, numbers all steps as they ran.
+/// Each step runs in TRAIN, EVAL or PREDICT mode, and each mode numbers its own steps. GLOBAL is
+/// for reading a run: it numbers the steps of all modes in the order in which they ran.
 enum class Mode : std::uint8_t { TRAIN, EVAL, PREDICT, GLOBAL };
 
 }  // namespace tensortap

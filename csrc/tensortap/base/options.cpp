@@ -4,7 +4,7 @@
 
 namespace tensortap {
 
-bool WatchOption::names_light(std::string_view depth) {
+bool WatchOption::parse_is_light(std::string_view depth) {
   if (depth != "light" && depth != "full") {
     detail::fail(Error::Kind::argument, R"(watch must be true, false, "light" or "full", not )",
                  detail::quote(depth), ".");

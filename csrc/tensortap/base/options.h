@@ -17,7 +17,7 @@
 
 namespace tensortap {
 
-/// A SaveConfig for one mode.
+/// The schedule of one mode. Its fields mean what they do in SaveConfig.
 struct ModeSaveConfig {
   std::optional<std::int64_t> save_interval{};
   std::int64_t start_step = 0;
@@ -26,8 +26,8 @@ struct ModeSaveConfig {
 };
 
 /// When to save: at `save_steps`, and at the multiples of `save_interval` from `start_step` up to
-/// but not including `end_step`. With neither steps nor an interval, the hook's schedule applies,
-/// and for the hook itself an interval of 100.
+/// but not including `end_step`. If neither steps nor an interval is set, a collection uses the
+/// hook's schedule, and the hook uses an interval of 100.
 struct SaveConfig {
   std::optional<std::int64_t> save_interval{};
   std::int64_t start_step = 0;
@@ -51,36 +51,39 @@ struct Collection {
   std::optional<SaveConfig> save_config{};
 };
 
+/// Which ranks of a distributed job save tensors.
 enum class Workers : std::uint8_t { all, one };
 
-/// What the watch does at its first alarm, besides storing the finding.
+/// What the watch does when it first finds a NaN or an Inf, besides storing the finding.
 enum class OnNonFinite : std::uint8_t { warn, raise };
 
-/// How much the watch reads. Assign true, false, "light" or "full" to it. True means full on the
-/// CPU and light on an accelerator.
+/// How closely the watch looks for NaN and Inf. Assign true, false, "light" or "full" to it. True
+/// means full on the CPU and light on an accelerator.
 class WatchOption {
  public:
   // NOLINTBEGIN(*-explicit-*): they let `.watch = false` and `.watch = "light"` compile.
   constexpr WatchOption(bool on = true) : on_(on) {}
   /// Throws an Error for any other word.
   template <std::convertible_to<std::string_view> Text>
-  WatchOption(const Text& depth) : light_(names_light(depth)) {}
+  WatchOption(const Text& depth) : light_(parse_is_light(depth)) {}
   /// Whether the watch is on.
   constexpr operator bool() const { return on_; }
   // NOLINTEND(*-explicit-*)
 
+  /// Whether to use the light watch for a model on this kind of device.
   constexpr bool is_light(bool on_accelerator) const { return light_.value_or(on_accelerator); }
 
  private:
-  static bool names_light(std::string_view depth);
+  static bool parse_is_light(std::string_view depth);
 
   bool on_ = true;
   std::optional<bool> light_{};
 };
 
+/// The options of a Hook.
 struct Options {
   SaveConfig save_config{};
-  /// By default the ten statistics and a histogram, and dead_units of activation layers.
+  /// The default is the ten statistics and a histogram, plus dead_units for activation layers.
   std::optional<ReductionConfig> reduction_config{};
   std::vector<std::string> include_collections{"outputs", "weights", "biases", "gradients",
                                                "activation_gradients"};
@@ -88,7 +91,7 @@ struct Options {
   bool save_all = false;
   WatchOption watch = true;
   OnNonFinite on_nonfinite = OnNonFinite::warn;
-  /// If set, it is given the finding in place of `on_nonfinite`.
+  /// If this is set, the watch calls it with the finding and ignores `on_nonfinite`.
   std::function<void(const Finding&)> nonfinite_callback{};
   bool export_tensorboard = false;
   std::optional<std::filesystem::path> tensorboard_dir{};

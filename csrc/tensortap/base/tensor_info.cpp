@@ -32,7 +32,8 @@ bool names_a_loss(std::string_view name) {
 }
 
 bool is_activation(std::string_view class_name) {
-  // Endings, so that LeakyReLU, Hardtanh, QuickGELU and NewGELUActivation count.
+  // Only the end of the name is compared, so that LeakyReLU, Hardtanh, QuickGELU and
+  // NewGELUActivation count.
   constexpr std::array<std::string_view, 12> endings{
       "elu",    "relu6",    "silu",     "mish",      "swish",      "sigmoid",
       "shrink", "softplus", "softsign", "threshold", "activation", "tanh"};

@@ -13,7 +13,7 @@ namespace tensortap::detail {
 
 constexpr std::size_t max_name_bytes = 4096;
 
-/// The numbers are those of proto/run.proto.
+/// What a tensor is to the model. The values must equal those in proto/run.proto.
 enum class TensorKind : std::uint8_t {
   saved_tensor,
   saved_scalar,
@@ -35,7 +35,8 @@ constexpr std::string_view name_of(TensorKind kind) {
   return names[static_cast<std::size_t>(kind)];
 }
 
-/// Ranks that name the same part of a tensor hold replicas. Other parts are other shards.
+/// Says which shard of a distributed tensor a rank holds. Ranks with the same `part` hold replicas
+/// of one shard.
 struct Placement {
   std::int64_t part = 0;
   std::int64_t parts = 1;
@@ -44,7 +45,7 @@ struct Placement {
   bool operator==(const Placement&) const = default;
 };
 
-/// What stays the same about a tensor from step to step.
+/// The properties of a tensor that stay the same from step to step.
 struct TensorInfo {
   std::string name;
   TensorKind kind = TensorKind::saved_tensor;
@@ -54,10 +55,10 @@ struct TensorInfo {
   std::string key;  ///< Its name within the layer or call: "weight", "output_0".
   std::vector<std::string> collections;
   std::vector<std::string> aliases;
-  std::optional<Placement> placement;  ///< None for data of this rank's own.
+  std::optional<Placement> placement;  ///< Empty if the tensor belongs to this rank alone.
 };
 
-/// Whether a parameter of this key, the last part of its name, is a bias.
+/// Whether a parameter is a bias, judging by `key`, the last part of its name.
 bool is_bias(std::string_view key);
 /// Whether the name holds the word "loss", as `train/loss` and `valLoss` do and `glossary` does
 /// not.
@@ -72,10 +73,10 @@ struct InfCounts {
   std::int64_t zeros = 0;
 };
 
-/// Whether the Inf values that a tensor holds at these steps are meant, as in an attention mask.
-/// They are if all its other elements are zero, or if it has Inf beside finite values at each of
-/// several steps. An Inf in a loss, a gradient or the optimizer's tensors is never meant. The
-/// watch, the rules and the report all ask this function.
+/// Whether the Inf values that a tensor holds at these steps are intentional, as in an attention
+/// mask. They are if all its other elements are zero, or if it has Inf beside finite values at each
+/// of several steps. An Inf in a loss, a gradient or the optimizer's tensors is never intentional.
+/// The watch, the rules and the report all ask this function.
 bool holds_mask(TensorKind kind, bool is_loss, std::span<const InfCounts> steps);
 
 }  // namespace tensortap::detail

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cctype>
-#include <cstdint>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -10,13 +9,11 @@
 namespace tensortap::detail {
 namespace {
 
-constexpr std::size_t longest_quote = 200;
-
-bool continues_character(char byte) { return (static_cast<unsigned char>(byte) & 0xC0) == 0x80; }
+constexpr std::size_t max_quoted_bytes = 200;
 
 bool same_letter(unsigned char a, unsigned char b) { return std::tolower(a) == std::tolower(b); }
 
-// Swapping two neighbours, the commonest slip, counts as one edit.
+// Ignores case. Swapping two neighbouring letters, the most common typo, counts as one edit.
 std::size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<std::size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);
@@ -40,8 +37,8 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
 }  // namespace
 
 std::string printable(std::string_view text) {
-  std::size_t end = std::min(text.size(), longest_quote);
-  while (end > 0 && end < text.size() && continues_character(text[end])) --end;
+  std::size_t end = std::min(text.size(), max_quoted_bytes);
+  while (end > 0 && end < text.size() && is_continuation_byte(text[end])) --end;
   const bool valid = is_utf8(text);
   std::string out;
   for (const unsigned char byte : text.substr(0, end)) {
@@ -77,12 +74,12 @@ std::string quote_some(std::span<const std::string> names, std::size_t most) {
 }
 
 std::string suggestion(std::string_view given, std::span<const std::string> known) {
-  given = given.substr(0, longest_quote);
+  given = given.substr(0, max_quoted_bytes);
   const std::size_t too_far = std::max<std::size_t>(2, given.size() / 2) + 1;
   const std::string* nearest = nullptr;
   std::size_t least = too_far;
   for (const auto& name : known) {
-    std::size_t distance = edit_distance(given, std::string_view(name).substr(0, longest_quote));
+    std::size_t distance = edit_distance(given, std::string_view(name).substr(0, max_quoted_bytes));
     // People often type only a part of a name, such as the layer.
     if (!given.empty() && name.find(given) != std::string::npos) {
       distance = std::min(distance, too_far - 1);
@@ -93,23 +90,6 @@ std::string suggestion(std::string_view given, std::span<const std::string> know
     }
   }
   return nearest != nullptr ? " Did you mean " + quote(*nearest) + "?" : "";
-}
-
-bool is_utf8(std::string_view text) {
-  for (std::size_t i = 0; i < text.size();) {
-    const auto lead = static_cast<unsigned char>(text[i++]);
-    if (lead < 0x80) continue;
-    if (lead < 0xC2 || lead > 0xF4) return false;
-    const int more = lead < 0xE0 ? 1 : lead < 0xF0 ? 2 : 3;
-    std::uint32_t code = lead & (0x3FU >> more);
-    for (int k = 0; k < more; ++k, ++i) {
-      if (i == text.size() || !continues_character(text[i])) return false;
-      code = code << 6 | (static_cast<unsigned char>(text[i]) & 0x3FU);
-    }
-    const bool overlong = (more == 2 && code < 0x800) || (more == 3 && code < 0x10000);
-    if (overlong || code > 0x10FFFF || (code >= 0xD800 && code < 0xE000)) return false;
-  }
-  return true;
 }
 
 }  // namespace tensortap::detail

@@ -9,11 +9,11 @@
 
 namespace tensortap::detail {
 
-/// Messages for the user. They wait here, because they arise on any thread and under locks, where
-/// no code of the user's may run.
+/// A thread-safe queue of warnings for the user. A warning can arise on any thread and under a
+/// lock, where the user's warning handler must not run. So it stays here until a frontend takes it.
 class Warnings {
  public:
-  /// Adds the message unless one was added under `topic` before.
+  /// Adds the message unless one with the same `topic` was ever added.
   void once(std::string topic, std::string message) {
     const std::scoped_lock lock(mutex_);
     if (!topics_.insert(std::move(topic)).second) return;
@@ -21,8 +21,10 @@ class Warnings {
     waiting_ = true;
   }
 
+  /// Whether `take` would return anything. This takes no lock.
   bool waiting() const { return waiting_.load(std::memory_order_relaxed); }
 
+  /// Removes and returns the queued messages, oldest first.
   std::vector<std::string> take() {
     if (!waiting()) return {};
     const std::scoped_lock lock(mutex_);
