@@ -1,5 +1,5 @@
-# Run as a script. Writes OUTPUT, a C++ file that holds the text of each of FILES, which are named
-# relative to ROOT. NVRTC compiles those texts on the user's machine.
+# A script for `cmake -P`. It writes OUTPUT, a C++ file that holds the text of each of FILES, which
+# are named relative to ROOT. NVRTC compiles that text on the user's machine.
 
 set(entries "")
 foreach(name IN LISTS FILES)

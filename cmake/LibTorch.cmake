@@ -1,4 +1,5 @@
-# Defines tensortap::libtorch and TENSORTAP_TORCH_VERSION.
+# Finds LibTorch, and defines tensortap::libtorch and TENSORTAP_TORCH_VERSION. A missing LibTorch is
+# an error unless _tensortap_torch_is_optional is set. The installed package uses this file too.
 #
 # Torch's own package config is not loaded: for a CUDA build of torch it demands the CUDA toolkit,
 # and we need only the device-independent libraries.
@@ -17,7 +18,9 @@ foreach(_prefix IN LISTS CMAKE_PREFIX_PATH)
 endforeach()
 
 find_path(TENSORTAP_TORCH_INCLUDE ATen/ATen.h HINTS ${_hints} PATH_SUFFIXES include NO_CACHE)
-if(NOT TENSORTAP_TORCH_INCLUDE)
+if(NOT TENSORTAP_TORCH_INCLUDE AND _tensortap_torch_is_optional)
+  return()
+elseif(NOT TENSORTAP_TORCH_INCLUDE)
   message(FATAL_ERROR "tensortap needs LibTorch 2.11 or later. Name its folder:\n"
                       "  cmake -DCMAKE_PREFIX_PATH=/path/to/libtorch ...")
 endif()

@@ -1,4 +1,5 @@
-# Compiler settings for our own targets. Nothing here reaches a project that adds this one.
+# Compiler settings for our own targets. They do not affect a project that adds ours as a
+# subdirectory.
 
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

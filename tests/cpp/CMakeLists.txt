@@ -8,13 +8,17 @@ function(tensortap_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(test_${name} ${arg_SOURCES})
   target_link_libraries(test_${name} PRIVATE test_main ${arg_LIBRARIES})
-  # Optimising Catch2's macros takes longer than running the tests.
+  # Optimizing Catch2's macros takes longer than running the tests.
   target_compile_options(test_${name} PRIVATE -O0)
   add_test(NAME ${name} COMMAND test_${name})
 endfunction()
 
 add_subdirectory(../mock_gpu "${tensortap_BINARY_DIR}/tests/mock_gpu")
 
-foreach(part stats store recorder torch libtorch)
+set(parts base stats store recorder)
+if(TENSORTAP_WITH_TORCH)
+  list(APPEND parts torch libtorch)
+endif()
+foreach(part IN LISTS parts)
   add_subdirectory(${part})
 endforeach()
