@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tensortap import _store
+from tensortap import _loader, _store  # noqa: F401 (_loader must run before _store is imported)
 from tensortap._config import Collection, ReductionConfig, SaveConfig
 from tensortap._errors import NonFiniteError, TensortapError, TensortapWarning
 from tensortap._finding import Finding

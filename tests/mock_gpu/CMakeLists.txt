@@ -16,14 +16,18 @@ add_library(mock_nvrtc SHARED nvrtc.cpp)
 target_link_libraries(mock_nvrtc PUBLIC mock_device)
 set_target_properties(mock_nvrtc PROPERTIES OUTPUT_NAME nvrtc SOVERSION 13)
 
-add_library(fake_accelerator SHARED accelerator.cpp accelerator_ops.cpp)
-target_compile_options(fake_accelerator PRIVATE -O1)
-target_link_libraries(fake_accelerator PUBLIC mock_device tensortap::libtorch)
-
 # A program that links to this finds the mocks already loaded, as it would find torch's.
 add_library(mock_cuda INTERFACE)
 target_link_libraries(mock_cuda INTERFACE mock_driver mock_nvrtc)
 target_link_options(mock_cuda INTERFACE LINKER:--no-as-needed)
+
+if(NOT TENSORTAP_WITH_TORCH)
+  return()
+endif()
+
+add_library(fake_accelerator SHARED accelerator.cpp accelerator_ops.cpp)
+target_compile_options(fake_accelerator PRIVATE -O1)
+target_link_libraries(fake_accelerator PUBLIC mock_device tensortap::libtorch)
 
 # This is all that fake_gpu.py needs.
 add_custom_target(mock_gpu DEPENDS fake_accelerator mock_driver mock_nvrtc)
