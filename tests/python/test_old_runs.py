@@ -258,6 +258,12 @@ def test_a_pattern_cannot_stall_the_reader(run):
         assert list(tt.create_trial(run).collections()) == ["fine"]
 
 
+def test_a_pattern_that_exceeds_its_limit_does_not_stop_the_reader(run):
+    write_step(run, 0, {"a" * 40 + "!": np.ones(1)})
+    write_collections(run, slow=[r"^(a+)+\1$"], counted=["a{40}(?<=a)!"])
+    assert list(tt.create_trial(run).collections()) == ["counted"]
+
+
 def test_a_copy_without_the_index_is_refused(run):
     shutil.copytree(SAMPLE, run, ignore=shutil.ignore_patterns("index"))
     with pytest.raises(LookupError, match="without its folder 'index'"):

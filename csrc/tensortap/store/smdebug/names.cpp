@@ -18,28 +18,6 @@ constexpr std::string_view digits = "0123456789";
 constexpr std::size_t most_patterns = 4096;
 constexpr std::size_t longest_pattern = 512;
 
-// A lookahead is a search of its own at each place of a name, so only a leading one may run on.
-bool is_tame_lookahead(std::string_view pattern, std::size_t at) {
-  const auto body = pattern.substr(at + 3, pattern.find(')', at) - (at + 3));
-  const bool leads = at == 1 && pattern.front() == '^';
-  return body.find_first_of(leads ? "([" : "([*+") == none && !body.ends_with('\\');
-}
-
-// Patterns from a file must not stall the reader. Counted repeats blow up the automaton, and
-// backreferences the search.
-bool is_tame(std::string_view pattern) {
-  if (pattern.size() > longest_pattern) return false;
-  for (std::size_t i = 0; i < pattern.size(); ++i) {
-    const auto start = pattern.substr(i, 3);
-    if ((start == "(?!" || start == "(?=") && !is_tame_lookahead(pattern, i)) return false;
-    if (pattern[i] == '{') return false;
-    if (pattern[i] != '\\') continue;
-    if (start.substr(1, 1).find_first_of(digits) != none) return false;
-    ++i;
-  }
-  return true;
-}
-
 bool is_number_valued(std::string_view reduction) {
   try {
     return Reduction::parse(reduction).op != Reduction::Op::histogram;
@@ -140,6 +118,15 @@ std::string Tag::text() const {
   return reduction.empty() ? tensor : std::string(reduction_prefix) + reduction + "/" + tensor;
 }
 
+bool Collections::ListedPattern::matches(const std::string& name) const {
+  try {
+    return !too_slow && pattern.matches(name);
+  } catch (const Error&) {
+    too_slow = true;
+    return false;
+  }
+}
+
 std::vector<std::string> Collections::add(const std::vector<ListedCollection>& listed) {
   std::vector<std::string> refused;
   for (const auto& [name, patterns, tensor_names] : listed) {
@@ -148,8 +135,8 @@ std::vector<std::string> Collections::add(const std::vector<ListedCollection>& l
     for (const auto& pattern : patterns) {
       if (members.patterns.contains(pattern)) continue;
       try {
-        if (is_tame(pattern) && patterns_ < most_patterns) {
-          members.patterns.emplace(pattern, Pattern(pattern));
+        if (pattern.size() <= longest_pattern && patterns_ < most_patterns) {
+          members.patterns.emplace(pattern, ListedPattern{Pattern(pattern)});
           ++patterns_;
         } else {
           refused.push_back(pattern);

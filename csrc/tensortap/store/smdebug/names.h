@@ -36,9 +36,17 @@ class Collections {
   TensorInfo describe(const std::string& name, bool has_gradient) const;
 
  private:
+  /// A pattern from a file must not stall the reader. Once a search has exceeded its limit, the
+  /// pattern is not tried again, and its collection holds only the names that the file lists.
+  struct ListedPattern {
+    bool matches(const std::string& name) const;
+
+    Pattern pattern;
+    mutable bool too_slow = false;
+  };
   struct Members {
     std::unordered_set<std::string> names;
-    std::map<std::string, Pattern> patterns;
+    std::map<std::string, ListedPattern> patterns;
   };
   std::map<std::string, Members> collections_;
   std::size_t patterns_ = 0;
