@@ -8,21 +8,27 @@ from tensortap._config import Collection, ReductionConfig, SaveConfig
 from tensortap._errors import NonFiniteError, TensortapError, TensortapWarning
 from tensortap._finding import Finding
 from tensortap._modes import modes
-from tensortap._query.diff import Difference, diff
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial, create_trial
 from tensortap._record.hook import Hook, attach
-from tensortap._rule import Rule
 
 if TYPE_CHECKING:
     from tensortap import rules
+    from tensortap._query.diff import Difference, diff
+    from tensortap.rules._base import Rule
 else:
-
+    # These names load on first use. They need NumPy, which would double the command's start time.
     def __getattr__(name: str) -> object:
-        # The rules import NumPy, which would double the time that the command takes to start.
         if name == "rules":
             return importlib.import_module("tensortap.rules")
+        if name == "Rule":
+            return importlib.import_module("tensortap.rules._base").Rule
+        if name in ("Difference", "diff"):
+            return getattr(importlib.import_module("tensortap._query.diff"), name)
         raise AttributeError(f"module 'tensortap' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
 
 
 __version__ = _store.VERSION

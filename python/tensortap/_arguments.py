@@ -1,4 +1,4 @@
-"""Checks of the types of arguments. The core checks their values."""
+"""Checks the types of arguments, and converts them. The C++ code checks their values."""
 
 import operator
 import os
@@ -12,6 +12,8 @@ from tensortap._errors import ArgumentError, ArgumentTypeError
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 Regex = str | re.Pattern[str]
+
+_INLINE_FLAGS = {"i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
 
 
 def refuse(name: str, wanted: str, value: object) -> NoReturn:
@@ -65,7 +67,7 @@ def optional_text(name: str, value: object) -> str | None:
 
 
 def texts(name: str, value: object) -> tuple[str, ...]:
-    """One string, or several."""
+    """Accept one string or several."""
     if isinstance(value, str):
         return (text(name, value),)
     if not isinstance(value, Iterable):
@@ -74,12 +76,11 @@ def texts(name: str, value: object) -> tuple[str, ...]:
 
 
 def regex(name: str, value: object) -> str:
+    """Return the pattern as text. The flags of a compiled pattern become inline flags."""
     if not isinstance(value, re.Pattern):
         return text(name, value)
-    if value.flags & re.VERBOSE:
-        raise ArgumentError(f"{name} cannot be a verbose pattern. Write it without re.VERBOSE.")
-    pattern = text(name, value.pattern)
-    return "(?i)" + pattern.removeprefix("(?i)") if value.flags & re.IGNORECASE else pattern
+    flags = "".join(letter for letter, bit in _INLINE_FLAGS.items() if value.flags & bit)
+    return (f"(?{flags})" if flags else "") + text(name, value.pattern)
 
 
 def regexes(name: str, value: object) -> tuple[str, ...]:

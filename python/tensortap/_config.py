@@ -1,4 +1,4 @@
-"""When and what to save."""
+"""The settings that say when to save, what to save, and of which tensors."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from tensortap import _arguments as check
 from tensortap import _store
 from tensortap._errors import ArgumentError
-from tensortap._modes import ModeLike, as_mode, modes
+from tensortap._modes import as_mode, modes
 
 
 def _set_fields(config: object, **fields: object) -> None:
@@ -20,10 +20,21 @@ def _set_fields(config: object, **fields: object) -> None:
 
 @dataclass(frozen=True, init=False)
 class SaveConfig:
-    """Save at `save_steps`, and at multiples of `save_interval` in [`start_step`, `end_step`).
+    """The steps at which tensors are saved.
 
-    `save_steps` alone means only those steps. With neither, the hook's schedule applies, and for
-    the hook itself an interval of 100. `mode_save_configs` gives a mode its own SaveConfig.
+    With neither `save_interval` nor `save_steps`, a collection follows its hook's schedule, and a
+    hook saves every 100th step.
+
+    Args:
+        save_interval: Save at the multiples of this number.
+        start_step: The first step to which the interval applies.
+        end_step: The interval applies only to the steps before this one.
+        save_steps: Also save at these steps. Without `save_interval`, save only at these.
+        mode_save_configs: Gives a mode a SaveConfig of its own.
+
+    Example:
+        >>> every_eval_step = {"eval": tt.SaveConfig(save_interval=1)}
+        >>> config = tt.SaveConfig(save_interval=50, mode_save_configs=every_eval_step)
     """
 
     save_interval: int | None
@@ -55,7 +66,6 @@ class SaveConfig:
 def _by_mode(configs: Mapping[Any, SaveConfig]) -> dict[modes, SaveConfig]:
     if not isinstance(configs, Mapping):
         check.refuse("mode_save_configs", "a dict from mode to SaveConfig", configs)
-    mode: ModeLike
     for mode, config in configs.items():
         if not isinstance(config, SaveConfig):
             check.refuse(f"mode_save_configs[{mode!r}]", "a tensortap.SaveConfig", config)
@@ -66,7 +76,16 @@ def _by_mode(configs: Mapping[Any, SaveConfig]) -> dict[modes, SaveConfig]:
 
 @dataclass(frozen=True, init=False)
 class ReductionConfig:
-    """What to save of a tensor. Its shape and dtype are always saved."""
+    """What is saved of a tensor. Its shape and dtype are always saved.
+
+    Args:
+        reductions: The names of the reductions. docs/reductions.md lists them.
+        save_raw_tensor: Also save all of the tensor's values.
+        save_shape: Allows a config that saves nothing but the shape and dtype.
+
+    Example:
+        >>> config = tt.ReductionConfig(["mean", "abs_max"], save_raw_tensor=True)
+    """
 
     reductions: tuple[str, ...]
     save_raw_tensor: bool
@@ -97,9 +116,19 @@ _SETTINGS: dict[str, Callable[[str, Any], object]] = {
 
 @dataclass(init=False)
 class Collection:
-    """A group of tensors, whose settings override the hook's.
+    """A named group of tensors, whose settings override those of the hook.
 
-    Assigning to a setting of a collection that a hook holds takes effect at the next step.
+    If a hook holds the collection, assigning to a setting takes effect at the next step.
+
+    Args:
+        name: The name under which the run lists these tensors.
+        include_regex: One pattern or several. A tensor belongs if its name contains a match.
+        reduction_config: What to save of these tensors. By default, the hook's setting applies.
+        save_config: When to save them. By default, the hook's setting applies.
+
+    Example:
+        >>> attention = tt.Collection("attention", r"attn.*/output")
+        >>> attention.save_config = tt.SaveConfig(save_interval=10)
     """
 
     name: str

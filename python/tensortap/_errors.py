@@ -1,43 +1,64 @@
-"""Errors and warnings. Each error is also the built-in one that a caller would expect."""
-
-from __future__ import annotations
+"""Errors and warnings. Each error also derives from the built-in one that a caller expects."""
 
 import sys
 import warnings
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from types import FrameType
-
-    from tensortap._finding import Finding
+from types import FrameType
+from typing import Any
 
 
 class TensortapError(Exception):
-    """The base of all of tensortap's errors."""
+    """The base of all of tensortap's errors.
+
+    Example:
+        >>> try:
+        ...     trial.tensor("absent")
+        ... except tt.TensortapError as error:
+        ...     print(error)
+        the run has no tensor 'absent'...
+    """
 
 
 class TensortapWarning(UserWarning):
-    """The category of all of tensortap's warnings."""
+    """The category of all of tensortap's warnings.
+
+    Example:
+        >>> warnings.simplefilter("error", tt.TensortapWarning)
+    """
+
+    text: str | None = None
+    """The message without the prefix "tensortap: ", for the command, which prints its own."""
 
 
 class NonFiniteError(TensortapError, FloatingPointError):
-    """The watch found a NaN or Inf, and `on_nonfinite` is "raise"."""
+    """Raised when the watch finds a NaN or Inf and `on_nonfinite` is "raise".
 
-    def __init__(self, finding: Finding) -> None:
+    Args:
+        finding: The watch's `Finding`. The error keeps it as the attribute `finding`.
+
+    Example:
+        >>> try:
+        ...     with tt.Hook("runs/nan", on_nonfinite="raise") as hook:
+        ...         hook.save_scalar("loss", float("nan"))
+        ... except tt.NonFiniteError as error:
+        ...     print(error.finding.step)
+        0
+    """
+
+    def __init__(self, finding: Any) -> None:
         super().__init__(finding)
         self.finding = finding
 
 
 class ArgumentError(TensortapError, ValueError):
-    pass
+    """An argument has a wrong value."""
 
 
 class ArgumentTypeError(TensortapError, TypeError):
-    pass
+    """An argument has a wrong type."""
 
 
 class NotFoundError(TensortapError, LookupError):
-    pass
+    """There is no such run, tensor, step, worker or reduction."""
 
 
 class RunExistsError(TensortapError, FileExistsError):
@@ -46,22 +67,24 @@ class RunExistsError(TensortapError, FileExistsError):
 
 
 class StorageError(TensortapError, OSError):
-    pass
+    """A file cannot be read or written, or a record is damaged."""
 
 
 class WaitTimeoutError(TensortapError, TimeoutError):
-    pass
+    """The awaited steps did not end in time."""
 
 
 class DependencyError(TensortapError, ImportError):
-    pass
+    """A package that this feature needs is missing, or has the wrong version."""
 
 
 def warn(message: str) -> None:
-    """Warn at the user's own line, above all frames of ours and of torch."""
+    """Issue a warning that points at the user's own line, not at tensortap's or torch's."""
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("tensortap", "torch"):
         frame = frame.f_back
         level += 1
-    warnings.warn(f"tensortap: {message}", TensortapWarning, stacklevel=level if frame else 1)
+    warning = TensortapWarning(f"tensortap: {message}")
+    warning.text = message
+    warnings.warn(warning, stacklevel=level if frame else 1)

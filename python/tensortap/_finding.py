@@ -7,7 +7,23 @@ from tensortap._modes import modes
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """Where training went wrong. `phase` is set only by the watch, and only if it can tell."""
+    """A fault that the watch or a rule found. `str(finding)` is its message.
+
+    Args:
+        rule: The name of the rule. The watch's finding has the name "nonfinite".
+        step: The step of `mode` at which the fault began.
+        tensor: The name of the faulty tensor, or None for a fault of the whole run.
+        message: What happened, and what to do about it.
+        mode: The mode of the step.
+        worker: The worker that showed the fault, if known.
+        layer: The layer to which the tensor belongs, if any.
+        call: Which call of that layer within the step, counted from 0.
+        phase: The part of the step that made the NaN or Inf. Only the watch sets it, if it can.
+
+    Example:
+        >>> for finding in trial.check():
+        ...     print(finding.rule, finding.step, finding.tensor)
+    """
 
     rule: str
     step: int

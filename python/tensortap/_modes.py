@@ -6,9 +6,14 @@ from tensortap._errors import ArgumentError
 
 
 class modes(enum.Enum):
-    """A step runs in TRAIN, EVAL or PREDICT. GLOBAL, for reading, numbers all steps as they ran.
+    """A step runs in TRAIN, EVAL or PREDICT mode, and each mode counts its own steps.
 
-    GLOBAL is also the mode of the steps of an smdebug script that sets none.
+    When reading, GLOBAL numbers the steps of all modes in the order in which they ran. It is also
+    the mode of the steps of an smdebug script that sets no mode.
+
+    Example:
+        >>> trial.steps(tt.modes.GLOBAL)
+        [0, 1, 2]
     """
 
     TRAIN = 0
@@ -32,7 +37,7 @@ def as_mode(mode: ModeLike) -> modes:
 
 
 def is_training(mode: modes) -> bool:
-    """Modeless steps count as training."""
+    """Steps that ran without a mode count as training steps."""
     return mode in (modes.TRAIN, modes.GLOBAL)
 
 

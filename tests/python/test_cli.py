@@ -180,6 +180,8 @@ def test_a_run_with_no_step_is_not_called_clean(run):
         ("ls {run} --regex (", "regular expression"),
         ("ls {run} --regex absent", "no tensor matches --regex absent"),
         ("show {run} fc1.wieght", "Did you mean 'fc1.weight'"),
+        ("show {run} absent", "`tensortap ls` lists them all"),
+        ("ls {run} --collection wieghts", "Did you mean 'weights'? `tensortap ls` lists"),
         ("show {run} fc1.weight --step 15", "10 and 20"),
         ("show {run} --step 99", "Nearest: 44"),
         ("show {run} --mode predict", "no predict step"),

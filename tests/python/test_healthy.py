@@ -35,6 +35,25 @@ def test_masks_are_no_fault_when_everything_is_saved(run, fill):
     assert trial.check() == []
 
 
+@pytest.mark.parametrize("steps", [1, 4])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"save_all": True},
+        {"save_all": True, "reduction_config": tt.ReductionConfig(["isnan", "isinf", "l2"])},
+        {"include_collections": "weights"},
+    ],
+    ids=["all", "without zeros", "without gradients"],
+)
+@pytest.mark.parametrize("mask", [[-torch.inf, 0], [-torch.inf, 0.5], [-torch.inf]], ids=str)
+def test_a_parameter_that_holds_a_mask_is_no_fault(run, steps, options, mask):
+    model = Gpt()
+    model.mask_weight = nn.Parameter(torch.tensor(mask), requires_grad=False)
+    trial = fit(model, run, data=counting(), steps=steps, save_config=EVERY_STEP, **options)
+    assert trial.tensor("mask_weight").reduction_value(0, "isinf") == 1
+    assert trial.check() == []
+
+
 def test_a_bias_before_batch_norm_and_a_head_that_starts_at_zero_are_no_fault(run):
     model = nn.Sequential(nn.Linear(64, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 10))
     nn.init.zeros_(model[3].weight)

@@ -215,6 +215,41 @@ def test_a_mask_is_not_marked_and_a_bare_run_says_what_it_lacks(run, show):
     assert show(run).inner_text("#match-count") == "0 of 0 tensors"
 
 
+INF, NAN = float("inf"), float("nan")
+NO_ZEROS = tt.ReductionConfig(["max", "isnan", "isinf"])
+ONLY_COUNTS = tt.ReductionConfig(["isnan", "isinf"])
+
+
+@pytest.mark.parametrize(
+    ("collection", "steps", "reductions", "faulty"),
+    [
+        pytest.param("default", [[-INF, 0]], None, [], id="additive mask at one step"),
+        pytest.param("default", [[-INF, 3]], None, [], id="one step cannot tell"),
+        pytest.param("default", [[-INF, 3], [-INF, 2]], None, [], id="masked scores"),
+        pytest.param("default", [[0, 0], [-INF, 0]], None, [], id="padding in one batch"),
+        pytest.param("default", [[0, 0], [-INF, 0]], NO_ZEROS, [], id="padding without zeros"),
+        pytest.param("default", [[1, 2], [INF, 2]], ONLY_COUNTS, [], id="counts cannot tell"),
+        pytest.param("default", [[1, 2], [INF, 2]], None, [1], id="overflow"),
+        pytest.param("default", [[1, 2], [INF, 2]], NO_ZEROS, [1], id="overflow without zeros"),
+        pytest.param("default", [[INF, INF]], None, [0], id="nothing finite"),
+        pytest.param("default", [[-INF, 3], [-INF, 2], [NAN, NAN]], None, [2], id="mask, then NaN"),
+        pytest.param("losses", [[INF, 0], [INF, 0]], None, [0, 1], id="a loss has no mask"),
+    ],
+)
+def test_the_report_and_the_rules_agree_on_masks(run, show, collection, steps, reductions, faulty):
+    model = nn.Identity()
+    with tt.attach(
+        model, run, save_config=EVERY_STEP, reduction_config=reductions, watch=False
+    ) as hook:
+        hook.add_collection(tt.Collection(collection, "output", reductions))
+        for values in steps:
+            model(torch.tensor(values, dtype=torch.float32))
+    findings = tt.create_trial(run).check(tt.rules.Nonfinite(regex="output"))
+    assert [finding.step for finding in findings] == faulty[:1]
+    marked = search(show(run), "output").evaluate("() => unpacked(view.tensor.details)")
+    assert marked["worker_0"]["train"]["nonfinite"] == faulty
+
+
 @pytest.fixture
 def trial(run):
     with tt.Hook(run) as hook:

@@ -8,10 +8,10 @@ import pytest
 import torch
 from support import EVERY_STEP, RAW, TRAIN
 from torch import nn
-from training import cross_entropy, dense, digits, fit
+from training import Gpt, counting, cross_entropy, dense, digits, fit
 
 import tensortap as tt
-from tensortap.rules._grouping import group
+from tensortap.rules._check import group
 
 OFTEN = tt.SaveConfig(save_interval=10)
 
@@ -51,6 +51,22 @@ def test_nonfinite_without_the_watch_names_the_first_saved_nan(run):
     (finding,) = trial.check()
     assert (finding.rule, finding.step, finding.tensor) == ("nonfinite", 20, "fc2.weight")
     assert "32 NaN" in finding.message
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_nonfinite_without_the_watch_passes_over_masks(run, steps):
+    model = Gpt()
+    spoil = at_step(steps - 1, lambda: model.blocks[0].out.weight[0].fill_(math.nan))
+    options = {"watch": False, "save_all": True, "save_config": EVERY_STEP}
+    trial = fit(model, run, data=counting(), steps=steps, before_step=spoil, **options)
+    assert list(found(trial, "nonfinite")) == ["blocks.0.out.weight"]
+
+
+def test_nonfinite_without_the_watch_names_a_parameter_that_overflows(run):
+    model = dense()
+    spoil = at_step(20, lambda: model.fc2.weight[0, 0].fill_(math.inf))
+    trial = fit(model, run, steps=21, before_step=spoil, watch=False, save_config=OFTEN)
+    assert found(trial, "nonfinite")["fc2.weight"].step == 20
 
 
 def test_vanishing_gradient_names_the_early_layers_of_a_deep_sigmoid_net(run):

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.compat.tensorflow_stub import pywrap_tensorflow
 
 import tensortap as tt
-from tensortap._reporters.tensorboard import export_tensorboard
+from tensortap._reporters.export import export_tensorboard
 
 WEIGHT = "weights/reductions/0.weight/worker_0"
 

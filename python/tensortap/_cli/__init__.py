@@ -3,32 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import io
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensortap import _store
-from tensortap._cli import check, diff, export, ls, report, show
 from tensortap._cli.terminal import note
 from tensortap._errors import TensortapError
+from tensortap._modes import modes
 
-_COMMANDS = {
-    "ls": ls,
-    "show": show,
-    "check": check,
-    "diff": diff,
-    "report": report,
-    "export": export,
-}
-
-# The reader's errors name Python's methods.
-_REMEDIES = {
-    " tensor_names() lists them all.": " `tensortap ls` lists them all.",
-    " collections() lists them all.": " `tensortap ls` names them all.",
-}
+_RUN_HELP = "the folder that the run was recorded to"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -39,18 +27,76 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"tensortap {_store.VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(
-            name, help=module.SUMMARY, description=f"{module.SUMMARY}.", allow_abbrev=False
-        )
-        module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print JSON")
-        command.set_defaults(execute=module.execute)
+
+    def command(name: str, module: str, summary: str) -> Callable[..., object]:
+        """Add a command that runs the function `name` of `module`, and return its add_argument."""
+        own = commands.add_parser(name, help=summary, description=f"{summary}.", allow_abbrev=False)
+        own.set_defaults(module=module, function=name)
+        own.add_argument("--json", action="store_true", help="print JSON")
+        return own.add_argument
+
+    add = command("ls", "read", "List a run's tensors in execution order")
+    add("run", help=_RUN_HELP)
+    _add_filters(add)
+
+    add = command("show", "read", "Show one tensor over its steps, or all tensors at one step")
+    add("run", help=_RUN_HELP)
+    add("tensor", nargs="?", help="the tensor's name; without it, all tensors are shown")
+    add("--step", type=int, help="show this step; for one tensor, also its histogram")
+    _add_filters(add)
+    add("--worker", help='a worker such as worker_1, or "all" to merge the workers')
+    add("--all", action="store_true", help="show every step, not a sample of them")
+
+    add = command("check", "check", "Run the rules, and say what went wrong")
+    add("run", help=_RUN_HELP)
+    add("--follow", action="store_true", help="keep checking a live run until it ends")
+    for flag, metavar, meaning in (
+        ("--rule", "NAME", "run only this rule"),
+        ("--skip", "NAME", "do not run this rule"),
+        ("--set", "RULE.ARGUMENT=VALUE", "set a rule's argument, as in dead_relu.threshold=0.5"),
+    ):
+        add(flag, action="append", default=[], metavar=metavar, help=f"{meaning}; repeatable")
+    add("--other", metavar="RUN", help="the run that similar_across_runs compares with")
+    add("--all", action="store_true", help="print every finding of a group in full")
+
+    add = command("diff", "diff", "Find where two runs first diverge")
+    add("a", help="the folder of the first run")
+    add("b", help="the folder of the second run")
+    add("--rtol", type=float, default=1e-4, help="the relative tolerance; default: 1e-4")
+    add("--atol", type=float, default=1e-7, help="the absolute tolerance; default: 1e-7")
+
+    add = command("report", "write", "Write one HTML file with the findings and the curves")
+    add("run", help=_RUN_HELP)
+    add("-o", "--output", metavar="FILE", help="the file to write; default: RUN/report.html")
+    add("--force", action="store_true", help="replace FILE if it exists")
+
+    add = command("export", "write", "Write a run as TensorBoard events, CSV, Parquet or npz")
+    add("run", nargs="?", help=_RUN_HELP)
+    for flag, metavar, meaning in (
+        ("--tensorboard", "FOLDER", "TensorBoard events; default: RUN/tensorboard"),
+        ("--csv", "FILE", "a row for each tensor and step; default: RUN/export.csv"),
+        ("--parquet", "FILE", "the same table as Parquet; default: RUN/export.parquet"),
+        ("--npz", "FILE", "each tensor's curves and raw values; default: RUN/export.npz"),
+    ):
+        add(flag, nargs="?", const=True, metavar=metavar, help=f"write {meaning}")
+    _add_filters(add)
+    add("--force", action="store_true", help="replace FILE if it exists")
     return parser
 
 
+def _add_filters(add: Callable[..., object]) -> None:
+    add("--regex", help="use only the tensors whose name contains a match of this pattern")
+    add("--collection", metavar="NAME", help="use only the tensors of this collection")
+    add(
+        "--mode",
+        type=str.lower,
+        choices=[mode.name.lower() for mode in modes],
+        help="use only this mode; global means the steps of all modes, in the order they ran",
+    )
+
+
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    note(f"warning: {str(message).removeprefix('tensortap: ')}")
+    note(f"warning: {getattr(message, 'text', None) or message}")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -58,28 +104,27 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     options = parser.parse_args(arguments)
-    if "execute" not in options:
+    if "function" not in options:
         parser.print_help(sys.stderr)
         return 2
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            status: int = options.execute(options)
+            # Import only the chosen command, so that `ls` does not wait for NumPy.
+            module = importlib.import_module(f"{__name__}.{options.module}")
+            status: int = getattr(module, options.function)(options)
         sys.stdout.flush()
         return status
     except BrokenPipeError:
-        # As under `| head`. Python would fail once more when it flushes at exit.
+        # The reader has gone, as with `| head`. Keep Python's flush at exit from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
         note("interrupted")
         return 130
     except (TensortapError, OSError) as error:
-        message = str(error)
-        for python, command in _REMEDIES.items():
-            message = message.replace(python, command)
-        note(f"error: {message}")
+        note(f"error: {error}")
     except Exception:
-        # Python's own status, 1, would read as a finding.
+        # Python would exit with 1, which means a finding here.
         traceback.print_exc()
     return 2

@@ -1,60 +1,38 @@
-"""tensortap check"""
+"""The command `check`."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import sys
 import time
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensortap import _store
-from tensortap._cli.options import RUN_HELP
 from tensortap._cli.terminal import Progress, note, paragraph, print_json
 from tensortap._errors import ArgumentError, NotFoundError
 from tensortap._finding import Finding
 from tensortap._query.trial import Trial
-from tensortap._rule import Rule
-from tensortap._text import counted, some
-
-if TYPE_CHECKING:
-    from tensortap.rules._check import Outcome
-
-SUMMARY = "Run the rules, and say what went wrong"
+from tensortap._text import abridged, counted
+from tensortap.rules import SimilarAcrossRuns
+from tensortap.rules._base import Rule
+from tensortap.rules._check import Outcome, default_rules, group, rule_class, run_rules
 
 _POLL_SECONDS = 1.0
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", help=RUN_HELP)
-    add = parser.add_argument
-    add("--follow", action="store_true", help="keep checking a live run until it ends")
-    add("--rule", action="append", default=[], metavar="NAME", help="only this rule; repeatable")
-    add("--skip", action="append", default=[], metavar="NAME", help="not this rule; repeatable")
-    add(
-        "--set",
-        action="append",
-        default=[],
-        metavar="RULE.ARGUMENT=VALUE",
-        help="such as dead_relu.threshold=0.5; repeatable",
-    )
-    add("--other", metavar="RUN", help="the run that similar_across_runs compares with")
-    add("--all", action="store_true", help="print every finding of a group in full")
-
-
-def execute(options: argparse.Namespace) -> int:
-    from tensortap.rules._check import run_rules
-
+def check(options: argparse.Namespace) -> int:
     rules = _rules(options)
     trial = Trial(options.run)
     if options.follow:
         return _follow(trial, rules, options)
     with Progress("checking") as progress:
         outcome = run_rules(trial, rules, progress)
-    groups = _groups(outcome.findings)
+    groups = group(outcome.findings)
     if options.json:
-        skipped = {name: str(lack) for name, lack in outcome.skipped.items()}
+        skipped = {name: str(error) for name, error in outcome.skipped.items()}
         numbered = [{**vars(f), "group": i} for i, members in enumerate(groups) for f in members]
         print_json({"findings": numbered, "ran": outcome.ran, "skipped": skipped})
     else:
@@ -63,9 +41,6 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _rules(options: argparse.Namespace) -> list[Rule]:
-    from tensortap.rules import SimilarAcrossRuns
-    from tensortap.rules._check import default_rules, rule_class
-
     wanted, unwanted = ([rule_class(n) for n in names] for names in (options.rule, options.skip))
     rules = default_rules()
     if options.other is not None:
@@ -79,7 +54,7 @@ def _rules(options: argparse.Namespace) -> list[Rule]:
         target, equals, text = setting.partition("=")
         name, dot, argument = target.partition(".")
         if not (equals and dot):
-            raise ArgumentError(f"--set takes such as dead_relu.threshold=0.5, not {setting!r}.")
+            raise ArgumentError(f"--set must look like dead_relu.threshold=0.5, not {setting!r}.")
         if rule_class(name).name not in chosen:
             raise ArgumentError(f"--set names {name}, which the other options leave out.")
         chosen[name] = _with_argument(chosen[name], argument, text)
@@ -95,50 +70,40 @@ def _with_argument(rule: Any, argument: str, text: str) -> Any:
             f"{rule.name} has no argument {argument!r}."
             f"{_store.suggestion(argument, list(defaults))} It has {', '.join(defaults)}."
         )
-    # What does not convert stays text, which the rule refuses by name.
+    # A value that does not convert stays text, and the rule then raises an error that names it.
     value: object = text
     if isinstance(defaults[argument], bool):
         value = {"true": True, "false": False}.get(text.lower(), text)
     elif defaults[argument] is not None:
-        try:
+        with contextlib.suppress(ValueError):
             value = float(text)
-        except ValueError:
-            value = text
     return dataclasses.replace(rule, **{argument: value})
 
 
 def _follow(trial: Trial, rules: list[Rule], options: argparse.Namespace) -> int:
-    from tensortap.rules._check import run_rules
-
-    told: dict[tuple[str, str | None], Finding] = {}
+    printed: dict[tuple[str, str | None], Finding] = {}
     if trial._run.state() == "live":
         note(f"following {trial.path} until it ends. Ctrl-C stops.")
     while True:
-        # Asked first, so that the last pass sees all that was written.
+        # Read the state first, so that the last pass sees everything that the run wrote.
         is_live, start = trial._run.state() == "live", time.monotonic()
         with Progress("checking") as progress:
             outcome = run_rules(trial, rules, progress)
-        fresh = [f for f in outcome.findings if told.setdefault((f.rule, f.tensor), f) is f]
+        fresh = [f for f in outcome.findings if printed.setdefault((f.rule, f.tensor), f) is f]
         if options.json:
             for finding in fresh:
                 print_json(finding)
         else:
-            _print_groups(_groups(fresh), options.all)
+            _print_groups(group(fresh), options.all)
         sys.stdout.flush()
         if not is_live:
             return _conclude(
-                trial, dataclasses.replace(outcome, findings=[*told.values()]), options
+                trial, dataclasses.replace(outcome, findings=[*printed.values()]), options
             )
-        # A pass reads the whole run, and should leave the processor to the training.
+        # Each pass reads the whole run, so pause to leave the CPU to the training job.
         until = time.monotonic() + max(_POLL_SECONDS, 4 * (time.monotonic() - start))
         while time.monotonic() < until and trial._run.state() == "live":
             time.sleep(_POLL_SECONDS / 4)
-
-
-def _groups(findings: list[Finding]) -> list[list[Finding]]:
-    from tensortap.rules._grouping import group
-
-    return group(findings)
 
 
 def _print_groups(groups: list[list[Finding]], in_full: bool) -> None:
@@ -153,12 +118,12 @@ def _print_groups(groups: list[list[Finding]], in_full: bool) -> None:
                 for finding in findings:
                     paragraph(f"{lead}: {finding.message}", "  ")
             else:
-                paragraph(f"{lead}: {some([f.tensor or f.message for f in findings])}", "  ")
+                paragraph(f"{lead}: {abridged([f.tensor or f.message for f in findings])}", "  ")
         print()
 
 
 def _conclude(trial: Trial, outcome: Outcome, options: argparse.Namespace) -> int:
-    findings, groups = len(outcome.findings), len(_groups(outcome.findings))
+    findings, groups = len(outcome.findings), len(group(outcome.findings))
     is_empty = not trial._saved_modes()
     if not options.json and (findings or (outcome.ran and not is_empty)):
         grouped = f" in {counted(groups, 'group')}" if findings > groups else ""
@@ -166,14 +131,14 @@ def _conclude(trial: Trial, outcome: Outcome, options: argparse.Namespace) -> in
         more = " --all prints each." if findings > groups and not options.all else ""
         live = " It is still running." if trial._run.state() == "live" else ""
         paragraph(f"{trial.path}: {found} from {counted(len(outcome.ran), 'rule')}.{more}{live}")
-        for lack in outcome.skipped.values() if not options.rule else ():
-            paragraph(f"Not checked: {lack}")
-    # "Clean" must not be said of what could not be looked at.
+        for error in outcome.skipped.values() if not options.rule else ():
+            paragraph(f"Not checked: {error}")
+    # Do not exit with 0 if the run, or a rule that the user asked for, could not be checked.
     if is_empty and not findings:
         raise NotFoundError("the run has saved no step, so there is nothing to check.")
     if options.rule and outcome.skipped:
         sys.stdout.flush()
-        for lack in outcome.skipped.values():
-            note(f"error: {lack}")
+        for error in outcome.skipped.values():
+            note(f"error: {error}")
         return 1 if findings else 2
     return 1 if findings else 0

@@ -1,24 +1,14 @@
-"""tensortap diff"""
+"""The command `diff`."""
 
 from __future__ import annotations
 
 import argparse
 
 from tensortap._cli.terminal import Progress, paragraph, print_json
-
-SUMMARY = "Find the first tensor at which two runs part"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", help="the folder of one run")
-    parser.add_argument("b", help="the folder of the other")
-    parser.add_argument("--rtol", type=float, default=1e-4, help="relative tolerance (1e-4)")
-    parser.add_argument("--atol", type=float, default=1e-7, help="absolute tolerance (1e-7)")
+from tensortap._query.diff import find_difference
 
 
-def execute(options: argparse.Namespace) -> int:
-    from tensortap._query.diff.search import find_difference
-
+def diff(options: argparse.Namespace) -> int:
     with Progress("comparing") as progress:
         found = find_difference(options.a, options.b, options.rtol, options.atol, progress)
     if options.json:

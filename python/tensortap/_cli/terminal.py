@@ -1,4 +1,4 @@
-"""Tables, paragraphs, JSON and progress."""
+"""Prints tables, paragraphs, JSON and progress."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def note(message: str) -> None:
 
 
 def paragraph(text: str, indent: str = "") -> None:
-    """Wrapped for a terminal; one line for a pipe, where it may be searched."""
+    """Wrap the text for a terminal. In a pipe, keep it on one line, so that grep can find it."""
     text = indent + printable(text)
     if sys.stdout.isatty():
         width = min(shutil.get_terminal_size().columns, 100)
@@ -53,7 +53,7 @@ def _width(text: str) -> int:
 
 
 def table(rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> None:
-    """Numbers align to the right. A column with nothing in it is left out."""
+    """Print the rows with numbers aligned to the right. Empty columns are left out."""
     lines: list[list[str]] = [[] for _ in range(len(rows) + 1)]
     for name in columns:
         values = [row.get(name) for row in rows]
@@ -91,7 +91,7 @@ def print_json(value: object) -> None:
 
 
 class Progress:
-    """On stderr, once the work proves long: a bar on a terminal, else a line now and then."""
+    """Shows slow work's progress on stderr: as a bar on a terminal, else as occasional lines."""
 
     def __init__(self, verb: str) -> None:
         self._verb = verb

@@ -1,1 +1,1 @@
-"""Reads runs: Trial, Tensor and diff. It never imports torch."""
+"""Reads recorded runs. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""A run as a pandas table."""
+"""Builds the pandas table of `Trial.to_dataframe`."""
 
 from collections.abc import Sequence
 from typing import Any

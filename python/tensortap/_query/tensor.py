@@ -1,4 +1,4 @@
-"""One tensor of a run."""
+"""Reads one tensor of a run."""
 
 from __future__ import annotations
 
@@ -18,16 +18,28 @@ def _scope(mode: ModeLike | None, worker: str | None) -> _store.Scope:
 
 
 class Tensor:
-    """One tensor over its steps, from `Trial.tensor`.
+    """One tensor over all its saved steps. Get it from `Trial.tensor`.
 
-    `mode` defaults to TRAIN, or else to the tensor's first mode, and `worker` to the first that has
-    the tensor. `worker="all"` merges the summaries of all workers.
+    In all methods, `mode` defaults to TRAIN, or to the tensor's first mode if it has no TRAIN step.
+    `worker` defaults to the first worker that saved the tensor, and "all" merges the reductions of
+    all workers.
+
+    Example:
+        >>> weight = trial.tensor("fc.weight")
+        >>> weight.steps(), weight.workers(0), weight.shape(0), weight.dtype(0)
+        ([0, 1, 2], ['worker_0'], (2, 4), 'float32')
+        >>> std = weight.reduction_value(2, "std")
+        >>> std == weight.reduction_values(2)["std"]
+        True
+        >>> edges, counts = weight.histogram(2)
+        >>> loss = trial.tensor("loss")
+        >>> first, by_step = loss.value(0), loss.values()
     """
 
     name: str
     kind: str
-    """input, output, parameter, buffer, gradient, activation_gradient, optimizer_state, update,
-    tensor or scalar."""
+    """One of input, output, parameter, buffer, gradient, activation_gradient, optimizer_state,
+    update, tensor and scalar."""
     layer: str | None
     layer_class: str | None
     call: int | None
@@ -44,25 +56,43 @@ class Tensor:
         return f"<tensortap.Tensor {self.name!r}>"
 
     def steps(self, mode: ModeLike | None = None) -> list[int]:
-        """The steps at which it was saved."""
+        """Return the steps at which the tensor was saved.
+
+        Args:
+            mode: The mode whose steps to list.
+        """
         steps = self._reader.steps(_scope(mode, None))
         self._run.warn()
         return steps
 
     def workers(self, step: int, mode: ModeLike | None = None) -> list[str]:
-        """The workers that saved it at this step."""
+        """Return the workers that saved the tensor at a step.
+
+        Args:
+            step, mode: As for `value`.
+        """
         return self._reader.workers(check.integer("step", step), mode_number(mode))
 
     def value(
         self, step: int, mode: ModeLike | None = None, worker: str | None = None
     ) -> NDArray[Any]:
-        """The raw value. bfloat16 and float8 widen to float32."""
+        """Return the raw value as a NumPy array. bfloat16 and float8 values become float32.
+
+        Args:
+            step: The number of a saved step.
+            mode: The mode in which `step` is counted.
+            worker: The worker whose record to read, such as "worker_1".
+        """
         return self._reader.value(check.integer("step", step), _scope(mode, worker))
 
     def values(
         self, mode: ModeLike | None = None, worker: str | None = None
     ) -> dict[int, NDArray[Any]]:
-        """The raw value of each step that has one."""
+        """Return a dict from step to raw value, for the steps that have one.
+
+        Args:
+            mode, worker: As for `value`.
+        """
         values = self._reader.values(_scope(mode, worker))
         self._run.warn()
         return values
@@ -70,16 +100,30 @@ class Tensor:
     def shape(
         self, step: int, mode: ModeLike | None = None, worker: str | None = None
     ) -> tuple[int, ...]:
+        """Return the tensor's shape at a step.
+
+        Args:
+            step, mode, worker: As for `value`.
+        """
         return tuple(self._reader.shape(check.integer("step", step), _scope(mode, worker)))
 
     def dtype(self, step: int, mode: ModeLike | None = None, worker: str | None = None) -> str:
-        """Torch's name of its type in training, such as "bfloat16"."""
+        """Return torch's name for the dtype that the tensor had in training, such as "bfloat16".
+
+        Args:
+            step, mode, worker: As for `value`.
+        """
         return self._reader.describe(check.integer("step", step), _scope(mode, worker))[1]
 
     def reduction_value(
         self, step: int, name: str, mode: ModeLike | None = None, worker: str | None = None
     ) -> float:
-        """A stored reduction, or else one computed from the raw value. A count is an int."""
+        """Return one reduction. If it was not saved, it is computed from the raw value.
+
+        Args:
+            name: The reduction, such as "std". A count, such as "isnan", is returned as an int.
+            step, mode, worker: As for `value`.
+        """
         return self._reader.reduction_value(
             check.integer("step", step), check.text("name", name), _scope(mode, worker)
         )
@@ -87,7 +131,13 @@ class Tensor:
     def reduction_values(
         self, step: int, mode: ModeLike | None = None, worker: str | None = None
     ) -> dict[str, float]:
-        """All stored reductions but histograms; of a value that is only raw, the ten statistics."""
+        """Return all saved reductions except histograms, by name.
+
+        If only the raw value was saved, the ten default statistics are computed from it.
+
+        Args:
+            step, mode, worker: As for `value`.
+        """
         return dict(
             self._reader.reduction_values(check.integer("step", step), _scope(mode, worker))
         )
@@ -100,13 +150,22 @@ class Tensor:
         *,
         absolute: bool = False,
     ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-        """The edges and the counts of `histogram`, or with `absolute`, of `abs_histogram`."""
+        """Return the edges of the histogram's bins, and their counts.
+
+        Args:
+            step, mode, worker: As for `value`.
+            absolute: Read `abs_histogram`, the histogram of the absolute values.
+        """
         return self._reader.histogram(
             check.integer("step", step), _scope(mode, worker), check.flag("absolute", absolute)
         )
 
+    @property
+    def _is_loss(self) -> bool:
+        return "losses" in self._collections
+
     def _columns(self, mode: ModeLike | None, worker: str | None) -> _store.Columns:
-        """Its reductions at every step, in one read. With no worker named, those of all workers."""
+        """Read the reductions of all steps at once. If `worker` is None, read every worker's."""
         columns = self._reader.columns(_scope(mode, worker))
         self._run.warn()
         return columns
@@ -114,7 +173,7 @@ class Tensor:
     def _known_shape(
         self, step: int, mode: ModeLike | None, worker: str | None
     ) -> tuple[int, ...] | None:
-        """smdebug saves none beside reductions, unless asked."""
+        """Return None if the shape was not saved, which happens only in runs of smdebug."""
         shape = self._reader.describe(step, _scope(mode, worker))[0]
         return None if shape is None else tuple(shape)
 

@@ -1,4 +1,4 @@
-"""Reading a run."""
+"""Reads a run."""
 
 from __future__ import annotations
 
@@ -32,7 +32,20 @@ class SavedCollection:
 class Trial:
     """A finished or a live run. Each call sees what a live run has written so far.
 
-    `mode` defaults to TRAIN, or for a run with no TRAIN step, to its first mode.
+    In all methods, `mode` defaults to TRAIN, or to the run's first mode if it has no TRAIN step.
+
+    Args:
+        path: The folder that the run was recorded to.
+
+    Example:
+        >>> trial = tt.Trial("runs/a")
+        >>> trial.wait_for_steps([2], timeout=60)
+        >>> trial.steps(), trial.modes(), trial.workers()
+        ([0, 1, 2], [modes.TRAIN], ['worker_0'])
+        >>> trial.mode(2), trial.mode_step(2), trial.global_step("train", 2)
+        (modes.TRAIN, 2, 2)
+        >>> trial.has_tensor("fc.bias"), trial.collection("biases").tensor_names
+        (True, ['fc.bias'])
     """
 
     def __init__(self, path: PathLike) -> None:
@@ -51,8 +64,19 @@ class Trial:
         regex: Regex | None = None,
         collection: str | None = None,
     ) -> list[str]:
-        """The names in execution order. With neither `step` nor `mode`, those of all modes."""
-        return self._warned(
+        """Return the names of the saved tensors, in execution order.
+
+        Args:
+            step: List only the tensors that were saved at this step.
+            mode: List only those of this mode. Without `step` and `mode`, all modes are listed.
+            regex: List only the names that contain a match of this pattern.
+            collection: List only the members of this collection.
+
+        Example:
+            >>> trial.tensor_names(regex="weight", collection="gradients")
+            ['gradient/fc.weight']
+        """
+        return self._after_warnings(
             self._run.tensor_names(
                 check.optional_integer("step", step),
                 mode_number(mode),
@@ -62,63 +86,114 @@ class Trial:
         )
 
     def tensor(self, name: str) -> Tensor:
+        """Return the `Tensor` from which to read values and reductions.
+
+        Args:
+            name: The tensor's name, or one of its aliases.
+        """
         return Tensor(self._run, check.text("name", name))
 
     def has_tensor(self, name: str) -> bool:
-        return self._warned(self._run.has_tensor(check.text("name", name)))
+        """Return whether the run has saved this tensor.
+
+        Args:
+            name: The tensor's name, or one of its aliases.
+        """
+        return self._after_warnings(self._run.has_tensor(check.text("name", name)))
 
     def steps(self, mode: ModeLike | None = None) -> list[int]:
-        """The steps at which something was saved."""
-        return self._warned(self._run.steps(mode_number(mode)))
+        """Return the steps at which anything was saved.
+
+        Args:
+            mode: The mode whose steps to list.
+        """
+        return self._after_warnings(self._run.steps(mode_number(mode)))
 
     def modes(self) -> list[Mode]:
+        """Return the modes in which anything was saved. GLOBAL is never listed."""
         return [mode for mode in self._saved_modes() if mode is not Mode.GLOBAL]
 
     def mode(self, global_step: int) -> Mode:
+        """Return the mode in which a step ran.
+
+        Args:
+            global_step: The step's number among the steps of all modes.
+        """
         return Mode(self._run.step(Mode.GLOBAL.value, check.integer("global_step", global_step))[0])
 
     def mode_step(self, global_step: int) -> int:
+        """Return a step's number within its own mode.
+
+        Args:
+            global_step: The step's number among the steps of all modes.
+        """
         return self._run.step(Mode.GLOBAL.value, check.integer("global_step", global_step))[1]
 
     def global_step(self, mode: ModeLike, mode_step: int) -> int:
+        """Return a step's number among the steps of all modes.
+
+        Args:
+            mode: The mode in which the step ran.
+            mode_step: The step's number within that mode.
+        """
         return self._run.step(as_mode(mode).value, check.integer("mode_step", mode_step))[2]
 
     def workers(self) -> list[str]:
-        return self._warned(self._run.workers())
+        """Return the names of the workers, such as "worker_0". Each rank is one worker."""
+        return self._after_warnings(self._run.workers())
 
     def collections(self) -> dict[str, SavedCollection]:
-        """The collections that hold a tensor, by name."""
-        members = self._warned(self._run.collections())
+        """Return the collections that hold at least one saved tensor, by name."""
+        members = self._after_warnings(self._run.collections())
         return {name: SavedCollection(name, names) for name, names in members.items()}
 
     def collection(self, name: str) -> SavedCollection:
+        """Return one collection, with the attributes `name` and `tensor_names`.
+
+        Args:
+            name: The collection's name, such as "gradients".
+        """
         return SavedCollection(name, self.tensor_names(collection=check.text("name", name)))
 
     def wait_for_steps(
         self, steps: Iterable[int], mode: ModeLike | None = None, timeout: float | None = None
     ) -> None:
-        """Return once these steps have ended. Raises if the run ends first, or time runs out."""
+        """Wait until these steps have ended. Raises an error if the run ends first.
+
+        Args:
+            steps: The numbers of the steps.
+            mode: The mode in which they are counted.
+            timeout: Raise a TimeoutError after this many seconds. None waits without a limit.
+        """
         if timeout is not None and not isinstance(timeout, int | float):
             check.refuse("timeout", "a number of seconds", timeout)
         self._run.wait_for_steps(check.integers("steps", steps), mode_number(mode), timeout)
         self._run.warn()
 
     def first_nonfinite(self) -> Finding | None:
-        """Where the watch saw the first harmful NaN or Inf made."""
-        return self._warned(self._run.first_nonfinite())
+        """Return the watch's finding about the first harmful NaN or Inf, or None.
+
+        Example:
+            >>> if finding := trial.first_nonfinite():
+            ...     print(finding.step, finding.layer)
+        """
+        return self._after_warnings(self._run.first_nonfinite())
 
     def check(self, rules: RuleLike | Iterable[RuleLike] | None = None) -> list[Finding]:
-        """The findings of `rules`, given as Rules or by name; causes come before their effects.
+        """Run rules, and return their findings. Likely causes come before their effects.
 
-        By default, of the built-in rules that the saved data allows. A rule that was asked for and
-        lacks its data raises an error that says what to record.
+        Args:
+            rules: Rules, their classes or their names. If one of them lacks its data, this raises
+                `MissingDataError`. By default, every built-in rule runs that has its data.
+
+        Example:
+            >>> trial.check(["nonfinite", tt.rules.DeadRelu(threshold=0.5)])
+            []
         """
-        from tensortap.rules._check import as_rules, default_rules, run_rules
+        # The package's only import circle: rules read a Trial, and this method runs rules.
+        from tensortap.rules._check import check_trial
 
-        outcome = run_rules(self, default_rules() if rules is None else as_rules(rules))
-        if rules is not None and outcome.skipped:
-            raise next(iter(outcome.skipped.values()))
-        return outcome.findings
+        return check_trial(self, rules)
 
     def to_dataframe(
         self,
@@ -129,9 +204,16 @@ class Trial:
         collection: str | None = None,
         worker: str | None = None,
     ) -> pandas.DataFrame:
-        """A row for each tensor and step, and a column for each reduction. Needs pandas.
+        """Return a pandas table with a row for each tensor and step, and a column per reduction.
 
-        `modes.GLOBAL` gives the rows of all modes, and `worker="all"` those of all workers.
+        Args:
+            step, regex, collection: Choose the tensors, as for `tensor_names`.
+            mode: The mode whose rows to return. GLOBAL returns the rows of all modes.
+            worker: By default the first worker that has the tensor. "all" returns all their rows.
+
+        Example:
+            >>> trial.to_dataframe(collection="weights")[["tensor", "step", "std"]].shape
+            (3, 3)
         """
         from tensortap._query.dataframe import to_dataframe
 
@@ -140,8 +222,8 @@ class Trial:
         return to_dataframe([self.tensor(name) for name in names], step, chosen, worker)
 
     def _saved_modes(self) -> list[Mode]:
-        """With GLOBAL last, if a saved step ran in no mode."""
-        return [Mode(number) for number in self._warned(self._run.modes())]
+        """Like `modes`, but GLOBAL comes last if a saved step ran without a mode."""
+        return [Mode(number) for number in self._after_warnings(self._run.modes())]
 
     def _default_mode(self) -> Mode:
         return next(iter(self._saved_modes()), Mode.TRAIN)
@@ -150,8 +232,8 @@ class Trial:
         return next(filter(is_training, self._saved_modes()), Mode.TRAIN)
 
     def _step_count(self, mode: Mode) -> int:
-        """One more than the number of the last step that has ended, saved or not."""
-        # The reader only tells whether a given step has ended: gallop from the last saved one.
+        """Return how many steps of this mode have ended, whether they were saved or not."""
+        # The reader only tells whether a given step has ended, so search with a doubling stride.
         last, stride = max(self.steps(mode), default=-1), 1
         while stride:
             try:
@@ -162,11 +244,18 @@ class Trial:
                 last, stride = last + stride, stride * 2
         return last + 1
 
-    def _warned(self, result: T) -> T:
+    def _after_warnings(self, result: T) -> T:
         self._run.warn()
         return result
 
 
 def create_trial(path: PathLike) -> Trial:
-    """Open the run in the folder `path`, finished or live. smdebug may have written it."""
+    """Open a finished or a live run for reading.
+
+    Args:
+        path: The folder to which tensortap, or smdebug, recorded the run.
+
+    Example:
+        >>> trial = tt.create_trial("runs/a")
+    """
     return Trial(path)

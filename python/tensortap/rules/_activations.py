@@ -1,4 +1,4 @@
-"""Activation layers that no longer pass a gradient."""
+"""Rules for activation layers that no longer pass a gradient."""
 
 from __future__ import annotations
 
@@ -9,27 +9,35 @@ import numpy as np
 
 from tensortap._errors import NotFoundError, StorageError
 from tensortap._finding import Finding
+from tensortap._query.curve import Curve
 from tensortap._query.tensor import Tensor
-from tensortap.rules._base import CurveRule
-from tensortap.rules._curve import Curve, numbers_at, onset
-from tensortap.rules._survey import Survey, is_loss
+from tensortap.rules._base import CurveRule, Inventory, onset, reductions_at
 
-# With fewer values of a unit than this, it can be zero in all of them by chance.
+# If a batch has fewer values per unit than this, a unit can be zero in all of them by chance.
 _FEWEST_SAMPLES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeadRelu(CurveRule):
-    """At least `threshold` of a ReLU's units are zero for the whole batch."""
+    """Finds a ReLU, GELU or Hardswish whose units are zero for the whole batch.
+
+    Args:
+        threshold: The fraction of the units that must be dead.
+        patience: How many of the last saved steps must show the fault.
+        regex: Check the tensors that match this pattern, in place of the rule's own choice.
+
+    Example:
+        >>> findings = trial.check(tt.rules.DeadRelu(threshold=0.5))
+    """
 
     threshold: float = 0.8
     patience: int = 3
 
-    _shares = ("threshold",)
+    _fractions = ("threshold",)
     _needs = ("dead_units",)
     _collection = "outputs"
 
-    def _wants(self, tensor: Tensor, survey: Survey) -> bool:
+    def _wants(self, tensor: Tensor, inventory: Inventory) -> bool:
         ends = ("relu", "relu6", "gelu", "geluactivation", "hardswish", "threshold")
         return tensor.kind == "output" and (tensor.layer_class or "").lower().endswith(ends)
 
@@ -38,14 +46,14 @@ class DeadRelu(CurveRule):
             curve = _with_dead_units(curve)
         return super()._prepare(curve)
 
-    def _inspect(self, curve: Curve, survey: Survey) -> Finding | None:
+    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
         dead = curve["dead_units"]
         if dead[-1] < self.threshold:
             return None
         shape = curve.shape(-1) or (1,)
         units = shape[1 if len(shape) in (4, 5) else -1]
-        is_telling = math.prod(shape) >= _FEWEST_SAMPLES * units
-        start = onset(dead >= (self.threshold if is_telling else 1), self.patience)
+        has_enough_samples = math.prod(shape) >= _FEWEST_SAMPLES * units
+        start = onset(dead >= (self.threshold if has_enough_samples else 1), self.patience)
         if start is None:
             return None
         return self._report(
@@ -59,7 +67,7 @@ class DeadRelu(CurveRule):
 
 
 def _with_dead_units(curve: Curve) -> Curve:
-    """Computes the reduction, where the raw values were saved in its place."""
+    """Compute `dead_units` from the raw values, if those were saved."""
     try:
         dead = [
             curve.tensor.reduction_value(step, "dead_units", curve.mode, curve.worker)
@@ -67,33 +75,41 @@ def _with_dead_units(curve: Curve) -> Curve:
         ]
     except (NotFoundError, StorageError):
         return curve
-    columns = {**curve.columns, "dead_units": np.array(dead)}
-    return Curve(curve.tensor, curve.mode, curve.worker, columns)
+    return curve.with_column("dead_units", np.array(dead))
 
 
 @dataclass(frozen=True, kw_only=True)
 class SaturatedActivation(CurveRule):
-    """A Tanh's or Sigmoid's mean slope is below `threshold` of its steepest."""
+    """Finds a Tanh or Sigmoid whose outputs sit at its limits.
+
+    Args:
+        threshold: The mean slope must be below this fraction of the function's steepest slope.
+        patience: How many of the last saved steps must show the fault.
+        regex: Check the tensors that match this pattern, in place of the rule's own choice.
+
+    Example:
+        >>> findings = trial.check(tt.rules.SaturatedActivation(threshold=0.05))
+    """
 
     threshold: float = 0.1
     patience: int = 3
 
-    _shares = ("threshold",)
+    _fractions = ("threshold",)
     _needs = ("mean", "l2")
     _collection = "outputs"
 
-    def _wants(self, tensor: Tensor, survey: Survey) -> bool:
+    def _wants(self, tensor: Tensor, inventory: Inventory) -> bool:
         return tensor.kind == "output" and tensor.layer_class in ("Tanh", "Sigmoid")
 
-    def _inspect(self, curve: Curve, survey: Survey) -> Finding | None:
+    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
         # Both slopes are quadratic in the output y, so two moments give their exact mean:
         # 1 - y^2 for tanh, and y - y^2, at most 1/4, for the sigmoid.
         square = curve["l2"] ** 2 / curve["numel"]
         is_sigmoid = "sigmoid" in (curve.tensor.layer_class or "").lower()
         slope = 4 * (curve["mean"] - square) if is_sigmoid else 1 - square
         start = onset(slope < self.threshold, self.patience)
-        # A classifier that has become sure of itself saturates its last layer.
-        if start is None or (start > 0 and _is_prediction(curve, survey)):
+        # A classifier that has become confident saturates its last layer, which is no fault.
+        if start is None or (start > 0 and _is_prediction(curve, inventory)):
             return None
         return self._report(
             curve,
@@ -104,14 +120,14 @@ class SaturatedActivation(CurveRule):
         )
 
 
-def _is_prediction(curve: Curve, survey: Survey) -> bool:
-    """No layer with parameters runs after it, or the model returns these very values."""
-    outputs = [tensor for tensor in survey.of_kind("output") if not is_loss(tensor)]
+def _is_prediction(curve: Curve, inventory: Inventory) -> bool:
+    """Return whether no layer with parameters runs later, or the model returns these values."""
+    outputs = [tensor for tensor in inventory.of_kind("output") if not tensor._is_loss]
     if curve.tensor not in outputs:
         return False
     later = outputs[outputs.index(curve.tensor) + 1 :]
-    with_parameters = survey.layers_with_parameters
+    with_parameters = inventory.layers_with_parameters
     if not later or (with_parameters and all(t.layer not in with_parameters for t in later)):
         return True
-    last = numbers_at(later[-1], curve.step(-1), curve.mode, curve.worker)
+    last = reductions_at(later[-1], curve.step(-1), curve.mode, curve.worker)
     return math.isclose(last.get("l2", math.nan), curve["l2"][-1], rel_tol=1e-6)

@@ -1,4 +1,4 @@
-"""Running rules over a run."""
+"""Runs rules over a run, and groups the findings that share a cause."""
 
 from __future__ import annotations
 
@@ -11,10 +11,7 @@ from tensortap import rules as built_in
 from tensortap._errors import ArgumentError, ArgumentTypeError
 from tensortap._finding import Finding
 from tensortap._query.trial import Trial
-from tensortap._rule import MissingDataError, Rule
-from tensortap.rules._base import CurveRule, Progress, scan
-from tensortap.rules._grouping import group
-from tensortap.rules._survey import Survey
+from tensortap.rules._base import CurveRule, Inventory, MissingDataError, Progress, Rule, scan
 
 RuleLike = Rule | type[Rule] | str
 
@@ -28,7 +25,7 @@ BUILT_IN: dict[str, type[Rule]] = {
 @dataclass(frozen=True)
 class Outcome:
     findings: list[Finding]
-    """Causes before their effects."""
+    """Likely causes come before their effects."""
     ran: list[str]
     skipped: dict[str, MissingDataError]
 
@@ -46,9 +43,15 @@ def rule_class(name: str) -> type[Rule]:
     return BUILT_IN[name]
 
 
-def as_rules(rules: RuleLike | Iterable[RuleLike]) -> list[Rule]:
-    several = isinstance(rules, Iterable) and not isinstance(rules, str)
-    return [_as_rule(rule) for rule in (rules if several else [rules])]  # type: ignore[union-attr]
+def check_trial(trial: Trial, rules: RuleLike | Iterable[RuleLike] | None) -> list[Finding]:
+    """Implement `Trial.check`."""
+    if rules is None:
+        return run_rules(trial, default_rules()).findings
+    listed = rules if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
+    outcome = run_rules(trial, [_as_rule(rule) for rule in listed])
+    if outcome.skipped:
+        raise next(iter(outcome.skipped.values()))
+    return outcome.findings
 
 
 def _as_rule(rule: object) -> Rule:
@@ -66,9 +69,9 @@ def _as_rule(rule: object) -> Rule:
 
 
 def run_rules(trial: Trial, rules: list[Rule], progress: Progress | None = None) -> Outcome:
-    # A subclass with a check of its own cannot share the pass.
+    # A subclass that overrides `check` must run alone.
     shared = [r for r in rules if isinstance(r, CurveRule) and type(r).check is CurveRule.check]
-    scanned = scan(shared, Survey(trial), progress) if shared else []
+    scanned = scan(shared, Inventory(trial), progress) if shared else []
     results = dict(zip(map(id, shared), scanned, strict=True))
     first: dict[tuple[str, str | None], Finding] = {}
     ran, skipped = [], {}
@@ -87,8 +90,8 @@ def _run_alone(rule: Rule, trial: Trial) -> list[Finding] | MissingDataError:
     try:
         result = rule.check(trial) or ()
         findings = list(result) if isinstance(result, Iterable) else [result]
-    except MissingDataError as lack:
-        return lack
+    except MissingDataError as error:
+        return error
     for finding in findings:
         if not isinstance(finding, Finding):
             raise ArgumentTypeError(
@@ -96,3 +99,53 @@ def _run_alone(rule: Rule, trial: Trial) -> list[Finding] | MissingDataError:
                 " findings: make each with self.finding(tensor, step, message)."
             )
     return findings
+
+
+_NO_LEARNING = {"unchanged_tensor", "weight_update_ratio", "loss_not_decreasing"}
+_NO_SIGNAL = {"vanishing_gradient", "all_zero", "tensor_variance", *_NO_LEARNING}
+_BAD_LAYERS = {"dead_relu", "saturated_activation", *_NO_SIGNAL}
+
+# The findings that each rule's fault can cause. A rule is listed before the rules that it explains.
+_EFFECTS = {
+    "nonfinite": {"exploding_tensor", "stalled_training", *_BAD_LAYERS},
+    "poor_weight_initialization": {"exploding_tensor", *_BAD_LAYERS},
+    "exploding_tensor": _BAD_LAYERS,
+    "dead_relu": _NO_SIGNAL,
+    "saturated_activation": _NO_SIGNAL,
+    "all_zero": {"vanishing_gradient", "tensor_variance", *_NO_LEARNING},
+    "vanishing_gradient": {"tensor_variance", *_NO_LEARNING},
+    "tensor_variance": {"loss_not_decreasing"},
+    "weight_update_ratio": {"unchanged_tensor", "loss_not_decreasing"},
+    "unchanged_tensor": {"loss_not_decreasing"},
+    "overfit": {"overtraining"},
+}
+_RANKS = {rule: rank for rank, rule in enumerate(_EFFECTS)}
+
+# These effects can have an earlier step than their cause. loss_not_decreasing reports the first
+# step, overtraining reports the best validation, and values grow before they become NaN.
+_REPORTED_EARLY = {"loss_not_decreasing", "overtraining"}
+_LEADS_TO_NAN = {"exploding_tensor", "tensor_variance", "weight_update_ratio"}
+
+
+def _explains(cause: Finding, effect: Finding) -> bool:
+    if effect.rule not in _EFFECTS.get(cause.rule, ()):
+        return False
+    if effect.rule in _REPORTED_EARLY or (
+        cause.rule == "nonfinite" and effect.rule in _LEADS_TO_NAN
+    ):
+        return True
+    return effect.mode is cause.mode and effect.step >= cause.step
+
+
+def group(findings: Iterable[Finding]) -> list[list[Finding]]:
+    """Group findings. A group starts with a likely cause, and holds its effects and repeats."""
+    groups: list[list[Finding]] = []
+    by_rank = sorted(findings, key=lambda f: (_RANKS.get(f.rule, len(_RANKS)), f.step))
+    for finding in by_rank:
+        for members in groups:
+            if members[0].rule == finding.rule or _explains(members[0], finding):
+                members.append(finding)
+                break
+        else:
+            groups.append([finding])
+    return groups

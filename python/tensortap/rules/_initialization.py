@@ -1,4 +1,4 @@
-"""Weights that start too large, too small or all alike."""
+"""The rule for weights that start too large, too small or all equal."""
 
 from __future__ import annotations
 
@@ -10,12 +10,10 @@ from tensortap._finding import Finding
 from tensortap._modes import modes
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
-from tensortap._rule import MissingDataError
 from tensortap._text import printable
-from tensortap.rules._base import BuiltInRule
-from tensortap.rules._curve import numbers_at
+from tensortap.rules._base import BuiltInRule, MissingDataError, reductions_at
 
-# Their weights have the shape (outputs, inputs, ...), which gives the fan-in.
+# The weights of these layers have the shape (outputs, inputs, ...), which gives the fan-in.
 _DENSE = ("Linear", "NonDynamicallyQuantizableLinear", "Conv1d", "Conv2d", "Conv3d")
 _DENSE_NAME = re.compile(r"(^|\.)(fc|linear|dense|conv)_?\d*$")
 _ACTIVATIONS = ("ReLU", "LeakyReLU", "GELU", "SiLU", "ELU", "Tanh")
@@ -24,10 +22,17 @@ _ADVICE = "Use the layer's default initialisation, or nn.init.kaiming_normal_."
 
 @dataclass(frozen=True, kw_only=True)
 class PoorWeightInitialization(BuiltInRule):
-    """Judges train step 0. A layer's gain is its weights' deviation times the root of its fan-in.
+    """Finds linear and convolution weights that are all equal, too large or too small at step 0.
 
-    Finds equal weights, a gain above `max_gain`, most gains below `min_gain`, and activations
-    whose variance changes more than `variance_ratio` times with depth.
+    A layer's gain is the standard deviation of its weights times the square root of its fan-in.
+
+    Args:
+        min_gain: Gains below this are a fault if over two thirds of the layers have one.
+        max_gain: A gain above this is a fault.
+        variance_ratio: The most that the activations' variance may grow or shrink with depth.
+
+    Example:
+        >>> findings = trial.check(tt.rules.PoorWeightInitialization(max_gain=3))
     """
 
     min_gain: float = 0.02
@@ -48,9 +53,9 @@ class PoorWeightInitialization(BuiltInRule):
                 " The default recording has them."
             )
         dense = {t: numbers for t, numbers in weights.items() if _is_dense(t, mode)}
-        return self._judge_weights(dense, mode) or self._judge_depth(outputs, mode)
+        return self._check_weights(dense, mode) or self._check_depth(outputs, mode)
 
-    def _judge_weights(self, weights: dict[Tensor, dict[str, float]], mode: modes) -> list[Finding]:
+    def _check_weights(self, weights: dict[Tensor, dict[str, float]], mode: modes) -> list[Finding]:
         fan_in = {t: math.prod(t.shape(0, mode)[1:]) for t in weights}
         gains = {t: numbers["std"] * math.sqrt(fan_in[t]) for t, numbers in weights.items()}
         # Heads, adapters and the ends of residual branches start small or at zero on purpose.
@@ -75,8 +80,8 @@ class PoorWeightInitialization(BuiltInRule):
             findings.append(self.finding(tensor, 0, message, mode=mode))
         return findings
 
-    def _judge_depth(self, outputs: dict[Tensor, dict[str, float]], mode: modes) -> list[Finding]:
-        """Compares each activation with the first of its class."""
+    def _check_depth(self, outputs: dict[Tensor, dict[str, float]], mode: modes) -> list[Finding]:
+        """Compare each activation with the first activation of the same class."""
         firsts: dict[str | None, Tensor] = {}
         for tensor, numbers in outputs.items():
             if tensor.layer_class not in _ACTIVATIONS or numbers["std"] == 0:
@@ -98,14 +103,14 @@ class PoorWeightInitialization(BuiltInRule):
 def _is_dense(weight: Tensor, mode: modes) -> bool:
     if weight.layer_class is not None:
         return weight.layer_class in _DENSE
-    # smdebug saved no class.
+    # A run of smdebug has no layer classes, so go by the layer's name.
     shape = weight._known_shape(0, mode, None) or ()
     return len(shape) > 1 and _DENSE_NAME.search(weight.layer or "") is not None
 
 
 def _summaries(tensors: list[Tensor], mode: modes) -> dict[Tensor, dict[str, float]]:
-    """Of those that have a finite mean and deviation."""
-    read = {tensor: numbers_at(tensor, 0, mode) for tensor in tensors}
+    """Return the reductions at step 0 of the tensors whose mean and std are finite."""
+    read = {tensor: reductions_at(tensor, 0, mode) for tensor in tensors}
     return {
         tensor: numbers
         for tensor, numbers in read.items()

@@ -1,8 +1,9 @@
-"""Losses that do not fall, or fall only on the training data."""
+"""Rules for losses that do not fall, or fall only on the training data."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,26 +11,37 @@ import numpy as np
 
 from tensortap._arguments import Regex
 from tensortap._finding import Finding
+from tensortap._modes import modes
+from tensortap._query.curve import Curve, Numbers, curves_by_worker
 from tensortap._query.trial import Trial
-from tensortap.rules._base import BuiltInRule
-from tensortap.rules._curve import Curve, onset
-from tensortap.rules._evaluations import evaluations, training_losses
+from tensortap.rules._base import BuiltInRule, MissingDataError, onset
 
 _STANDARD_ERRORS = 3
+# Only its name tells whether a saved scalar is a training or a validation loss.
+_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|test|dev)(?![a-z])", re.IGNORECASE)
+_TRAINING = re.compile(r"(?<![a-z])(train|training)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossNotDecreasing(BuiltInRule):
-    """After `num_steps`, the loss is not below its start by `min_drop`, and by more than its noise.
+    """Finds a training loss that has not fallen below its start by more than its noise.
 
-    A plateau after a fall is convergence. One of several losses may rise, so all must fail to fall.
+    A plateau after a fall is no fault. Without `regex`, it is enough that one of the losses falls.
+
+    Args:
+        num_steps: Check a loss only once it spans this many steps.
+        min_drop: The fraction of its starting value by which the loss must fall.
+        regex: Treat the tensors that match this pattern as the losses.
+
+    Example:
+        >>> findings = trial.check(tt.rules.LossNotDecreasing(num_steps=500))
     """
 
     num_steps: int = 50
     min_drop: float = 0.01
     regex: Regex | None = None
 
-    _shares = ("min_drop",)
+    _fractions = ("min_drop",)
 
     def check(self, trial: Trial) -> list[Finding]:
         losses = [
@@ -47,13 +59,14 @@ class LossNotDecreasing(BuiltInRule):
         loss = curve["mean"]
         quarter = max(len(loss) // 4, 1)
         late = loss[-quarter:]
-        # From neighbours' differences, so that a trend does not count as noise.
+        # Estimate the noise from the differences of neighbours, so that a trend is not noise.
         noise = float(np.diff(loss[-max(quarter, 4) :]).std()) / math.sqrt(2)
-        # A short start shows a quick fall, and a long one a slow fall under noise.
+        # Average over starts of several lengths. Short ones show a quick fall, and long ones show
+        # a slow fall under noise.
         for length in {min(4**power, quarter) for power in range(12)}:
             early = float(loss[:length].mean())
             if early - loss[0] > _STANDARD_ERRORS * noise:
-                continue  # To come back from a spike is not to fall.
+                continue  # Recovering from a spike does not count as falling.
             error = noise * math.sqrt(1 / length + 1 / quarter)
             if early - late.mean() > max(self.min_drop * abs(early), _STANDARD_ERRORS * error):
                 return True
@@ -77,9 +90,16 @@ class LossNotDecreasing(BuiltInRule):
 
 @dataclass(frozen=True, kw_only=True)
 class Overfit(BuiltInRule):
-    """The validation loss lies above the training loss at the last `patience` validations.
+    """Finds a validation loss that stays well above the training loss.
 
-    The gap must pass `ratio_threshold` of the training loss, and `min_gap` of the run's first loss.
+    Args:
+        ratio_threshold: The gap must exceed this fraction of the training loss.
+        min_gap: The gap must also exceed this fraction of the run's first loss.
+        patience: How many of the last validations must show the gap.
+        regex: Treat the tensors that match this pattern as the losses.
+
+    Example:
+        >>> findings = trial.check(tt.rules.Overfit(ratio_threshold=0.2))
     """
 
     ratio_threshold: float = 0.5
@@ -109,9 +129,16 @@ class Overfit(BuiltInRule):
 
 @dataclass(frozen=True, kw_only=True)
 class Overtraining(BuiltInRule):
-    """The last `patience` validation losses lie above the best, while the training loss does not.
+    """Finds a validation loss that has risen from its best, while the training loss has not.
 
-    The rise must pass `delta` of the best loss, and `min_rise` of the run's first loss.
+    Args:
+        delta: The rise must exceed this fraction of the best validation loss.
+        min_rise: The rise must also exceed this fraction of the run's first loss.
+        patience: How many of the last validations must show the rise.
+        regex: Treat the tensors that match this pattern as the losses.
+
+    Example:
+        >>> findings = trial.check(tt.rules.Overtraining(patience=5))
     """
 
     delta: float = 0.1
@@ -140,3 +167,84 @@ class Overtraining(BuiltInRule):
                     mode=run.mode,
                     worker=run.curve.worker,
                 )
+
+
+@dataclass(frozen=True)
+class Evaluations:
+    """One row per validation, with the mean validation loss and the training loss at that time."""
+
+    curve: Curve
+    steps: list[int]
+    """The last training step before each validation."""
+    validation: Numbers
+    training: Numbers
+    first_loss: float
+    mode: modes
+    """The mode in which `steps` are counted."""
+
+    def when(self, row: int) -> str:
+        return f"{self.mode.name.lower()} step {self.steps[row]}"
+
+
+def _losses(trial: Trial, mode: modes, regex: Regex | None) -> list[Curve]:
+    names = trial.tensor_names(mode=mode, regex=regex, collection=None if regex else "losses")
+    firsts = (next(curves_by_worker(trial.tensor(name), mode), None) for name in names)
+    usable = (curve.usable("mean") for curve in firsts if curve and "mean" in curve.columns)
+    return [curve for curve in usable if curve]
+
+
+def _is_named(curve: Curve, word: re.Pattern[str]) -> bool:
+    return curve.tensor.kind == "scalar" and word.search(curve.tensor.name) is not None
+
+
+def _stem(curve: Curve) -> str:
+    """Return the part of the name that "train/loss", "val_loss" and "loss" have in common."""
+    return re.sub(r"[\W_]", "", _TRAINING.sub("", _VALIDATION.sub("", curve.tensor.name)))
+
+
+def training_losses(trial: Trial, rule: str, regex: Regex | None) -> list[Curve]:
+    curves = _losses(trial, trial._training_mode(), regex)
+    curves = [curve for curve in curves if not _is_named(curve, _VALIDATION)]
+    if not curves:
+        raise MissingDataError(
+            f"{rule} needs a training loss{' that matches its regex' if regex else ''}. Call"
+            ' hook.save_scalar("loss", loss) at each step, or hook.register_loss(criterion).'
+        )
+    return curves
+
+
+def evaluations(trial: Trial, rule: str, regex: Regex | None) -> Iterator[Evaluations]:
+    training = training_losses(trial, rule, regex)
+    mode = training[0].mode
+    validation = [c for c in _losses(trial, modes.EVAL, regex) if not _is_named(c, _TRAINING)]
+    validation += [c for c in _losses(trial, mode, regex) if _is_named(c, _VALIDATION)]
+    pairs = [
+        (max(partners, key=len), held_out)
+        for held_out in validation
+        if (partners := [curve for curve in training if _stem(curve) == _stem(held_out)])
+    ]
+    if not pairs and len(training) == len(validation) == 1:
+        pairs = [(training[0], validation[0])]
+    if not pairs:
+        raise MissingDataError(
+            f"{rule} needs a validation loss. Save the loss under the same name while the model is"
+            ' in eval(), or call hook.save_scalar("val_loss", loss).'
+        )
+    for pair in pairs:
+        if aligned := _align(*pair):
+            yield aligned
+
+
+def _align(training: Curve, validation: Curve) -> Evaluations | None:
+    seen = np.searchsorted(training["global_step"], validation["global_step"], side="right")
+    ends = np.unique(seen[seen > 0])
+    if not len(ends):
+        return None
+    means = np.bincount(seen, validation["mean"])[ends] / np.bincount(seen)[ends]
+    # Average the later half of the steps since the previous validation. During those, the model was
+    # close to the one that is validated.
+    starts = (np.concatenate([[0], ends[:-1]]) + ends) // 2
+    recent = [training["mean"][start:end].mean() for start, end in zip(starts, ends, strict=True)]
+    steps = [training.step(end - 1) for end in ends]
+    first_loss = abs(training["mean"][0])
+    return Evaluations(validation, steps, means, np.array(recent), first_loss, training.mode)

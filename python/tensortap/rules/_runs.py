@@ -9,18 +9,29 @@ from dataclasses import dataclass, field
 from tensortap._arguments import PathLike, Regex
 from tensortap._finding import Finding
 from tensortap._modes import modes
-from tensortap._query.diff.pairing import Pair, as_trial, pair_tensors, shared_rows
-from tensortap._query.diff.tolerance import Tolerance, first_difference
+from tensortap._query.pairs import (
+    Pair,
+    Tolerance,
+    as_trial,
+    first_difference,
+    pair_tensors,
+    shared_rows,
+)
 from tensortap._query.trial import Trial
-from tensortap._rule import MissingDataError
 from tensortap._text import counted, printable
-from tensortap.rules._base import BuiltInRule
-from tensortap.rules._survey import is_loss
+from tensortap.rules._base import BuiltInRule, MissingDataError
 
 
 @dataclass(frozen=True, kw_only=True)
 class StalledTraining(BuiltInRule):
-    """A live run has ended no step for `threshold` seconds, or its process has died."""
+    """Finds a live run that has stopped ending steps, or a run whose process has died.
+
+    Args:
+        threshold: How many seconds a live run may go without ending a step.
+
+    Example:
+        >>> findings = trial.check(tt.rules.StalledTraining(threshold=600))
+    """
 
     threshold: float = 1800.0
 
@@ -32,7 +43,7 @@ class StalledTraining(BuiltInRule):
             fault = "its process ended without closing the hook"
             advice = "Look in its log for a crash, a kill or a lack of memory."
         else:
-            # Each step's end is written, saved or not, so the files' age is the last step's.
+            # Every step writes its end to the files, so their age tells when the last one ended.
             files = [*trial.path.glob("*.tensortap")] or [trial.path, *trial.path.glob("index/*")]
             written = max(file.stat().st_mtime for file in files)
             if (idle := time.time() - written) <= self.threshold:
@@ -49,9 +60,17 @@ class StalledTraining(BuiltInRule):
 
 @dataclass(frozen=True)
 class SimilarAcrossRuns(BuiltInRule):
-    """A parameter or loss changes over the run, yet agrees with `other` at every shared step.
+    """Finds a parameter or loss that changes, yet equals that of another run at every shared step.
 
-    So a new seed or setting had no effect. `tensortap.diff` answers the opposite question.
+    This shows that a new seed or setting had no effect. `tensortap.diff` finds differences instead.
+
+    Args:
+        other: The other run, as a Trial or a folder.
+        rtol, atol: The relative and the absolute tolerance, as in `numpy.isclose`.
+        regex: Check the tensors that match this pattern, in place of the rule's own choice.
+
+    Example:
+        >>> findings = trial.check(tt.rules.SimilarAcrossRuns("runs/b"))
     """
 
     other: Trial | PathLike
@@ -68,7 +87,7 @@ class SimilarAcrossRuns(BuiltInRule):
                 continue
             rows = shared_rows(pair)
             can_tell |= len(rows.step) > 1
-            # Two runs may well share a frozen layer.
+            # A frozen layer is expected to be equal in both runs.
             moves = any((column[1:] != column[:-1]).any() for column in rows.a.values())
             if moves and first_difference(pair, rows, Tolerance(self.rtol, self.atol)) is None:
                 mode, step, worker = rows.place(0)
@@ -92,4 +111,4 @@ class SimilarAcrossRuns(BuiltInRule):
     def _wants(pair: Pair, named: set[str] | None) -> bool:
         if named is not None:
             return pair.a.name in named
-        return pair.a.kind == "parameter" or is_loss(pair.a)
+        return pair.a.kind == "parameter" or pair.a._is_loss

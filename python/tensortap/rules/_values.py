@@ -1,4 +1,4 @@
-"""Tensors that are too large, too flat or all zero."""
+"""Rules for tensors that are not finite, too large, nearly constant or all zero."""
 
 from __future__ import annotations
 
@@ -7,15 +7,112 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensortap._finding import Finding
+from tensortap._query.curve import Curve, curves_by_worker
 from tensortap._query.tensor import Tensor
-from tensortap.rules._base import CurveRule
-from tensortap.rules._curve import Curve, onset
-from tensortap.rules._survey import Survey, is_bias, is_loss
+from tensortap._text import printable
+from tensortap.rules._base import (
+    CurveRule,
+    Inventory,
+    MissingDataError,
+    is_bias,
+    onset,
+    reductions_at,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Nonfinite(CurveRule):
+    """Reports the watch's finding. Without one, it finds the first saved step with a NaN or Inf.
+
+    It checks losses, parameters and gradients. Masks and steps that GradScaler skips are no fault.
+
+    Args:
+        regex: Check the tensors that match this pattern, in place of the rule's own choice.
+
+    Example:
+        >>> findings = trial.check(tt.rules.Nonfinite())
+    """
+
+    _needs = ("isnan", "isinf")
+    _collection = "gradients"
+
+    def _wants(self, tensor: Tensor, inventory: Inventory) -> bool:
+        return tensor.kind in ("parameter", "gradient") or tensor._is_loss
+
+    def _prepare(self, curve: Curve) -> Curve | None:
+        return curve if all(name in curve.columns for name in self._needs) else None
+
+    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
+        row = _first_harmful_row(curve)
+        # `_conclude` writes the message, once it knows which tensor came first.
+        return None if row is None else self._report(curve, row, "")
+
+    def _watched(self, inventory: Inventory) -> Finding | None:
+        return inventory.trial.first_nonfinite() if self.regex is None else None
+
+    def _choose(self, inventory: Inventory) -> set[str]:
+        return set() if self._watched(inventory) else super()._choose(inventory)
+
+    def _without_data(
+        self, inventory: Inventory, chosen: set[str]
+    ) -> list[Finding] | MissingDataError:
+        watched = self._watched(inventory)
+        return [watched] if watched else super()._without_data(inventory, chosen)
+
+    def _conclude(self, findings: list[Finding], inventory: Inventory) -> list[Finding]:
+        """Report the first tensor, of any kind, that became non-finite at the earliest step."""
+        if not findings:
+            return []
+        trial = inventory.trial
+        first = min(findings, key=lambda finding: trial.global_step(finding.mode, finding.step))
+        step, mode, worker = first.step, first.mode, first.worker
+        for name in trial.tensor_names(step=step, mode=mode, regex=self.regex):
+            tensor = trial.tensor(name)
+            counts = reductions_at(tensor, step, mode, worker)
+            nans, infs = counts.get("isnan", 0), counts.get("isinf", 0)
+            if nans or name == first.tensor or (infs and _began_with(tensor, first)):
+                message = (
+                    f"{printable(name)} holds {nans:.0f} NaN and {infs:.0f} Inf at"
+                    f" {mode.name.lower()} step {step}, the first saved step with any. They may"
+                    " have been made earlier. Record with watch=True to learn which layer makes"
+                    " them."
+                )
+                return [self.finding(tensor, step, message, mode=mode, worker=worker)]
+        return []
+
+
+def _first_harmful_row(curve: Curve) -> int | None:
+    bad = curve.nonfinite
+    if curve.tensor.kind in ("gradient", "activation_gradient"):
+        bad = bad & ~(curve["loss_scale"] > 1)  # GradScaler skips a step that overflows.
+    elif curve.tensor.kind in ("parameter", "buffer") and bad[0]:
+        # Training did not make an Inf that the model had from the start.
+        bad = curve.or_zero("isnan") > 0
+    return int(bad.argmax()) if bad.any() else None
+
+
+def _began_with(tensor: Tensor, finding: Finding) -> bool:
+    """Return whether the tensor's first harmful NaN or Inf is at the step of the finding."""
+    return any(
+        curve.step(row) == finding.step
+        for curve in curves_by_worker(tensor, finding.mode)
+        if curve.worker == finding.worker and (row := _first_harmful_row(curve)) is not None
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExplodingTensor(CurveRule):
-    """The largest value passes `threshold` after growing `growth` times, or passes `limit`."""
+    """Finds an output, parameter, gradient or loss whose largest magnitude has become huge.
+
+    Args:
+        threshold: A magnitude above this is a fault, if it has also grown by `growth`.
+        growth: The factor by which the magnitude must exceed its first nonzero value.
+        limit: A magnitude above this is a fault even without growth, except in a loss.
+        regex: Check the tensors that match this pattern, in place of the rule's own choice.
+
+    Example:
+        >>> findings = trial.check(tt.rules.ExplodingTensor(threshold=100, growth=10))
+    """
 
     threshold: float = 1e4
     growth: float = 1e3
@@ -24,18 +121,23 @@ class ExplodingTensor(CurveRule):
     _needs = ("max", "abs_max")
     _collection = "gradients"
 
-    def _wants(self, tensor: Tensor, survey: Survey) -> bool:
+    def _wants(self, tensor: Tensor, inventory: Inventory) -> bool:
         kinds = ("output", "parameter", "gradient", "activation_gradient")
-        return tensor.kind in kinds or is_loss(tensor)
+        return tensor.kind in kinds or tensor._is_loss
 
-    def _inspect(self, curve: Curve, survey: Survey) -> Finding | None:
-        # A huge negative output may be a mask; an exploding one is huge on both sides.
-        may_be_masked = curve.tensor.kind in ("input", "output") and not is_loss(curve.tensor)
+    def _prepare(self, curve: Curve) -> Curve | None:
+        if "abs_max" not in curve.columns and {"min", "max"} <= curve.columns.keys():
+            curve = curve.with_column("abs_max", np.maximum(-curve["min"], curve["max"]))
+        return super()._prepare(curve)
+
+    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
+        # A mask may use a huge negative number, but an exploding output is huge on both sides.
+        may_be_masked = curve.tensor.kind in ("input", "output") and not curve.tensor._is_loss
         size = curve["max" if may_be_masked else "abs_max"]
         first = int(np.argmax(size > 0))
         grown = (size > self.threshold) & (size > self.growth * size[first])
         # A loss is in the units of its targets, squared, so its size alone says nothing.
-        bad = grown if is_loss(curve.tensor) else grown | (size > self.limit)
+        bad = grown if curve.tensor._is_loss else grown | (size > self.limit)
         if not bad.any():
             return None
         row = int(np.argmax(bad))
@@ -56,7 +158,16 @@ class ExplodingTensor(CurveRule):
 
 @dataclass(frozen=True, kw_only=True)
 class TensorVariance(CurveRule):
-    """The output of a layer with parameters has a variance outside these bounds."""
+    """Finds a layer with parameters whose output has a very small or a very large variance.
+
+    Args:
+        min_threshold, max_threshold: The bounds within which the variance must lie.
+        patience: How many of the last saved steps must show the fault.
+        regex: Check the tensors that match this pattern, in place of the rule's own choice.
+
+    Example:
+        >>> findings = trial.check(tt.rules.TensorVariance(max_threshold=1e4))
+    """
 
     min_threshold: float = 1e-10
     max_threshold: float = 1e6
@@ -65,17 +176,17 @@ class TensorVariance(CurveRule):
     _needs = ("std",)
     _collection = "outputs"
 
-    def _wants(self, tensor: Tensor, survey: Survey) -> bool:
-        layers = survey.layers_with_parameters
+    def _wants(self, tensor: Tensor, inventory: Inventory) -> bool:
+        layers = inventory.layers_with_parameters
         is_learned = not layers or tensor.layer in layers
-        return tensor.kind == "output" and is_learned and not is_loss(tensor)
+        return tensor.kind == "output" and is_learned and not tensor._is_loss
 
-    def _inspect(self, curve: Curve, survey: Survey) -> Finding | None:
+    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
         variance = curve["std"] ** 2
         high, low = variance > self.max_threshold, variance < self.min_threshold
         if "min" in curve.columns and "max" in curve.columns:
-            high &= curve["min"] > -100 * np.maximum(curve["max"], 1)  # Else it holds a mask.
-            low &= (curve["min"] != 0) | (curve["max"] != 0)  # Else it is all_zero's.
+            high &= curve["min"] > -100 * np.maximum(curve["max"], 1)  # Skip masks such as -1e9.
+            low &= (curve["min"] != 0) | (curve["max"] != 0)  # all_zero reports exact zeros.
         if (start := onset(high, self.patience)) is not None:
             verdict, bound = "too wide", f"above {self.max_threshold:g}"
             advice = "Normalise its inputs, or start with smaller weights."
@@ -94,26 +205,35 @@ class TensorVariance(CurveRule):
 
 @dataclass(frozen=True, kw_only=True)
 class AllZero(CurveRule):
-    """At least `threshold` of a tensor's elements are zero."""
+    """Finds an output, first input, weight, weight's gradient or saved tensor that stays zero.
+
+    Args:
+        threshold: The fraction of the elements that must be zero.
+        patience: How many of the last saved steps must show the fault.
+        regex: Check the tensors that match this pattern, in place of the rule's own choice.
+
+    Example:
+        >>> findings = trial.check(tt.rules.AllZero(threshold=0.99))
+    """
 
     threshold: float = 1.0
     patience: int = 3
 
-    _shares = ("threshold",)
+    _fractions = ("threshold",)
     _needs = ("zeros",)
     _collection = "outputs"
 
-    def _wants(self, tensor: Tensor, survey: Survey) -> bool:
+    def _wants(self, tensor: Tensor, inventory: Inventory) -> bool:
         if tensor.kind in ("parameter", "gradient"):
             return not is_bias(tensor)
         if tensor.kind == "input":
-            return tensor._key == "input_0"  # Later ones are often masks and initial states.
-        return tensor.kind in ("output", "tensor") and not is_loss(tensor)
+            return tensor._key == "input_0"  # Later inputs are often masks or initial states.
+        return tensor.kind in ("output", "tensor") and not tensor._is_loss
 
-    def _inspect(self, curve: Curve, survey: Survey) -> Finding | None:
+    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
         share = curve["zeros"] / curve["numel"]
         start = onset(share >= self.threshold, self.patience)
-        # One step says nothing: many layers start at zero on purpose.
+        # One step is not enough, because many layers start at zero on purpose.
         if start is None or len(curve) < 2:
             return None
         tensor = curve.tensor

@@ -1,4 +1,4 @@
-"""Checks of arguments, which raise smdebug's exceptions."""
+"""Checks arguments, and raises smdebug's exceptions."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ NO_PROFILER = "tensortap does not have smdebug's profiler. Use torch.profiler."
 
 @contextlib.contextmanager
 def translated(context: str = "") -> Iterator[None]:
-    """Raises tensortap's errors as smdebug's, with `context` before the message."""
+    """Turn tensortap's errors into smdebug's, and put `context` before their message."""
     try:
         yield
     except TensortapError as error:
@@ -56,7 +56,7 @@ def local_path(name: str, value: Any) -> str:
 
 
 def whole_number(name: str, value: object) -> int:
-    """A number, or one written as text."""
+    """Accept an integer, or one that is written as text."""
     if isinstance(value, str):
         for parse in (int, float):
             with contextlib.suppress(ValueError):
@@ -69,7 +69,7 @@ def whole_number(name: str, value: object) -> int:
 
 
 def flat_texts(name: str, value: object) -> list[str]:
-    """One string, or lists of them to any depth."""
+    """Accept one string, or nested lists of strings, and return a flat list."""
     if isinstance(value, str):
         return [value]
     if not isinstance(value, Iterable) or isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Turns a collection of smdebug's into one of tensortap's, which inherits nothing."""
+"""Converts an smdebug collection to a tensortap collection with all its settings filled in."""
 
 import re
 
@@ -9,7 +9,7 @@ from tensortap.smdebug.core.modes import ModeKeys
 from tensortap.smdebug.core.reduction_config import ReductionConfig
 from tensortap.smdebug.core.save_config import SaveConfig, SaveConfigMode
 
-# Stored beside any reduction, so that a reader can tell that it left out NaN or Inf.
+# Reductions leave out NaN and Inf. These counts are saved with them, so that a reader can tell.
 COUNTS = ["isnan", "isinf"]
 
 _NEVER = SaveConfigMode(end_step=0)
@@ -34,7 +34,7 @@ def _schedules(collection: Collection, inherited: SaveConfig) -> tt.SaveConfig:
     configs = {mode: own.get(mode) or inherited.get_save_config(mode) for mode in ModeKeys}
     if collection.name == CollectionKeys.GRADIENTS:
         configs |= {ModeKeys.EVAL: _NEVER, ModeKeys.PREDICT: _NEVER}
-    # Every other mode has its own, so the outer schedule is left to GLOBAL.
+    # Every other mode gets its own schedule, so the outer one applies only to GLOBAL.
     outer = configs.pop(ModeKeys.GLOBAL)
     return _schedule(outer, {core_mode(mode): _schedule(one, {}) for mode, one in configs.items()})
 
@@ -59,7 +59,7 @@ def to_core(
     reduction_config: ReductionConfig | None,
     has_tensorboard: bool,
 ) -> tt.Collection:
-    """The two configs are the hook's. A collection that is not saved is one that is never due."""
+    """Fall back on the hook's two configs. A disabled collection gets a schedule with no steps."""
     config = collection.reduction_config or reduction_config
     if config is None or collection.name == CollectionKeys.LOSSES:
         config = ReductionConfig(save_raw_tensor=True)

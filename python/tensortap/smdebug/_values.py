@@ -1,4 +1,4 @@
-"""How the values that a script saves are stored."""
+"""Converts the strings and numbers that a script saves to arrays, and strings back."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# A run holds only numbers. Strings are rows of UTF-8, padded with zeros, in this collection.
+# A run holds only numbers, so strings are saved as rows of UTF-8 bytes, padded with zeros.
+# Membership in this collection marks them as text.
 TEXT_COLLECTION = "smdebug text"
 
 

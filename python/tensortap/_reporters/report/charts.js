@@ -1,5 +1,5 @@
-// What all parts of the page share. A user's text enters the page only through `element`,
-// `textContent` or `plotlyText`.
+// Helpers for all parts of the page. Text from the run must enter the page only through `element`,
+// `textContent` or `plotlyText`, so that it is never read as HTML.
 
 const report = JSON.parse(document.getElementById("contents").textContent);
 const tensorNamed = new Map(report.tensors.map((tensor) => [tensor.name, tensor]));
@@ -16,7 +16,7 @@ function element(tag, properties, ...children) {
   return made;
 }
 
-// Plotly reads labels as markup, and as templates.
+// Shortens and escapes a label, which Plotly would otherwise read as markup or as a template.
 function plotlyText(text, longest) {
   const letters = [...text];
   const short = letters.length > longest ? `…${letters.slice(1 - longest).join("")}` : text;
@@ -83,7 +83,7 @@ function faultLine(step) {
   return { ...place, line: look, name: "first NaN or Inf", showlegend: true };
 }
 
-// Lines over steps. A NaN has no height, so its steps are marked along the top.
+// Draws lines over steps. A NaN cannot be plotted, so its steps are marked along the top.
 function plotLines(parent, lines, nonfinite, { height, log, axisTitle, faultStep }) {
   const marks = {
     name: "NaN or Inf",

@@ -1,4 +1,4 @@
-// Layers by steps. A cell holds the log10 of a size; _heat_map.py tells its special values.
+// Draws the heat maps. `HeatMap` in _charts.py explains what the cells hold.
 
 const ALL_ZERO = "#b4bac4";
 const SPIKE = "#ff9f1a";
@@ -6,7 +6,7 @@ const SIZE_COLORS = [[0, "#eef3b4"], [0.3, "#93d5b8"], [0.6, "#2a95bf"], [1, "#1
 const ROW_PIXELS = 16;
 const TALLEST_MAP = 560;
 
-// A few extreme cells must not wash out all the others.
+// Ignores the most extreme cells, which would leave all the others with the same color.
 function colorRange(rows) {
   const sorted = Float32Array.from(rows.flat().filter(Number.isFinite)).sort();
   if (!sorted.length) return [-1, 1];
@@ -45,9 +45,9 @@ function describeCell(map, row, column, cell) {
   return `${report.tensors[map.tensors[row]].label}\n${when}: ${what}`;
 }
 
-// Among thin rows one cell is lost to the eye, so a dot marks a row's first NaN or Inf, or else
-// its peak, if that is 100 times its median.
-function landmarks(rows) {
+// A single cell is hard to see when the rows are thin. So a dot marks each row's first NaN or Inf,
+// or else its peak, if that is at least 100 times its median.
+function faultDots(rows) {
   const dots = rows.flatMap((row, y) => {
     if (row.includes(Infinity)) return [{ x: row.indexOf(Infinity), y, color: BAD }];
     const sorted = Float64Array.from(row.filter(Number.isFinite)).sort();
@@ -68,14 +68,14 @@ function showTip(text, { clientX, clientY }) {
 function heatMapKey(map, special) {
   const merged = map.firsts.some((first, i) => first !== map.lasts[i]);
   const columns = `saved ${map.mode} steps${merged ? " (the largest of several)" : ""}`;
-  const key = note(`Layers as they ran, by ${columns}. Click a cell.`);
+  const key = note(`Layers in execution order, by ${columns}. Click a cell.`);
   for (const { color, name } of special) {
     key.append(element("span", { className: "swatch", style: `background: ${color}` }), name);
   }
   return key;
 }
 
-// `cells` are the map's rows, of which those in `shown` are drawn.
+// `cells` holds all rows of the map, and `shown` the indices of the rows to draw.
 async function drawHeatMap(parent, map, cells, shown, onClick) {
   const rows = shown.map((row) => cells[row]);
   const isCrowded = rows.length * ROW_PIXELS > TALLEST_MAP;
@@ -110,10 +110,10 @@ async function drawHeatMap(parent, map, cells, shown, onClick) {
   const chart = element("div", { className: "heat-map" });
   const key = [...special];
   if (rows.some((row) => row.includes(NaN))) key.push({ color: "#fff", name: "not saved" });
-  if (isCrowded) traces.push(landmarks(rows));
+  if (isCrowded) traces.push(faultDots(rows));
   if (isCrowded && traces.at(-1).marker.color.includes(SPIKE)) key.push({ color: SPIKE, name: "spike" });
   parent.append(chart, heatMapKey(map, key));
-  // Each row keeps a pixel at least.
+  // Each row is at least one pixel high.
   const height = Math.max(Math.min(rows.length * ROW_PIXELS, TALLEST_MAP), rows.length, 80);
   const tensorAt = (y) => report.tensors[map.tensors[shown[y]]];
   const rowTicks = (most) => ticks(rows.length, most, (y) => plotlyText(tensorAt(y).row, 32));

@@ -1,11 +1,11 @@
-// The page: the findings, the losses, the search, and what follows a click.
+// Builds the page: the findings, the losses and the search, and handles clicks.
 
 const MOST_MATCHES = 200;
 const STATES = { finished: "finished", live: "still running", dead: "ended without closing" };
 const view = { mode: null, worker: null, tensor: null };
 const mapCells = new Map();
 
-// One drawing at a time, so that a slow one never lands on top of a later one.
+// Draws one thing at a time, so that a slow drawing never replaces a later one.
 let drawing = Promise.resolve();
 function enqueue(draw) {
   document.body.ariaBusy = "true";
@@ -29,7 +29,7 @@ function reveal(list, row) {
   if (offset < 0 || offset + row.offsetHeight > list.clientHeight) list.scrollTop = row.offsetTop;
 }
 
-// On a narrow screen the tensor lies below all else.
+// On a narrow screen the tensor's panel is at the bottom of the page, so scroll to it.
 function jumpTo(tensor, step) {
   choose(tensor, step);
   if (matchMedia("(max-width: 900px)").matches) enqueue(() => byId("tensor").scrollIntoView());

@@ -1,32 +1,29 @@
-// One tensor's curves and histograms.
+// Draws one tensor's curves and histograms.
 
-// Reductions of one scale share a chart. Each goes to the first that takes it.
-const CURVE_CHARTS = [
-  ["Values", /^(value|min|max|mean|median|quantile.*)$/],
-  ["Counts of elements", /^(abs_)?(isnan|isinf|zeros)$/],
-  ["Share of dead units", /dead_units$/],
-  ["Size", /./],
-];
-const CHART_ORDER = [0, 3, 1, 2];
+// Reductions of a similar scale share a chart. Each goes to the first chart whose pattern matches.
+const VALUES = { title: "Values", pattern: /^(value|min|max|mean|median|quantile.*)$/ };
+const COUNTS = { title: "Counts of elements", pattern: /^(abs_)?(isnan|isinf|zeros)$/ };
+const DEAD_UNITS = { title: "Share of dead units", pattern: /dead_units$/ };
+const SIZE = { title: "Size", pattern: /./ };
+const chartOf = (name) => [VALUES, COUNTS, DEAD_UNITS, SIZE].find(({ pattern }) => pattern.test(name));
 
-function drawCurves(parent, details, mode, chartIndex) {
-  const [title] = CURVE_CHARTS[chartIndex];
-  const isCount = title.startsWith("Counts");
+function drawCurves(parent, details, mode, kind) {
+  const isCount = kind === COUNTS;
   const lines = Object.entries(details.curves)
-    .filter(([name]) => CURVE_CHARTS.findIndex(([, takes]) => takes.test(name)) === chartIndex)
+    .filter(([name]) => chartOf(name) === kind)
     .map(([name, curve], index) => line(name, curve, index))
     .filter((trace) => !isCount || trace.y.some((count) => count > 0));
   if (!lines.length) return null;
   const chart = element("div", { className: "curves" });
-  parent.append(element("h4", {}, `${title} by ${mode} step`), chart);
-  const log = title === "Size" ? lines.every((trace) => !trace.y.some((y) => y <= 0)) : suitsLog(lines);
+  parent.append(element("h4", {}, `${kind.title} by ${mode} step`), chart);
+  const log = kind === SIZE ? lines.every((trace) => !trace.y.some((y) => y <= 0)) : suitsLog(lines);
   return plotLines(chart, lines, isCount ? [] : details.nonfinite, { height: 150, log });
 }
 
 function drawHistogram(chart, { edges: text, counts }) {
   const edges = numbers(text);
   const widths = counts.map((_, i) => edges[i + 1] - edges[i]);
-  // An outer bin that reaches out to an outlier is drawn short, or the bulk would be a line.
+  // An outer bin that extends to an outlier is drawn narrower, so that the other bins stay visible.
   const usual = [...widths].sort((a, b) => a - b)[Math.floor((widths.length - 1) / 2)];
   const isCut = (i) => widths[i] > 4 * usual && (i === 0 || i === counts.length - 1);
   const drawn = widths.map((width, i) => (isCut(i) ? 2 * usual : width));
@@ -64,7 +61,7 @@ function drawHistograms(parent, histograms, step) {
   return slider.oninput();
 }
 
-// Falls back on a worker and a mode that have the tensor.
+// If the chosen worker or mode lacks the tensor, shows the first one that has it.
 function drawTensor(parent, tensor, all, view, step) {
   clear(parent);
   parent.append(element("h3", {}, tensor.label));
@@ -82,10 +79,9 @@ function drawTensor(parent, tensor, all, view, step) {
   if (!Object.keys(details.curves).length && !details.histograms.length) {
     return parent.append(note("Only its shape was saved."));
   }
-  const [first, ...others] = CHART_ORDER;
   return Promise.all([
-    drawCurves(parent, details, mode, first),
+    drawCurves(parent, details, mode, VALUES),
     drawHistograms(parent, details.histograms, step),
-    ...others.map((index) => drawCurves(parent, details, mode, index)),
+    ...[SIZE, COUNTS, DEAD_UNITS].map((kind) => drawCurves(parent, details, mode, kind)),
   ]);
 }

@@ -1,4 +1,4 @@
-"""Control over when a trial looks for new steps."""
+"""Controls when a trial looks for new steps."""
 
 import contextlib
 from collections.abc import Iterator
@@ -25,10 +25,26 @@ def _refreshing(trials: Trials, on: bool) -> Iterator[Trials]:
 
 
 def no_refresh(trials: Trials) -> contextlib.AbstractContextManager[Trials]:
-    """Within it, a trial or a list of them shows only the steps that it has seen already."""
+    """Within this context, trials show only the steps that they have already seen.
+
+    Args:
+        trials: A trial, or a list of them.
+
+    Example:
+        >>> with no_refresh(smd.create_trial("runs/a")) as trial:
+        ...     steps = trial.steps()
+    """
     return _refreshing(trials, False)
 
 
 def refresh(trials: Trials) -> contextlib.AbstractContextManager[Trials]:
-    """Within it, a trial or a list of them looks for new steps at each query."""
+    """Within this context, trials look for new steps at each query.
+
+    Args:
+        trials: A trial, or a list of them.
+
+    Example:
+        >>> with refresh(smd.create_trial("runs/a")) as trial:
+        ...     steps = trial.steps()
+    """
     return _refreshing(trials, True)

@@ -1,4 +1,4 @@
-"""What smdebug's settings share: a form as JSON, by which they are also compared."""
+"""The JSON form of smdebug's settings."""
 
 from __future__ import annotations
 
@@ -14,18 +14,32 @@ if TYPE_CHECKING:
 
 
 class JsonForm(abc.ABC):
+    """A setting that converts to and from JSON. Two settings are equal if their JSON is."""
+
     @abc.abstractmethod
-    def to_json_dict(self) -> dict[str, Any]: ...
+    def to_json_dict(self) -> dict[str, Any]:
+        """Return the settings as a dict of JSON values."""
 
     @classmethod
     @abc.abstractmethod
-    def from_dict(cls, params: Any) -> Self | None: ...
+    def from_dict(cls, params: Any) -> Self | None:
+        """Make an instance from a dict.
+
+        Args:
+            params: A dict like the one that `to_json_dict` returns.
+        """
 
     def to_json(self) -> str:
+        """Return the settings as JSON text."""
         return json.dumps(self.to_json_dict())
 
     @classmethod
     def from_json(cls, json_str: str) -> Self | None:
+        """Make an instance from JSON text.
+
+        Args:
+            json_str: Text like that which `to_json` returns.
+        """
         return cls.from_dict(json.loads(json_str))
 
     def __eq__(self, other: object) -> bool:
@@ -44,7 +58,7 @@ def as_dict(name: str, value: object) -> dict[Any, Any]:
 
 
 def comma_list(value: object) -> list[Any]:
-    """The items of a list, or of a text that has commas between them."""
+    """Return the items of a list, or of a text that separates them with commas."""
     if isinstance(value, str):
         # A comma within braces belongs to a regex, as in \d{1,3}.
         value = re.split(r",(?!\d*})", value)

@@ -19,7 +19,12 @@ __all__ = ["Collection", "CollectionKeys"]
 
 
 class CollectionKeys:
-    """The names of the built-in collections."""
+    """The names of the built-in collections.
+
+    Example:
+        >>> CollectionKeys.WEIGHTS
+        'weights'
+    """
 
     WEIGHTS = "weights"
     BIASES = "biases"
@@ -48,7 +53,23 @@ _SETTINGS: dict[str, Callable[[Any], object]] = {
 
 
 class Collection(JsonForm):
-    """The tensors that are named or matched, with settings that override the hook's."""
+    """A named group of tensors, whose settings override those of the hook.
+
+    Args:
+        name: The collection's name.
+        include_regex: One pattern or several. A tensor belongs if its name contains a match.
+        tensor_names: The exact names of further members.
+        reduction_config, save_config: What to save and when. By default, as the hook does.
+        save_histogram: Also save histograms, if the hook writes to TensorBoard.
+
+    Example:
+        >>> layers = Collection("layers", "relu_output")
+        >>> layers.include("conv_output")
+        >>> layers.add_module_tensors(model.fc, inputs=True)
+        >>> layers.add_tensor_name("Net_fc.weight")
+        >>> layers.has_tensor_name("Net_fc.weight")
+        True
+    """
 
     include_regex: list[str]
     tensor_names: set[str]
@@ -78,38 +99,62 @@ class Collection(JsonForm):
         before = vars(self).get(name)
         super().__setattr__(name, _SETTINGS[name](value))
         try:
-            self._announce()
+            self._notify_listeners()
         except Exception:
             super().__setattr__(name, before)
             raise
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy belongs to no hook."""
+        """Leave out the listeners and modules, so that a copy belongs to no hook."""
         return vars(self) | {"_listeners": [], "_modules": []}
 
     def __hash__(self) -> int:
         return hash(self.name)
 
     def include(self, t: str | Iterable[str]) -> None:
-        """Add one regex, or several."""
+        """Add the tensors that match a pattern.
+
+        Args:
+            t: One pattern, or several.
+        """
         self.include_regex = [*self.include_regex, *flat_texts("the regex to include", t)]
 
     def add_tensor_name(self, tname: str) -> None:
+        """Add a tensor to `tensor_names`.
+
+        Args:
+            tname: The tensor's exact name.
+        """
         self.tensor_names = self.tensor_names | {tname}
 
     def remove_tensor_name(self, tname: str) -> None:
+        """Remove a tensor from `tensor_names`.
+
+        Args:
+            tname: The tensor's exact name.
+        """
         self.tensor_names = self.tensor_names - {tname}
 
     def has_tensor_name(self, tname: str) -> bool:
+        """Return whether a tensor is in `tensor_names`.
+
+        Args:
+            tname: The tensor's exact name.
+        """
         return tname in self.tensor_names
 
     def add_module_tensors(
         self, module: torch.nn.Module, inputs: bool = False, outputs: bool = True
     ) -> None:
-        """Include the inputs or outputs of a module that is, or will be, registered."""
+        """Add the inputs or outputs of a module.
+
+        Args:
+            module: A module that is registered with the hook, or will be.
+            inputs, outputs: Which of its tensors to add.
+        """
         suffixes = ["_input_"] * bool(inputs) + ["_output_"] * bool(outputs)
         self._modules.append((weakref.ref(module), suffixes))
-        self._announce()
+        self._notify_listeners()
 
     def to_json_dict(self) -> dict[str, Any]:
         return {
@@ -132,7 +177,7 @@ class Collection(JsonForm):
             params.get("save_histogram", True),
         )
 
-    def _announce(self) -> None:
+    def _notify_listeners(self) -> None:
         for weak in self._listeners:
             if listener := weak():
                 listener(self)

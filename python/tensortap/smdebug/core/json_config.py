@@ -78,16 +78,16 @@ _HOOK_KEYS: dict[str, Parser] = _SHARED_KEYS | {
 _COLLECTION_KEYS: dict[str, Parser] = _SHARED_KEYS | {"save_histogram": _flag}
 
 
-def _warn_of_unknown(place: str, given: Iterable[str], known: Iterable[str], all_: bool) -> None:
-    """Not an error, since smdebug accepted such files. Without `all_`, only of likely typos."""
+def _warn_of_unknown(place: str, given: Iterable[str], known: Iterable[str], every: bool) -> None:
+    """Only warn, since smdebug accepts unknown keys. Without `every`, warn only of likely typos."""
     for key in given:
-        if key not in known and ((hint := _store.suggestion(ascii(key)[1:-1], [*known])) or all_):
+        if key not in known and ((hint := _store.suggestion(ascii(key)[1:-1], [*known])) or every):
             warn(f"the key {key!r} of {place} is ignored.{hint}")
 
 
 def _parameters(place: str, given: object, parsers: dict[str, Parser]) -> dict[str, Any]:
     written = as_dict(place, {} if given is None else given)
-    _warn_of_unknown(place, written, parsers, all_=True)
+    _warn_of_unknown(place, written, parsers, every=True)
     with translated(f"{place}: "):
         values = {
             key: parsers[key](key, value)
@@ -103,7 +103,7 @@ def _parameters(place: str, given: object, parsers: dict[str, Parser]) -> dict[s
 
 
 def _save_config(*levels: dict[str, Any]) -> SaveConfig:
-    """Key by key, a later level overrides an earlier, and a key with a prefix a plain one."""
+    """Merge the levels key by key. A later level wins, and "eval.key" wins over plain "key"."""
     configs = {}
     for mode in ModeKeys:
         fields = {
@@ -122,7 +122,7 @@ def _collection(place: str, entry: object, of_hook: dict[str, Any]) -> Collectio
     name = written.get("CollectionName")
     if not isinstance(name, str) or not name.strip():
         raise SMDebugValueError(f"{place} needs a CollectionName, as text.")
-    _warn_of_unknown(place, written, ["CollectionName", "CollectionParameters"], all_=True)
+    _warn_of_unknown(place, written, ["CollectionName", "CollectionParameters"], every=True)
     place = f"CollectionParameters of {name!r}"
     own = _parameters(place, written.get("CollectionParameters"), _COLLECTION_KEYS)
     return Collection(
@@ -137,7 +137,7 @@ def _collection(place: str, entry: object, of_hook: dict[str, Any]) -> Collectio
 def _load(path: check.PathLike) -> dict[str, Any]:
     data = Path(local_path("the config file", path)).read_bytes()
     try:
-        return as_dict("the file", json.loads(data))  # Bytes, so that json sees the encoding.
+        return as_dict("the file", json.loads(data))  # json detects the encoding of bytes.
     except (ValueError, RecursionError) as error:
         raise SMDebugValueError(f"{os.fspath(path)!r} is no JSON config: {error}") from None
 
@@ -148,11 +148,11 @@ def _job_tensorboard_dir() -> object:
 
 
 def read_config(path: check.PathLike | None) -> tuple[dict[str, Any], list[Collection]]:
-    """The arguments of a Hook, and the collections that the file lists."""
+    """Return the arguments for a Hook, and the collections that the file lists."""
     path = path or os.environ.get(CONFIG_FILE_PATH_ENV_STR) or _DEFAULT_FILE
     written = _load(path)
     top_keys = ["LocalPath", "HookParameters", "CollectionConfigurations"]
-    _warn_of_unknown(repr(os.fspath(path)), written, top_keys, all_=False)
+    _warn_of_unknown(repr(os.fspath(path)), written, top_keys, every=False)
     if written.get("S3OutputPath"):
         warn("S3OutputPath is ignored, since tensortap does not use S3. It writes to LocalPath.")
     given_dir = written.get("LocalPath")

@@ -6,7 +6,12 @@ __all__ = ["ModeKeys"]
 
 
 class ModeKeys(enum.Enum):
-    """Steps run in GLOBAL until a mode is set. In reading, GLOBAL numbers all steps."""
+    """Steps run in GLOBAL until a mode is set. When reading, GLOBAL numbers the steps of all modes.
+
+    Example:
+        >>> smd.create_trial("runs/a").steps(ModeKeys.TRAIN)
+        [0, 1, 2]
+    """
 
     TRAIN = 1
     EVAL = 2

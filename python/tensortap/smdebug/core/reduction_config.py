@@ -17,7 +17,7 @@ __all__ = ["ALLOWED_NORMS", "ALLOWED_REDUCTIONS", "ReductionConfig"]
 ALLOWED_REDUCTIONS = ["min", "max", "mean", "std", "variance", "sum", "prod"]
 ALLOWED_NORMS = ["l1", "l2"]
 
-# Each list of a ReductionConfig: what it may hold, and how JSON spells that.
+# For each list of a ReductionConfig: the names that it may hold, and their spelling in JSON.
 _LISTS = {
     "reductions": (ALLOWED_REDUCTIONS, "{}"),
     "norms": (ALLOWED_NORMS, "{}_norm"),
@@ -36,7 +36,20 @@ def _chosen(field: str, given: Iterable[str] | None, allowed: Iterable[str]) -> 
 
 
 class ReductionConfig(JsonForm):
-    """Reductions and norms of a tensor or of its absolute values, and whether to keep it raw."""
+    """What is saved of a tensor.
+
+    Args:
+        reductions, abs_reductions: Names from ALLOWED_REDUCTIONS, to compute of the values and of
+            the absolute values.
+        norms, abs_norms: The same for ALLOWED_NORMS.
+        save_raw_tensor: Also save all of the tensor's values.
+        save_shape: Save the shape, even if nothing else is saved.
+
+    Example:
+        >>> config = ReductionConfig(reductions=["mean"], abs_reductions=["max"], norms=["l2"])
+        >>> ReductionConfig.from_json(config.to_json()) == config
+        True
+    """
 
     def __init__(
         self,

@@ -19,8 +19,18 @@ _FIELDS = ("save_interval", "save_steps", "start_step", "end_step")
 
 
 class SaveConfigMode(JsonForm):
-    """Save at `save_steps`, and also at multiples of `save_interval` (by default 500) from
-    `start_step` up to but not including `end_step`."""
+    """The steps of one mode at which tensors are saved.
+
+    Args:
+        save_interval: Save at the multiples of this number. The default is 500.
+        start_step: The first step to which the interval applies.
+        end_step: The interval applies only to the steps before this one.
+        save_steps: Save at these steps too.
+
+    Example:
+        >>> SaveConfigMode(save_interval=10, save_steps=[3]).should_save_step(3)
+        True
+    """
 
     def __init__(
         self,
@@ -45,6 +55,11 @@ class SaveConfigMode(JsonForm):
             )
 
     def should_save_step(self, step_num: int) -> bool:
+        """Return whether a step is saved.
+
+        Args:
+            step_num: The step's number within its mode.
+        """
         within = self.start_step <= step_num and (self.end_step is None or step_num < self.end_step)
         return step_num in self.save_steps or (within and step_num % self.save_interval == 0)
 
@@ -59,7 +74,18 @@ class SaveConfigMode(JsonForm):
 
 
 class SaveConfig(JsonForm):
-    """A SaveConfigMode for each mode: those of `mode_save_configs`, or else the same for all."""
+    """The steps at which tensors are saved, for each mode.
+
+    Args:
+        mode_save_configs: A SaveConfigMode by mode. If given, the other arguments are ignored.
+        save_interval, start_step, end_step, save_steps: As for `SaveConfigMode`, for all modes.
+
+    Example:
+        >>> config = SaveConfig(save_interval=100)
+        >>> config.set_save_config(ModeKeys.EVAL, SaveConfigMode(save_interval=1))
+        >>> config.should_save_step(ModeKeys.EVAL, 7)
+        True
+    """
 
     def __init__(
         self,
@@ -79,11 +105,20 @@ class SaveConfig(JsonForm):
                 self.set_save_config(mode, config)
 
     def get_save_config(self, mode: ModeKeys) -> SaveConfigMode:
-        """For a mode that was given none, the defaults."""
+        """Return a mode's schedule, or the default schedule if the mode was given none.
+
+        Args:
+            mode: The mode.
+        """
         core_mode(mode)
         return self.mode_save_configs[mode] or SaveConfigMode()
 
     def set_save_config(self, mode: ModeKeys, save_config_mode: SaveConfigMode) -> None:
+        """Set a mode's schedule.
+
+        Args:
+            mode, save_config_mode: The mode, and its new schedule.
+        """
         core_mode(mode)
         if not isinstance(save_config_mode, SaveConfigMode):
             raise SMDebugValueError(
@@ -92,6 +127,11 @@ class SaveConfig(JsonForm):
         self.mode_save_configs[mode] = save_config_mode
 
     def should_save_step(self, mode: ModeKeys, step_num: int) -> bool:
+        """Return whether a step is saved.
+
+        Args:
+            mode, step_num: The step's mode, and its number within that mode.
+        """
         return self.get_save_config(mode).should_save_step(step_num)
 
     def to_json_dict(self) -> dict[str, Any]:
@@ -100,7 +140,11 @@ class SaveConfig(JsonForm):
 
     @classmethod
     def from_dict(cls, params: Mapping[Any, Any] | None) -> Self | None:
-        """The keys are modes or their names, and the values SaveConfigModes or their dicts."""
+        """Make a SaveConfig from a dict.
+
+        Args:
+            params: Maps modes or their names to SaveConfigModes or their dicts.
+        """
         if params is None:
             return None
         return cls(

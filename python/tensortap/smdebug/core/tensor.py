@@ -1,11 +1,10 @@
-"""smdebug's Tensor, over tensortap's reader."""
+"""smdebug's Tensor, built on tensortap's reader."""
 
 from __future__ import annotations
 
 import bisect
-import enum
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +13,7 @@ import tensortap as tt
 from tensortap._errors import NotFoundError
 from tensortap.smdebug._checks import core_mode, translated
 from tensortap.smdebug._values import TEXT_COLLECTION, to_text
+from tensortap.smdebug._view import StepState, View
 from tensortap.smdebug.core.modes import ModeKeys
 from tensortap.smdebug.core.reduction_config import ALLOWED_NORMS, ALLOWED_REDUCTIONS
 from tensortap.smdebug.exceptions import (
@@ -25,23 +25,20 @@ from tensortap.smdebug.exceptions import (
     TensorUnavailableForStep,
 )
 
-if TYPE_CHECKING:
-    from tensortap.smdebug.trials.trial import Trial
-
 __all__ = ["StepState", "Tensor"]
 
 GLOBAL = ModeKeys.GLOBAL
 _OPS = [*ALLOWED_REDUCTIONS, *ALLOWED_NORMS]
 
 
-class StepState(enum.Enum):
-    UNAVAILABLE = 0
-    AVAILABLE = 1
-    NOT_YET_AVAILABLE = 2
+class _Trial(Protocol):
+    """The part of a Trial that its tensors use."""
+
+    _view: View
 
 
 class _Record:
-    """One worker's value of one step."""
+    """What one worker saved of a tensor at one step."""
 
     def __init__(self, tensor: tt.Tensor, step: int, mode: tt.modes, worker: str) -> None:
         self._tensor, self._step, self._scope = tensor, step, (mode, worker)
@@ -63,7 +60,7 @@ class _Record:
         return [(op, absolute) for op, absolute in pairs if op in _OPS]
 
     def reduction(self, op: str, absolute: bool) -> NDArray[Any]:
-        """tensortap describes the finite elements, but rules count on NaN and Inf to show."""
+        """tensortap's reductions leave out NaN and Inf, but smdebug's rules expect them."""
         number = self._number(f"abs_{op}" if absolute else op)
         if self._count("isnan"):
             number = np.nan
@@ -78,7 +75,7 @@ class _Record:
             return np.inf
         if absolute and op == "min":
             return np.inf if np.isnan(of_finite) else of_finite
-        if op in ("std", "variance") or not self.is_raw:  # Only the raw value has their signs.
+        if op in ("std", "variance") or not self.is_raw:  # The signs of the Infs are unknown.
             return np.nan
         with np.errstate(all="ignore"):
             return float(getattr(np, op)(abs(self.value()) if absolute else self.value()))
@@ -93,14 +90,27 @@ class _Record:
     def _count(self, name: str) -> float:
         try:
             return self._number(name)
-        except NotFoundError:  # smdebug's own reductions left nothing out.
+        except NotFoundError:  # smdebug saved no counts, and its reductions include NaN and Inf.
             return 0
 
 
 class Tensor:
-    """One tensor over its steps. `worker` defaults to the first in sorted order."""
+    """One tensor over all its saved steps. Get it from `Trial.tensor`.
 
-    def __init__(self, name: str, trial: Trial) -> None:
+    Args:
+        name: The tensor's name.
+        trial: The trial that holds it.
+
+    Example:
+        >>> weight = smd.create_trial("runs/a").tensor("fc.weight")
+        >>> weight.steps(), weight.prev_steps(1), weight.workers(0), weight.shape(0)
+        ([0, 1, 2], [0, 1], ['worker_0'], (2, 4))
+        >>> largest, all_saved = weight.reduction_value(0, "max"), weight.reduction_values(0)
+        >>> loss = weight.trial.tensor("loss")
+        >>> first, by_step = loss.value(0), loss.values()
+    """
+
+    def __init__(self, name: str, trial: _Trial) -> None:
         self.name, self.trial = name, trial
         self._core = trial._view.core.tensor(name)
 
@@ -108,15 +118,30 @@ class Tensor:
         return f"<Tensor {self.name!r}>"
 
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
-        view = self.trial._seen()
+        """Return the steps at which the tensor was saved.
+
+        Args:
+            mode, show_incomplete_steps: As for `Trial.steps`.
+        """
+        view = self.trial._view.current()
         return view.within(self._core.steps(core_mode(mode)), mode, not show_incomplete_steps)
 
     def prev_steps(self, step: int, n: int | None = None, mode: ModeKeys = GLOBAL) -> list[int]:
-        """Its last `n` steps, or all, up to and including `step`."""
+        """Return the last saved steps up to and including `step`.
+
+        Args:
+            step, mode: The latest step to return, and the mode in which it is counted.
+            n: How many steps to return. By default, all of them.
+        """
         steps = self.steps(mode)
         return steps[: bisect.bisect_right(steps, step)][-(n or 0) :]
 
     def workers(self, step_num: int, mode: ModeKeys = GLOBAL) -> list[str]:
+        """Return the workers that saved the tensor at a step.
+
+        Args:
+            step_num, mode: As for `value`.
+        """
         if not (workers := self._workers(step_num, mode)):
             raise TensorUnavailableForStep(self.name, step_num, mode)
         return workers
@@ -124,17 +149,34 @@ class Tensor:
     def value(
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
     ) -> NDArray[Any]:
+        """Return the raw value as a NumPy array.
+
+        Args:
+            step_num: The number of a saved step.
+            mode: The mode in which the step is counted.
+            worker: The worker whose record to read. By default, the first in sorted order.
+        """
         record = self._record(step_num, mode, worker)
         if not record.is_raw:
             raise TensorUnavailableForStep(self.name, step_num, mode, bool(record.stored()))
         return record.value()
 
     def values(self, mode: ModeKeys = GLOBAL, worker: str | None = None) -> dict[int, NDArray[Any]]:
+        """Return a dict from each saved step to its raw value.
+
+        Args:
+            mode, worker: As for `value`.
+        """
         return {step: self.value(step, mode, worker) for step in self.steps(mode)}
 
     def shape(
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
     ) -> tuple[int, ...]:
+        """Return the tensor's shape at a step.
+
+        Args:
+            step_num, mode, worker: As for `value`.
+        """
         if (shape := self._record(step_num, mode, worker).shape()) is None:
             raise ShapeUnavailableForStep(self.name, step_num, mode)
         return shape
@@ -147,7 +189,13 @@ class Tensor:
         worker: str | None = None,
         abs: bool = False,
     ) -> NDArray[Any]:
-        """A stored reduction, or else one computed from the raw value."""
+        """Return one reduction. If it was not saved, it is computed from the raw value.
+
+        Args:
+            step_num, mode, worker: As for `value`.
+            reduction_name: One of ALLOWED_REDUCTIONS and ALLOWED_NORMS.
+            abs: Reduce the absolute values.
+        """
         if reduction_name not in _OPS:
             raise SMDebugValueError(f"{reduction_name!r} is no reduction. Use {', '.join(_OPS)}.")
         record = self._record(step_num, mode, worker)
@@ -161,18 +209,22 @@ class Tensor:
     def reduction_values(
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
     ) -> dict[tuple[str, bool], NDArray[Any]]:
-        """The stored reductions, by (name, whether of the absolute values)."""
+        """Return the saved reductions. Each key is a pair of `reduction_name` and `abs`.
+
+        Args:
+            step_num, mode, worker: As for `value`.
+        """
         record = self._record(step_num, mode, worker)
         return {key: record.reduction(*key) for key in record.stored()}
 
     def _workers(self, step: int, mode: ModeKeys) -> list[str]:
-        in_view = self.trial._has(step, mode)
+        in_view = self.trial._view.has_or_finds(step, mode)
         return sorted(self._core.workers(step, core_mode(mode))) if in_view else []
 
     def _record(self, step: int, mode: ModeKeys, worker: str | None) -> _Record:
         if not (workers := self._workers(step, mode)):
-            state = self.trial.has_passed_step(step, mode)
-            # The step may have come just now.
+            state = self.trial._view.current().state_of(step, mode)
+            # The step may have been written since the first try.
             if not (workers := self._workers(step, mode)):
                 if state == StepState.AVAILABLE:
                     raise TensorUnavailableForStep(self.name, step, mode)
@@ -181,7 +233,7 @@ class Tensor:
         if worker and worker not in workers:
             raise InvalidWorker(worker)
         worker, view, latest = worker or workers[0], self.trial._view, self._core
-        # Of the values that were saved under one name in one step, the last counts.
+        # If several values were saved under one name in a step, smdebug returns the last.
         for name in (f"{self.name}#{count}" for count in itertools.count(1)):
             repeat = view.core.tensor(name) if name in view.names else None
             if repeat is None or worker not in repeat.workers(step, core_mode(mode)):

@@ -1,4 +1,4 @@
-"""The base of a user's rules."""
+"""The base class of the rules that users write for smdebug."""
 
 import abc
 import logging
@@ -13,7 +13,19 @@ __all__ = ["Rule"]
 
 
 class Rule(abc.ABC):
-    """A subclass writes `invoke_at_step`, and may write `set_required_tensors`."""
+    """Checks one step at a time. Define `invoke_at_step`, and optionally `set_required_tensors`.
+
+    Args:
+        base_trial: The run to check.
+        action_str: Must be empty, since tensortap does not run smdebug's actions.
+        other_trials: Further runs that the rule reads.
+
+    Example:
+        >>> class LargeLoss(Rule):
+        ...     def invoke_at_step(self, step):
+        ...         return self.base_trial.tensor("loss").value(step) > 1000
+        >>> LargeLoss(smd.create_trial("runs/a")).invoke(0)
+    """
 
     def __init__(
         self, base_trial: Trial, action_str: str = "", other_trials: Iterable[Trial] | None = None
@@ -31,14 +43,26 @@ class Rule(abc.ABC):
         self.logger = logging.getLogger("tensortap.smdebug")
 
     def set_required_tensors(self, step: int) -> None:  # noqa: B027
-        """Add to `req_tensors` what `invoke_at_step` will read."""
+        """Add the tensors that `invoke_at_step` will read to `self.req_tensors`.
+
+        Args:
+            step: The global step that is about to be checked.
+        """
 
     @abc.abstractmethod
     def invoke_at_step(self, step: int) -> object:
-        """Whether the rule's condition is met at this global step."""
+        """Return whether the rule's condition is met.
+
+        Args:
+            step: The global step to check.
+        """
 
     def invoke(self, step: int) -> None:
-        """Wait for the global step. Raises RuleEvaluationConditionMet if the condition is met."""
+        """Wait for a step, and raise RuleEvaluationConditionMet if it meets the condition.
+
+        Args:
+            step: The global step to check.
+        """
         self.base_trial.wait_for_steps([step])
         with no_refresh(self.trials):
             self.req_tensors.clear()

@@ -19,7 +19,20 @@ def invoke_rule(
     end_step: int | None = None,
     raise_eval_cond: bool = False,
 ) -> None:
-    """Try each global step below `end_step`. Past the end of a run, it raises NoMoreData."""
+    """Invoke a rule at each global step. Raises NoMoreData if the run ends before `end_step`.
+
+    Args:
+        rule_obj: The rule.
+        start_step: The first step.
+        end_step: Stop before this step. By default, go on until the run ends.
+        raise_eval_cond: Raise RuleEvaluationConditionMet, rather than log it and go on.
+
+    Example:
+        >>> class Never(Rule):
+        ...     def invoke_at_step(self, step):
+        ...         return False
+        >>> invoke_rule(Never(smd.create_trial("runs/a")), end_step=3)
+    """
     first = start_step or 0
     for step in itertools.count(first) if end_step is None else range(first, end_step):
         try:

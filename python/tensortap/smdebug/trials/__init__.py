@@ -1,4 +1,4 @@
-"""Reads runs as smdebug does: its own, and tensortap's."""
+"""Reads runs with smdebug's interface, whether smdebug or tensortap wrote them."""
 
 import os
 from typing import Any
@@ -18,7 +18,18 @@ def create_trial(
     output_dir: str = "/opt/ml/processing/outputs/",
     **kwargs: Any,
 ) -> LocalTrial:
-    """Open a finished or a live run. The keywords go to LocalTrial."""
+    """Open a finished or a live run for reading.
+
+    Args:
+        path: The run's folder.
+        name: A name for the trial. By default, the folder's name.
+        profiler: Must be False, since tensortap has no profiler.
+        output_dir: Accepted as in smdebug, and ignored.
+        **kwargs: Further arguments of `Trial`.
+
+    Example:
+        >>> trial = smd.create_trial("runs/a")
+    """
     if profiler:
         raise SMDebugNotImplementedError(NO_PROFILER)
     folder = local_path("path", path.strip() if isinstance(path, str) else path)

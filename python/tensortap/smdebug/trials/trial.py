@@ -1,8 +1,7 @@
-"""smdebug's Trial, over tensortap's reader."""
+"""smdebug's Trial, built on tensortap's reader."""
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import logging
 import re
@@ -11,6 +10,7 @@ from collections.abc import Iterable
 
 from tensortap._arguments import PathLike
 from tensortap.smdebug._checks import core_mode, flat_texts, local_path
+from tensortap.smdebug._view import POLL_SECONDS, View
 from tensortap.smdebug.core.collection import Collection, built_in_collections
 from tensortap.smdebug.core.modes import ModeKeys
 from tensortap.smdebug.core.tensor import StepState, Tensor
@@ -20,7 +20,6 @@ from tensortap.smdebug.exceptions import (
     StepUnavailable,
     TensorUnavailable,
 )
-from tensortap.smdebug.trials._view import POLL_SECONDS, View
 
 __all__ = ["LocalTrial", "Trial"]
 
@@ -36,9 +35,21 @@ def _matching(names: Iterable[str], regex: object) -> set[str]:
 
 
 class Trial:
-    """A finished or a live run. `mode` defaults to GLOBAL: all steps, by their global number.
+    """A finished or a live run. `mode` defaults to GLOBAL, which numbers the steps of all modes.
 
-    `range_steps` is a half-open pair of global steps. The arguments after it have no effect.
+    Args:
+        name: A name for the trial.
+        dirname: The run's folder.
+        range_steps: Show only the global steps from the first number up to, but not, the second.
+        parallel, check, index_mode, cache: Accepted as in smdebug, and ignored.
+
+    Example:
+        >>> trial = Trial("a", "runs/a", range_steps=(0, 2))
+        >>> trial.wait_for_steps([1])
+        >>> trial.steps(), trial.workers(), trial.mode_step(1)
+        ([0, 1], ['worker_0'], 1)
+        >>> trial.tensor_names(regex="^fc.*weight")
+        ['fc.weight']
     """
 
     def __init__(
@@ -55,7 +66,6 @@ class Trial:
         if (first or 0) < 0 or (end is not None and end <= (first or -1)):
             raise SMDebugValueError(f"range_steps must rise from 0 or more, unlike {range_steps}.")
         self.name, self.path, self.range_steps = name, local_path("dirname", dirname), range_steps
-        self.dynamic_refresh = True
         self.logger = logging.getLogger("tensortap.smdebug")
         self._view = View(self.path, first or 0, end)
         self._collections: dict[str, Collection] = {}
@@ -64,9 +74,18 @@ class Trial:
         return f"<Trial {self.name!r} at {self.path!r}>"
 
     @property
+    def dynamic_refresh(self) -> bool:
+        """Whether each query first looks for new steps."""
+        return self._view.auto_refresh
+
+    @dynamic_refresh.setter
+    def dynamic_refresh(self, on: bool) -> None:
+        self._view.auto_refresh = on
+
+    @property
     def loaded_all_steps(self) -> bool:
         """Whether the run has ended, or its job has died."""
-        return self._seen().has_ended
+        return self._view.current().has_ended
 
     def tensor_names(
         self,
@@ -77,10 +96,17 @@ class Trial:
         regex: str | Iterable[str] | None = None,
         collection: str | Collection | None = None,
     ) -> list[str]:
-        """Sorted. `regex` and `collection` exclude each other."""
+        """Return the names of the saved tensors, sorted.
+
+        Args:
+            show_prefixed_tensors: Accepted as in smdebug, and ignored.
+            step, mode: List only the tensors of this step and mode.
+            regex: List only the names that match this pattern, or one of these patterns.
+            collection: List only the members of this collection. It cannot be used with `regex`.
+        """
         if regex is not None and collection is not None:
             raise SMDebugValueError("give either regex or collection, not both.")
-        view = self._seen()
+        view = self._view.current()
         if step is not None and not view.has(step, mode):
             return []
         names = view.names.intersection(view.core.tensor_names(step=step, mode=core_mode(mode)))
@@ -91,86 +117,119 @@ class Trial:
         return sorted(names if regex is None else _matching(names, regex))
 
     def has_tensor(self, tname: str) -> bool:
-        return tname in self._view.names or tname in self._seen().names
+        """Return whether the run has saved this tensor.
+
+        Args:
+            tname: The tensor's name.
+        """
+        return tname in self._view.names or tname in self._view.current().names
 
     def tensor(self, tname: str) -> Tensor:
+        """Return the `Tensor` from which to read values, or raise TensorUnavailable.
+
+        Args:
+            tname: The tensor's name.
+        """
         if not self.has_tensor(tname):
             raise TensorUnavailable(tname)
         return Tensor(tname, self)
 
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
-        """The steps at which something was saved, once every worker is past them."""
-        view = self._seen()
+        """Return the steps at which anything was saved.
+
+        Args:
+            mode: The mode whose steps to list.
+            show_incomplete_steps: Also list the steps that some worker has not ended yet.
+        """
+        view = self._view.current()
         return view.within(view.steps(mode), mode, complete=not show_incomplete_steps)
 
     def modes(self) -> list[ModeKeys]:
-        """Those that have a saved step, but for GLOBAL."""
-        view = self._seen()
+        """Return the modes in which anything was saved. GLOBAL is never listed."""
+        view = self._view.current()
         return [mode for mode in ModeKeys if mode != GLOBAL and view.steps(mode)]
 
     def workers(self) -> list[str]:
+        """Return the names of the workers, sorted."""
         return sorted(self._view.core.workers())
 
     def collections(self) -> dict[str, Collection]:
-        """Once given out, a collection stays the same object, and only gains names."""
-        for seen in self._seen().collections():
+        """Return the collections by name. Later calls return the same objects, updated."""
+        for seen in self._view.current().collections():
             self._collections.setdefault(seen.name, seen).tensor_names.update(seen.tensor_names)
         return built_in_collections() | self._collections
 
     def collection(self, coll_name: str) -> Collection:
-        """It is created if it is new, and can then be given patterns to look for."""
+        """Return a collection. An unknown one is created, so that you can give it patterns.
+
+        Args:
+            coll_name: The collection's name.
+        """
         found = self.collections().get(coll_name) or Collection(coll_name)
         return self._collections.setdefault(coll_name, found)
 
     def mode_modestep(self, global_step: int) -> tuple[ModeKeys, int] | tuple[None, None]:
-        if not self._has(global_step, GLOBAL):
+        """Return a step's mode and its number in that mode, or two Nones if it was not saved.
+
+        Args:
+            global_step: The step's number among the steps of all modes.
+        """
+        if not self._view.has_or_finds(global_step, GLOBAL):
             return None, None
         core = self._view.core
         return ModeKeys[core.mode(global_step).name], core.mode_step(global_step)
 
     def mode(self, global_step: int) -> ModeKeys | None:
+        """Return a step's mode, or None if it was not saved.
+
+        Args:
+            global_step: The step's number among the steps of all modes.
+        """
         return self.mode_modestep(global_step)[0]
 
     def mode_step(self, global_step: int) -> int | None:
+        """Return a step's number within its own mode, or None if it was not saved.
+
+        Args:
+            global_step: The step's number among the steps of all modes.
+        """
         return self.mode_modestep(global_step)[1]
 
     def global_step(self, mode: ModeKeys, mode_step: int) -> int | None:
+        """Return a step's number among the steps of all modes, or None if it was not saved.
+
+        Args:
+            mode, mode_step: The step's mode, and its number within that mode.
+        """
         if mode == GLOBAL:
             return mode_step
-        if not self._has(mode_step, mode):
+        if not self._view.has_or_finds(mode_step, mode):
             return None
         return self._view.core.global_step(core_mode(mode), mode_step)
 
     def has_passed_step(self, step: int, mode: ModeKeys = GLOBAL) -> StepState:
-        self._seen()
-        return self._state_of(step, mode)
+        """Return whether a step was saved, will never be saved, or has not ended yet.
+
+        Args:
+            step, mode: The step's number, and the mode in which it is counted.
+        """
+        return self._view.current().state_of(step, mode)
 
     def wait_for_steps(self, required_steps: Iterable[int], mode: ModeKeys = GLOBAL) -> None:
-        """Raises StepUnavailable for a step that was skipped, and NoMoreData past the end."""
+        """Wait for steps. Raises StepUnavailable for an unsaved one, and NoMoreData past the end.
+
+        Args:
+            required_steps, mode: The steps' numbers, and the mode in which they are counted.
+        """
         for step in required_steps:
             for attempt in itertools.count():
-                if (state := self._state_of(step, mode)) != StepState.NOT_YET_AVAILABLE:
+                if (state := self._view.state_of(step, mode)) != StepState.NOT_YET_AVAILABLE:
                     break
                 time.sleep(POLL_SECONDS if attempt else 0)
                 self._view.refresh()
             if state == StepState.UNAVAILABLE:
                 last = next(reversed(self._view.steps(mode)), -1)
                 raise StepUnavailable(step, mode) if step < last else NoMoreData(step, mode, last)
-
-    def _seen(self) -> View:
-        if self.dynamic_refresh:
-            self._view.refresh()
-        return self._view
-
-    def _has(self, step: int, mode: ModeKeys) -> bool:
-        return self._view.has(step, mode) or self._seen().has(step, mode)
-
-    def _state_of(self, step: int, mode: ModeKeys) -> StepState:
-        steps = self._view.steps(mode)
-        at = bisect.bisect_left(steps, step)
-        if at < len(steps) and self._view.is_complete(steps[at], mode):
-            return StepState.AVAILABLE if steps[at] == step else StepState.UNAVAILABLE
-        return StepState.UNAVAILABLE if self._view.has_ended else StepState.NOT_YET_AVAILABLE
 
 
 LocalTrial = Trial

@@ -1,33 +1,51 @@
-"""A row for each tensor, step and worker, with the columns of `Trial.to_dataframe`."""
+"""Writes a run as TensorBoard events, CSV, Parquet or npz, one tensor at a time."""
 
 from __future__ import annotations
 
 import csv
-from collections.abc import Callable, Iterator, Sequence
+import zipfile
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tensortap._errors import DependencyError
+from tensortap import _arguments as check
+from tensortap._errors import DependencyError, StorageError, warn
 from tensortap._modes import modes
 from tensortap._query.tensor import Tensor
+from tensortap._query.trial import Trial
+from tensortap._reporters import Progress, replacing
 from tensortap._text import printable
 
-Progress = Callable[[int, int], None]
 Columns = dict[str, NDArray[Any]]
 
 _LABELS = ("tensor", "layer", "call", "kind")
-_PLACE = ("mode", "step", "global_step", "worker", "numel", "wall_time")
+_STEP_COLUMNS = ("mode", "step", "global_step", "worker", "numel", "wall_time")
 _TEXTS = ("tensor", "layer", "kind", "mode", "worker")
 _INTEGERS = ("call", "step", "global_step", "numel", "isnan", "isinf", "zeros")
 _MODE_NAMES = np.array([mode.name for mode in modes])
 _ROWS_IN_A_GROUP = 1 << 16
 
 
-def columns_of(tensor: Tensor, mode: modes) -> Columns:
+def export_tensorboard(trial: Trial, folder: Path, progress: Progress | None = None) -> None:
+    """Write the run's events to `folder`, and remove the run's earlier events from it."""
+    trial._run.export_tensorboard(check.path("folder", folder), progress)
+
+
+def export_file(
+    kind: str, path: Path, tensors: Sequence[Tensor], mode: modes, progress: Progress
+) -> None:
+    """Write "csv", "parquet" or "npz". The tables have the columns of `Trial.to_dataframe`."""
+    write = {"csv": _write_csv, "parquet": _write_parquet, "npz": _write_npz}[kind]
+    with replacing(path, "the export") as draft:
+        write(draft, tensors, mode, progress)
+
+
+def _columns_of(tensor: Tensor, mode: modes) -> Columns:
     read = tensor._columns(mode, None)
     return {
         "mode": _MODE_NAMES[read["mode"]],
@@ -51,9 +69,9 @@ def _is_integer(column: str) -> bool:
 def _table(
     tensors: Sequence[Tensor], mode: modes, progress: Progress
 ) -> tuple[list[str], Iterator[tuple[Tensor, Columns]]]:
-    """The header comes first, but any step may add a reduction. So the run is read twice."""
-    names = dict.fromkeys(_PLACE)
-    # Writing takes most of the time.
+    """Read the run twice: the header comes first, but any step may add a reduction to it."""
+    names = dict.fromkeys(_STEP_COLUMNS)
+    # Writing takes about nine times as long as this first pass.
     total = 10 * len(tensors)
     for done, tensor in enumerate(tensors, 1):
         names.update(dict.fromkeys(tensor._columns(mode, None)["reductions"]))
@@ -61,14 +79,14 @@ def _table(
 
     def parts() -> Iterator[tuple[Tensor, Columns]]:
         for done, tensor in enumerate(tensors, 1):
-            yield tensor, columns_of(tensor, mode)
+            yield tensor, _columns_of(tensor, mode)
             progress(len(tensors) + 9 * done, total)
 
     return list(names), parts()
 
 
-def _as_text(label: object) -> object:
-    """A spreadsheet would run a name that starts like a formula."""
+def _spreadsheet_safe(label: object) -> object:
+    """Quote a name that starts like a formula, so that a spreadsheet does not run it."""
     if not isinstance(label, str):
         return label
     label = printable(label)
@@ -81,18 +99,18 @@ def _cells(name: str, column: NDArray[Any]) -> list[Any]:
     return list(column.tolist())
 
 
-def write_csv(path: Path, tensors: Sequence[Tensor], mode: modes, progress: Progress) -> None:
+def _write_csv(path: Path, tensors: Sequence[Tensor], mode: modes, progress: Progress) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         names, parts = _table(tensors, mode, progress)
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow([*_LABELS, *names])
         for tensor, columns in parts:
-            labels = [repeat(_as_text(label)) for label in _labels_of(tensor)]
+            labels = [repeat(_spreadsheet_safe(label)) for label in _labels_of(tensor)]
             cells = [_cells(n, columns[n]) if n in columns else repeat(None) for n in names]
             writer.writerows(zip(*labels, *cells, strict=False))
 
 
-def write_parquet(path: Path, tensors: Sequence[Tensor], mode: modes, progress: Progress) -> None:
+def _write_parquet(path: Path, tensors: Sequence[Tensor], mode: modes, progress: Progress) -> None:
     try:
         import pyarrow as pa
         import pyarrow.parquet as pq
@@ -125,3 +143,30 @@ def write_parquet(path: Path, tensors: Sequence[Tensor], mode: modes, progress: 
             if waiting >= _ROWS_IN_A_GROUP or tensor is tensors[-1]:
                 writer.write_table(pa.Table.from_batches(batches, schema))
                 batches, waiting = [], 0
+
+
+def _arrays_of(tensor: Tensor, mode: modes) -> Iterator[tuple[str, NDArray[Any]]]:
+    columns = _columns_of(tensor, mode)
+    yield from columns.items()
+    # A raw value of one element is in the column "value".
+    rows = np.flatnonzero(columns["numel"] != 1)
+    places = zip(
+        *(columns[name][rows].tolist() for name in ("step", "mode", "worker")), strict=True
+    )
+    for row, place in zip(rows, places, strict=True):
+        try:
+            if tensor._is_raw(*place):
+                yield f"raw:{row}", tensor.value(*place)
+        except StorageError as error:
+            warn(str(error))
+
+
+def _write_npz(path: Path, tensors: Sequence[Tensor], mode: modes, progress: Progress) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
+        for done, tensor in enumerate(tensors, 1):
+            # Each key is a member of a zip file, so a slash in a name would make it a path.
+            name = quote(tensor.name, safe="")
+            for key, array in _arrays_of(tensor, mode):
+                with archive.open(f"{name}:{key}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+            progress(done, len(tensors))

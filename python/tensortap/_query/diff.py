@@ -1,22 +1,78 @@
-"""The search for the first difference."""
+"""Finds where two runs first diverge."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from numbers import Real
 
 from tensortap import _arguments as check
 from tensortap._errors import ArgumentError, NotFoundError, StorageError
 from tensortap._modes import modes
-from tensortap._query.diff import Difference
-from tensortap._query.diff.pairing import Pair, Pairing, as_trial, pair_tensors, shared_rows
-from tensortap._query.diff.tolerance import Tolerance, compare, first_difference
+from tensortap._query.pairs import (
+    Pair,
+    Pairing,
+    Tolerance,
+    as_trial,
+    compare,
+    first_difference,
+    pair_tensors,
+    shared_rows,
+)
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
-from tensortap._text import counted, printable, some
+from tensortap._text import abridged, counted, printable
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """The first place at which two runs differ. `str(difference)` is its message.
+
+    Args:
+        step, mode, worker: Where the runs differ.
+        tensor, layer, call: What differs. They are None if one run only has more steps or workers.
+        message: A description, with the values of both runs.
+        only_in_a, only_in_b: The names of the tensors that the other run lacks.
+
+    Example:
+        >>> if difference := tt.diff("runs/a", "runs/b"):
+        ...     print(difference.step, difference.tensor)
+        0 fc.weight
+    """
+
+    step: int
+    tensor: str | None
+    message: str
+    mode: modes = modes.TRAIN
+    worker: str | None = None
+    layer: str | None = None
+    call: int | None = None
+    only_in_a: tuple[str, ...] = ()
+    only_in_b: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def diff(
+    a: Trial | check.PathLike, b: Trial | check.PathLike, rtol: float = 1e-4, atol: float = 1e-7
+) -> Difference | None:
+    """Return the first tensor, in execution order, that differs between two runs, or None.
+
+    If all shared values agree, the difference is a tensor, worker or step that only one run has.
+    Steps that both runs ran, but only one of them saved, are ignored.
+
+    Args:
+        a, b: The runs, as Trials or as folders.
+        rtol, atol: The relative and the absolute tolerance, as in `numpy.isclose`.
+
+    Example:
+        >>> tt.diff("runs/a", "runs/a") is None
+        True
+    """
+    return find_difference(a, b, rtol, atol)
 
 
 def find_difference(
@@ -26,6 +82,7 @@ def find_difference(
     atol: float,
     progress: Callable[[int, int], None] | None = None,
 ) -> Difference | None:
+    """Like `diff`, and calls `progress` with the number of tensors done and their total."""
     for name, value in (("rtol", rtol), ("atol", atol)):
         if not isinstance(value, Real):
             check.refuse(name, "a number", value)
@@ -36,7 +93,7 @@ def find_difference(
     found = (
         _at_first_step(a, pairing.pairs, tolerance)
         or _at_any_step(a, pairing.pairs, tolerance, progress)
-        or _one_sided(a, b, pairing)
+        or _in_one_run_only(a, b, pairing)
     )
     if found is None:
         return None
@@ -44,7 +101,7 @@ def find_difference(
         tuple(t.name for t in side) for side in (pairing.only_in_a, pairing.only_in_b)
     )
     notes = [
-        f" Only {_name(trial)} has {counted(len(names), 'tensor')}: {some(names)}."
+        f" Only {_name(trial)} has {counted(len(names), 'tensor')}: {abridged(names)}."
         for trial, names in ((a, only_a), (b, only_b))
         if names
     ]
@@ -56,7 +113,9 @@ def _name(trial: Trial) -> str:
     return printable(str(trial.path))
 
 
-def _about(tensor: Tensor, mode: modes, step: int, worker: str | None, message: str) -> Difference:
+def _difference_at(
+    tensor: Tensor, mode: modes, step: int, worker: str | None, message: str
+) -> Difference:
     return Difference(
         step=step,
         tensor=tensor.name,
@@ -68,12 +127,13 @@ def _about(tensor: Tensor, mode: modes, step: int, worker: str | None, message: 
     )
 
 
-def _parting(a: Trial, pair: Pair, mode: modes, step: int, evidence: str) -> Difference:
+def _divergence(a: Trial, pair: Pair, mode: modes, step: int, evidence: str) -> Difference:
     tensor = pair.a
     place = printable(tensor.name) + (f" ({printable(c)})" if (c := tensor.layer_class) else "")
     worker = f" on {pair.worker_a}" if len(a.workers()) > 1 else ""
-    message = f"the runs part at {mode.name.lower()} step {step}{worker}, in {place}: {evidence}."
-    return _about(tensor, mode, step, pair.worker_a, message)
+    when = f"{mode.name.lower()} step {step}{worker}"
+    message = f"the runs first diverge at {when}, in {place}: {evidence}."
+    return _difference_at(tensor, mode, step, pair.worker_a, message)
 
 
 def _in_order(a: Trial, pairs: list[Pair], global_step: int) -> list[Pair]:
@@ -83,14 +143,14 @@ def _in_order(a: Trial, pairs: list[Pair], global_step: int) -> list[Pair]:
 
 
 def _at_first_step(a: Trial, pairs: list[Pair], tolerance: Tolerance) -> Difference | None:
-    """Most runs that differ do so at once, and this finds it without reading any curve."""
+    """Most runs that differ do so at their first step, which is quick to read."""
     for first in a.steps(modes.GLOBAL)[:1]:
         mode, step = a.mode(first), a.mode_step(first)
         for pair in _in_order(a, pairs, first):
-            # The search through all steps warns of a damaged record.
+            # `_at_any_step` warns about a damaged record later.
             with contextlib.suppress(NotFoundError, StorageError):
                 if evidence := compare(pair, mode, step, tolerance):
-                    return _parting(a, pair, mode, step, evidence)
+                    return _divergence(a, pair, mode, step, evidence)
     return None
 
 
@@ -107,7 +167,7 @@ def _at_any_step(
             row, evidence = result
             if rows.global_step[row] < earliest:
                 earliest, found = int(rows.global_step[row]), {}
-            found[pair] = _parting(a, pair, *rows.place(row)[:2], evidence)
+            found[pair] = _divergence(a, pair, *rows.place(row)[:2], evidence)
         if progress:
             progress(done, len(pairs))
     if pairs and not share_a_step:
@@ -120,7 +180,7 @@ def _at_any_step(
     return found[next(iter(_in_order(a, list(found), int(earliest)) or found))]
 
 
-def _one_sided(a: Trial, b: Trial, pairing: Pairing) -> Difference | None:
+def _in_one_run_only(a: Trial, b: Trial, pairing: Pairing) -> Difference | None:
     agree = (
         "the runs agree in all that both saved." if pairing.pairs else "the runs share no tensor."
     )
@@ -132,12 +192,12 @@ def _one_sided(a: Trial, b: Trial, pairing: Pairing) -> Difference | None:
     ]
     if firsts:
         first, trial, tensor = min(firsts, key=lambda entry: entry[0])
-        return _about(tensor, trial.mode(first), trial.mode_step(first), None, agree)
+        return _difference_at(tensor, trial.mode(first), trial.mode_step(first), None, agree)
     if not pairing.pairs:
         raise NotFoundError("neither run has saved a tensor, so there is nothing to compare.")
     for one, other in ((a, b), (b, a)):
         if extra := [worker for worker in one.workers() if worker not in other.workers()]:
-            message = f"{agree} Only {_name(one)} has {some(extra)}."
+            message = f"{agree} Only {_name(one)} has {abridged(extra)}."
             return Difference(step=0, tensor=None, message=message, worker=extra[0])
         for mode in one.modes() if other._run.state() != "live" else ():
             count, fewer = one._step_count(mode), other._step_count(mode)

@@ -1,9 +1,10 @@
-"""The steps and names of a run as they were last seen, within a range of global steps."""
+"""A snapshot of a run's steps and names, which smdebug's Trial and its Tensors share."""
 
 from __future__ import annotations
 
 import bisect
 import contextlib
+import enum
 import json
 import os
 import time
@@ -23,14 +24,27 @@ POLL_SECONDS = 0.1
 _PATIENCE_SECONDS = 20
 
 
+class StepState(enum.Enum):
+    """Whether a step was saved, will never be saved, or has not ended yet.
+
+    Example:
+        >>> smd.create_trial("runs/a").has_passed_step(2) == StepState.AVAILABLE
+        True
+    """
+
+    UNAVAILABLE = 0
+    AVAILABLE = 1
+    NOT_YET_AVAILABLE = 2
+
+
 def _flush(folder: str) -> None:
-    """A script may read a step of its own as soon as the next has begun."""
+    """Flush this process's hooks, since a script may read a step as soon as the next has begun."""
     for recording in recordings_in(folder):
-        recording._recorder.flush()  # Its warnings are left to the training thread.
+        recording._recorder.flush()  # The training thread issues any warnings later.
 
 
 def _is_starting(folder: Path) -> bool:
-    """Whether it holds no more than a hook puts there ahead of its first step."""
+    """Return whether the folder holds only what a hook writes before its first step."""
     early = {"claim.smd", "collections", "events", "index", "tensorboard"}
     return folder.is_dir() and all(
         name in early or name.endswith(".tensortap-lock") for name in os.listdir(folder)
@@ -67,19 +81,20 @@ def _listed_in(text: str) -> Iterator[Collection]:
 
 
 class View:
-    """Unlike tensortap's Trial, it changes only at `refresh`."""
+    """The global steps from `first` up to `end`, and their tensors, as of the last `refresh`."""
 
     def __init__(self, folder: str, first: int, end: int | None) -> None:
         self.core = _open(folder)
         self._folder, self._first, self._end = folder, first, end
         self._state = "live"
         self._steps: dict[ModeKeys, list[int]] = {}
-        self._complete = -1
+        self._complete = -1  # The last saved global step that every worker has ended.
         self.names: set[str] = set()
+        self.auto_refresh = True
         self.refresh()
 
     def refresh(self) -> None:
-        if self._state == "finished":  # A dead run may yet go on.
+        if self._state == "finished":  # A dead run may still be resumed.
             return
         _flush(self._folder)
         state = self.core._run.state()
@@ -87,19 +102,27 @@ class View:
         end = len(steps) if self._end is None else bisect.bisect_left(steps, self._end)
         steps = steps[bisect.bisect_left(steps, self._first) : end]
         self._steps = {ModeKeys.GLOBAL: steps}
-        count = len(steps) if state != "live" else bisect.bisect(steps, False, key=self._is_awaited)
+        count = (
+            len(steps) if state != "live" else bisect.bisect(steps, False, key=self._is_incomplete)
+        )
         self._complete = steps[count - 1] if count else -1
         names = set(self.core.tensor_names())
         if self._first > 0 or self._end is not None:
             names = {name for name in names if name in self.names or self._has_a_step(name)}
         self.names, self._state = names, state
 
+    def current(self) -> View:
+        """Refresh, unless `no_refresh` has turned that off, and return this view."""
+        if self.auto_refresh:
+            self.refresh()
+        return self
+
     @property
     def has_ended(self) -> bool:
         return self._state != "live"
 
     def collections(self) -> Iterator[Collection]:
-        """Only a run of smdebug's holds their patterns and settings."""
+        """Yield the collections. Only a run that smdebug wrote has their patterns and settings."""
         if (files := self.core._run.smdebug_collections()) is not None:
             for text in files:
                 yield from _listed_in(text)
@@ -110,13 +133,13 @@ class View:
                 yield Collection(name, BUILT_IN_PATTERNS.get(name), names)
 
     def steps(self, mode: ModeKeys) -> list[int]:
-        """The saved ones, complete or not."""
+        """Return the saved steps, including those that some worker has not ended yet."""
         if mode not in self._steps:
             self._steps[mode] = self.within(self.core.steps(core_mode(mode)), mode)
         return self._steps[mode]
 
     def within(self, steps: list[int], mode: ModeKeys, complete: bool = False) -> list[int]:
-        """Those of these rising steps that are in view."""
+        """Return those of the sorted `steps` that lie in this view."""
         seen = self._steps[ModeKeys.GLOBAL]
         last = self._complete if complete else seen[-1] if seen else -1
 
@@ -131,16 +154,23 @@ class View:
         at = bisect.bisect_left(steps, step)
         return at < len(steps) and steps[at] == step
 
-    def is_complete(self, step: int, mode: ModeKeys) -> bool:
-        """Whether every worker is past this step, which is a saved one."""
-        return self.core.global_step(core_mode(mode), step) <= self._complete
+    def has_or_finds(self, step: int, mode: ModeKeys) -> bool:
+        """Like `has`, but look for new steps before answering no."""
+        return self.has(step, mode) or self.current().has(step, mode)
+
+    def state_of(self, step: int, mode: ModeKeys) -> StepState:
+        steps = self.steps(mode)
+        at = bisect.bisect_left(steps, step)
+        if at < len(steps) and self.core.global_step(core_mode(mode), steps[at]) <= self._complete:
+            return StepState.AVAILABLE if steps[at] == step else StepState.UNAVAILABLE
+        return StepState.UNAVAILABLE if self.has_ended else StepState.NOT_YET_AVAILABLE
 
     def is_repeat(self, name: str) -> bool:
-        """The recorder numbers values that share a name and a step. smdebug has no such names."""
+        """Return whether the name, like "loss#1", is that of a second value within one step."""
         first, mark, count = name.rpartition("#")
         return bool(mark) and count.isdigit() and first in self.names
 
-    def _is_awaited(self, global_step: int) -> bool:
+    def _is_incomplete(self, global_step: int) -> bool:
         try:
             with contextlib.suppress(NotFoundError):
                 self.core.wait_for_steps([global_step], tt.modes.GLOBAL, timeout=0)

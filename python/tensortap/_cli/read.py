@@ -1,4 +1,4 @@
-"""tensortap show"""
+"""The commands `ls` and `show`, which print what a run holds."""
 
 from __future__ import annotations
 
@@ -7,30 +7,73 @@ import bisect
 import contextlib
 from typing import Any
 
-from tensortap._cli.options import RUN_HELP, add_filters, chosen_names
+from tensortap import _store
 from tensortap._cli.terminal import Progress, cell, paragraph, print_json, table
 from tensortap._errors import ArgumentError, NotFoundError, StorageError, warn
 from tensortap._modes import as_mode, modes
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
-from tensortap._text import counted
+from tensortap._text import abridged, counted
 
-SUMMARY = "Show one tensor over its steps, or all tensors at one step"
-
+_STATES = {"finished": "finished", "live": "still running", "dead": "ended without closing"}
 _MOST_ROWS = 20
 _OVERVIEW = ["shape", "value", "mean", "std", "min", "max", "zeros", "isnan", "isinf"]
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", help=RUN_HELP)
-    parser.add_argument("tensor", nargs="?", help="its name; without one, all tensors")
-    parser.add_argument("--step", type=int, help="this step; of one tensor, with its histogram")
-    add_filters(parser)
-    parser.add_argument("--worker", help='such as worker_1, or "all" to merge them')
-    parser.add_argument("--all", action="store_true", help=f"every step, not {_MOST_ROWS} of them")
+def ls(options: argparse.Namespace) -> int:
+    trial = Trial(options.run)
+    names = chosen_names(trial, options)
+    rows = []
+    with Progress("listing") as progress:
+        for name in names:
+            rows.append(_describe(trial.tensor(name), options.mode))
+            progress(len(rows), len(names))
+    state, workers, collections = trial._run.state(), trial.workers(), list(trial.collections())
+    steps = {mode.name.lower(): _span(trial.steps(mode)) for mode in trial._saved_modes()}
+    if options.json:
+        run = {"state": state, "workers": workers, "steps": steps, "collections": collections}
+        print_json({"path": str(trial.path), **run, "tensors": rows})
+        return 0
+
+    paragraph(
+        f"{trial.path}: {_STATES[state]}, {counted(len(rows), 'tensor')}, {abridged(workers)}"
+    )
+    for mode, span in steps.items():
+        print(f"{mode}: {counted(span['saved'], 'saved step')}, {span['first']} to {span['last']}")
+    if rows:
+        paragraph(f"collections: {', '.join(collections)}")
+        print()
+        shown = [{**row, "class": row["layer_class"]} for row in rows]
+        table(shown, ["name", "kind", "class", "shape", "dtype", "steps", "saved"])
+    return 0
 
 
-def execute(options: argparse.Namespace) -> int:
+def _span(steps: list[int]) -> dict[str, int]:
+    return {"saved": len(steps), "first": steps[0], "last": steps[-1]}
+
+
+def _describe(tensor: Tensor, mode: str | None) -> dict[str, Any]:
+    counted_in = mode or modes.GLOBAL
+    steps = tensor.steps(counted_in)
+    row = {
+        "name": tensor.name,
+        "kind": tensor.kind,
+        "layer": tensor.layer,
+        "layer_class": tensor.layer_class,
+        "call": tensor.call,
+        "collections": tensor._collections,
+        "steps": len(steps),
+    }
+    try:
+        place = steps[0], counted_in, None
+        shape, dtype = tensor._known_shape(*place), tensor.dtype(*place)
+        saved = "raw" if tensor._is_raw(*place) else "summary"
+    except (StorageError, IndexError):
+        return {**row, "shape": None, "dtype": None, "saved": "damaged"}
+    return {**row, "shape": shape, "dtype": dtype, "saved": saved}
+
+
+def show(options: argparse.Namespace) -> int:
     trial = Trial(options.run)
     if options.worker not in (None, "all", *trial.workers()):
         raise NotFoundError(
@@ -41,6 +84,8 @@ def execute(options: argparse.Namespace) -> int:
         return 0
     if options.regex or options.collection:
         raise ArgumentError("name one tensor, or choose several with a filter, but not both.")
+    if not trial.has_tensor(options.tensor):
+        raise _unknown("tensor", options.tensor, trial.tensor_names())
     tensor = trial.tensor(options.tensor)
     mode = as_mode(options.mode) if options.mode else modes(tensor._reader.default_mode())
     if options.step is None:
@@ -86,7 +131,7 @@ def _show_run(trial: Trial, options: argparse.Namespace) -> None:
     if not (saved := trial.steps(mode)):
         raise NotFoundError(f"the run has saved no {label} step. `tensortap ls` shows what it has.")
     if step is None:
-        # Scalars are saved at every step, so the very last one seldom has the layers.
+        # Scalars are saved at every step, so look for the last step that also saved the layers.
         tensors = [trial.tensor(name) for name in chosen_names(trial, options, mode)]
         step = ([t for t in tensors if t.layer] or tensors)[0].steps(mode)[-1]
     elif step not in saved:
@@ -155,12 +200,12 @@ def _show_step(tensor: Tensor, mode: modes, options: argparse.Namespace) -> None
         table([numbers], list(numbers))
         if histogram and histogram["counts"]:
             print()
-            _draw(histogram["edges"], histogram["counts"])
+            _print_histogram(histogram["edges"], histogram["counts"])
     if value is not None:
         print(f"\n{np.array2string(value, precision=4, threshold=200, max_line_width=100)}")
 
 
-def _draw(edges: list[float], counts: list[int]) -> None:
+def _print_histogram(edges: list[float], counts: list[int]) -> None:
     merged = -(-len(counts) // _MOST_ROWS)
     starts = range(0, len(counts), merged)
     sums = [sum(counts[start : start + merged]) for start in starts]
@@ -174,3 +219,34 @@ def _draw(edges: list[float], counts: list[int]) -> None:
         for start, count in zip(starts, sums, strict=True)
     ]
     table(rows, ["from", "to", "count", ""])
+
+
+def chosen_names(
+    trial: Trial, options: argparse.Namespace, mode: modes | None = None, step: int | None = None
+) -> list[str]:
+    """Return the names that pass the filters. It is an error if the filters leave none."""
+    try:
+        names = trial.tensor_names(
+            step=step, mode=mode or options.mode, regex=options.regex, collection=options.collection
+        )
+    except NotFoundError:
+        if options.collection is None:
+            raise
+        raise _unknown("collection", options.collection, list(trial.collections())) from None
+    given = [
+        f"--{name} {value}"
+        for name in ("regex", "collection", "mode")
+        if (value := getattr(options, name))
+    ]
+    if given and not names:
+        raise NotFoundError(
+            f"no tensor{'' if step is None else f' of step {step}'} matches {' '.join(given)}."
+            " `tensortap ls` with no filter lists them all."
+        )
+    return names
+
+
+def _unknown(what: str, name: str, known: list[str]) -> NotFoundError:
+    """The reader's own error recommends a Python method, but this user needs a command."""
+    hint = _store.suggestion(name, known)
+    return NotFoundError(f"the run has no {what} {name!r}.{hint} `tensortap ls` lists them all.")

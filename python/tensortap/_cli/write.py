@@ -1,0 +1,108 @@
+"""The commands `report` and `export`, which write a run to files."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from tensortap import _arguments as check
+from tensortap._cli.read import chosen_names
+from tensortap._cli.terminal import Progress, paragraph, print_json
+from tensortap._errors import ArgumentError, NotFoundError, RunExistsError
+from tensortap._modes import as_mode
+from tensortap._query.trial import Trial
+from tensortap._reporters.export import export_file, export_tensorboard
+
+_DEFAULT_NAMES = {
+    "tensorboard": "tensorboard",
+    "csv": "export.csv",
+    "parquet": "export.parquet",
+    "npz": "export.npz",
+}
+
+
+def report(options: argparse.Namespace) -> int:
+    trial = Trial(options.run)
+    if options.output is None:
+        path = _output_file(_default_output(trial, "report.html"), force=True)
+    else:
+        path = _output_file(options.output, options.force)
+    from tensortap._reporters.report import write_report  # `export` need not load the rules.
+
+    with Progress("writing the report") as progress:
+        write_report(trial, path, progress)
+    if options.json:
+        print_json({"written": [str(path)]})
+    else:
+        paragraph(f"Wrote {path}")
+    return 0
+
+
+def export(options: argparse.Namespace) -> int:
+    given = {name: to for name in _DEFAULT_NAMES if (to := getattr(options, name)) is not None}
+    if not given:
+        raise ArgumentError("choose a format: --tensorboard, --csv, --parquet or --npz.")
+    run, last = options.run, [name for name, value in given.items() if value is not True]
+    if run is None and len(last) == 1:  # In `export --csv RUN`, the option took the run.
+        run, given[last[0]] = given[last[0]], True
+    if run is None:
+        raise ArgumentError("name the run first: tensortap export RUN --csv FILE")
+    if "tensorboard" in given and (options.regex or options.collection or options.mode):
+        raise ArgumentError("--tensorboard writes the whole run. Leave out the filters.")
+
+    trial = Trial(run)
+    paths = {
+        name: _target(
+            name, _default_output(trial, _DEFAULT_NAMES[name]) if to is True else to, options.force
+        )
+        for name, to in given.items()
+    }
+    if len({path.resolve() for path in paths.values()}) < len(paths):
+        raise ArgumentError("two formats name the same file. Give each its own.")
+    tensors = [trial.tensor(name) for name in chosen_names(trial, options)]
+    if not tensors:
+        raise NotFoundError("the run has saved no tensor, so there is nothing to export.")
+
+    for name, path in paths.items():
+        with Progress(f"writing {name}") as progress:
+            if name == "tensorboard":
+                export_tensorboard(trial, path, progress)
+            else:
+                export_file(name, path, tensors, as_mode(options.mode or "global"), progress)
+        if not options.json and (path.is_file() or path.is_dir()):  # Not if the output is a pipe.
+            paragraph(f"Wrote {path}")
+    if options.json:
+        print_json({"written": [str(path) for path in paths.values()]})
+    return 0
+
+
+def _target(name: str, given: str, force: bool) -> Path:
+    if name != "tensorboard":
+        return _output_file(given, force)
+    folder = check.path("the output", given)
+    if folder.exists() and not folder.is_dir():
+        raise ArgumentError(f"{str(folder)!r} is a file. --tensorboard takes a folder.")
+    return folder
+
+
+def _default_output(trial: Trial, name: str) -> str:
+    """Use the run's folder. If smdebug wrote the run, leave that as it is and write outside it."""
+    if trial._run.smdebug_collections() is None:
+        return str(trial.path / name)
+    run = trial.path.resolve()
+    folder = run.parent if Path.cwd().resolve().is_relative_to(run) else Path()
+    return str(folder / f"{run.name}-{name}")
+
+
+def _output_file(given: str, force: bool) -> Path:
+    """Check the output's path before the slow work starts."""
+    path = check.path("the output", given)
+    if path.is_dir():
+        raise ArgumentError(f"{str(path)!r} is a folder. Name a file.")
+    if not path.parent.is_dir():
+        raise NotFoundError(f"there is no folder {str(path.parent)!r}. Make it first.")
+    if path.suffix.startswith(".tensortap"):
+        raise ArgumentError(f"{str(path)!r} is named like a file of a run. Choose another name.")
+    if path.exists() and not force:
+        raise RunExistsError(f"{str(path)!r} exists. Name another file, or add --force.")
+    return path
