@@ -13,7 +13,7 @@ T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 Regex = str | re.Pattern[str]
 
-_INLINE_FLAGS = {"i": re.IGNORECASE, "m": re.MULTILINE, "s": re.DOTALL, "x": re.VERBOSE}
+_INLINE_FLAGS = {"a": re.A, "i": re.I, "m": re.M, "s": re.S, "x": re.X}
 
 
 def refuse(name: str, wanted: str, value: object) -> NoReturn:

@@ -60,7 +60,8 @@ class Curve:
 
     def or_zero(self, name: str) -> Numbers:
         """Return a reduction, with 0 at the steps that did not save it."""
-        return np.nan_to_num(self.columns.get(name, np.zeros(len(self))))
+        column: Numbers = self.columns.get(name, np.zeros(len(self)))
+        return np.nan_to_num(column)
 
     def with_column(self, name: str, column: NDArray[Any]) -> Curve:
         return replace(self, columns={**self.columns, name: column})

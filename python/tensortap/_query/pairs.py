@@ -161,12 +161,8 @@ def compare(pair: Pair, mode: modes, step: int, tolerance: Tolerance) -> str | N
     sides = ((pair.a, pair.worker_a), (pair.b, pair.worker_b))
     shape_a, shape_b = (tensor._known_shape(step, mode, worker) for tensor, worker in sides)
     # The shape of a single number does not matter, and smdebug may have saved no shape.
-    if (
-        shape_a is not None
-        and shape_b is not None
-        and shape_a != shape_b
-        and not math.prod(shape_a) == math.prod(shape_b) == 1
-    ):
+    is_single = math.prod(shape_a or ()) == math.prod(shape_b or ()) == 1
+    if None not in (shape_a, shape_b) and shape_a != shape_b and not is_single:
         return f"its shape is {shape_a} against {shape_b}"
     with np.errstate(all="ignore"):
         if all(tensor._is_raw(step, mode, worker) for tensor, worker in sides):

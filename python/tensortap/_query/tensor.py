@@ -17,8 +17,12 @@ def _scope(mode: ModeLike | None, worker: str | None) -> _store.Scope:
     return _store.Scope(mode_number(mode), check.optional_text("worker", worker))
 
 
+def _at(step: int, mode: ModeLike | None, worker: str | None) -> tuple[int, _store.Scope]:
+    return check.integer("step", step), _scope(mode, worker)
+
+
 class Tensor:
-    """One tensor over all its saved steps. Get it from `Trial.tensor`.
+    """One tensor over all its saved steps. Get it from `Trial.tensor`, not from the constructor.
 
     In all methods, `mode` defaults to TRAIN, or to the tensor's first mode if it has no TRAIN step.
     `worker` defaults to the first worker that saved the tensor, and "all" merges the reductions of
@@ -83,7 +87,7 @@ class Tensor:
             mode: The mode in which `step` is counted.
             worker: The worker whose record to read, such as "worker_1".
         """
-        return self._reader.value(check.integer("step", step), _scope(mode, worker))
+        return self._reader.value(*_at(step, mode, worker))
 
     def values(
         self, mode: ModeLike | None = None, worker: str | None = None
@@ -105,7 +109,7 @@ class Tensor:
         Args:
             step, mode, worker: As for `value`.
         """
-        return tuple(self._reader.shape(check.integer("step", step), _scope(mode, worker)))
+        return tuple(self._reader.shape(*_at(step, mode, worker)))
 
     def dtype(self, step: int, mode: ModeLike | None = None, worker: str | None = None) -> str:
         """Return torch's name for the dtype that the tensor had in training, such as "bfloat16".
@@ -113,7 +117,7 @@ class Tensor:
         Args:
             step, mode, worker: As for `value`.
         """
-        return self._reader.describe(check.integer("step", step), _scope(mode, worker))[1]
+        return self._reader.describe(*_at(step, mode, worker))[1]
 
     def reduction_value(
         self, step: int, name: str, mode: ModeLike | None = None, worker: str | None = None
@@ -138,9 +142,7 @@ class Tensor:
         Args:
             step, mode, worker: As for `value`.
         """
-        return dict(
-            self._reader.reduction_values(check.integer("step", step), _scope(mode, worker))
-        )
+        return dict(self._reader.reduction_values(*_at(step, mode, worker)))
 
     def histogram(
         self,
@@ -156,9 +158,7 @@ class Tensor:
             step, mode, worker: As for `value`.
             absolute: Read `abs_histogram`, the histogram of the absolute values.
         """
-        return self._reader.histogram(
-            check.integer("step", step), _scope(mode, worker), check.flag("absolute", absolute)
-        )
+        return self._reader.histogram(*_at(step, mode, worker), check.flag("absolute", absolute))
 
     @property
     def _is_loss(self) -> bool:
