@@ -273,8 +273,8 @@ def mean_magnitude(curve: Curve) -> Numbers:
     """Average over the nonzero elements only, since an embedding's gradient is mostly zeros."""
     if "zeros" not in curve.columns or "l1" not in curve.columns:
         return curve["abs_mean"]
-    nonzero: Numbers = np.maximum(curve["numel"] - curve["zeros"], 1)
-    return curve["l1"] / nonzero
+    mean: Numbers = curve["l1"] / np.maximum(curve["numel"] - curve["zeros"], 1)
+    return mean
 
 
 def reductions_at(
