@@ -162,9 +162,8 @@ Measurement Observer::reduce_unscaled(const TensorEntry& entry, const at::Tensor
 
 // On a device, dividing the results by the loss scale spares a copy of the gradient.
 bool Observer::can_divide_results(const at::Tensor& gradient, const SaveSpec& spec) const {
-  const auto is_product = [](const Reduction& one) { return one.op == Reduction::Op::prod; };
   return !gradient.is_cpu() && !spec.raw && spec.request && measured_scale_ &&
-         std::ranges::none_of(spec.request->extras(), is_product);
+         spec.request->can_divide();
 }
 
 bool Observer::is_scaled(const TensorEntry& entry) {
