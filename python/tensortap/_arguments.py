@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from tensortap._errors import ArgumentError, ArgumentTypeError
+from tensortap._modes import ModeLike, modes
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -106,3 +107,15 @@ def path(name: str, value: object) -> Path:
     if "://" in given:
         raise ArgumentError(f"{name} {given!r} is a URL. Name a local or mounted folder.")
     return Path(os.path.expanduser(given))
+
+
+def as_mode(mode: ModeLike) -> modes:
+    if isinstance(mode, modes):
+        return mode
+    if isinstance(mode, str) and mode.upper() in modes.__members__:
+        return modes[mode.upper()]
+    raise ArgumentError(f"{mode!r} is no mode. Use tensortap.modes.TRAIN, EVAL, PREDICT or GLOBAL.")
+
+
+def mode_number(mode: ModeLike | None) -> int | None:
+    return None if mode is None else as_mode(mode).value

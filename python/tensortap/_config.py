@@ -9,8 +9,9 @@ from typing import Any
 
 from tensortap import _arguments as check
 from tensortap import _store
+from tensortap._arguments import as_mode
 from tensortap._errors import ArgumentError
-from tensortap._modes import as_mode, modes
+from tensortap._modes import modes
 
 
 def _set_fields(config: object, **fields: object) -> None:

@@ -1,9 +1,14 @@
 """Errors and warnings. Each error also derives from the built-in one that a caller expects."""
 
+from __future__ import annotations
+
 import sys
 import warnings
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tensortap._finding import Finding
 
 
 class TensortapError(Exception):
@@ -44,7 +49,7 @@ class NonFiniteError(TensortapError, FloatingPointError):
         0
     """
 
-    def __init__(self, finding: Any) -> None:
+    def __init__(self, finding: Finding) -> None:
         super().__init__(finding)
         self.finding = finding
 

@@ -2,8 +2,6 @@
 
 import enum
 
-from tensortap._errors import ArgumentError
-
 
 class modes(enum.Enum):
     """A step runs in TRAIN, EVAL or PREDICT mode, and each mode counts its own steps.
@@ -28,18 +26,6 @@ class modes(enum.Enum):
 ModeLike = modes | str
 
 
-def as_mode(mode: ModeLike) -> modes:
-    if isinstance(mode, modes):
-        return mode
-    if isinstance(mode, str) and mode.upper() in modes.__members__:
-        return modes[mode.upper()]
-    raise ArgumentError(f"{mode!r} is no mode. Use tensortap.modes.TRAIN, EVAL, PREDICT or GLOBAL.")
-
-
 def is_training(mode: modes) -> bool:
     """Steps that ran without a mode count as training steps."""
     return mode in (modes.TRAIN, modes.GLOBAL)
-
-
-def mode_number(mode: ModeLike | None) -> int | None:
-    return None if mode is None else as_mode(mode).value

@@ -39,7 +39,12 @@ def names(tmp_path, monkeypatch):
                 h.save_scalar("val_loss", loss)
                 optimizer.step()
     trial = tt.create_trial("runs/a")
-    return {"tt": tt, "smd": smd, "warnings": warnings, "model": model, "x": x, "trial": trial}
+    modules = {"tt": tt, "smd": smd, "warnings": warnings, "torch": torch, "nn": nn}
+    hook = tt.Hook("runs/open")
+    yield {**modules, "model": model, "x": x, "trial": trial, "hook": hook}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The examples register modules that they never call.
+        hook.close()
 
 
 @pytest.mark.parametrize("module", MODULES)

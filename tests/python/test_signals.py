@@ -183,8 +183,8 @@ class ReadsItsFlag(nn.Linear):
 def test_a_handler_may_flush_the_hook_while_the_recorder_reads_the_model(run):
     model, flushed = ReadsItsFlag(4, 2), []
     with (
-        attach_raw(model, run) as hook,
         handling(signal.SIGUSR1, lambda *_: flushed.append(hook.flush())),
+        attach_raw(model, run) as hook,
     ):
         model.on_read = lambda: signal.raise_signal(signal.SIGUSR1)
         train(model, 2)

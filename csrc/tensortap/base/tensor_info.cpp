@@ -48,6 +48,8 @@ bool holds_mask(TensorKind kind, bool is_loss, std::span<const InfCounts> steps)
       kind == update) {
     return false;
   }
+  if ((kind == parameter || kind == buffer) && !steps.empty() && steps.front().infs > 0)
+    return true;
   const auto is_additive_mask = [](const InfCounts& step) {
     return step.infs == 0 || (step.finite > 0 && step.zeros == step.finite);
   };

@@ -74,9 +74,10 @@ struct InfCounts {
 };
 
 /// Whether the Inf values that a tensor holds at these steps are intentional, as in an attention
-/// mask. They are if all its other elements are zero, or if it has Inf beside finite values at each
-/// of several steps. An Inf in a loss, a gradient or the optimizer's tensors is never intentional.
-/// The watch, the rules and the report all ask this function.
+/// mask. They are if all its other elements are zero, if it has Inf beside finite values at each of
+/// several steps, or if it is a parameter or a buffer that has had them from the start. An Inf in a
+/// loss, a gradient or the optimizer's tensors is never intentional. The watch, the rules and the
+/// report all ask this function.
 bool holds_mask(TensorKind kind, bool is_loss, std::span<const InfCounts> steps);
 
 }  // namespace tensortap::detail

@@ -25,7 +25,8 @@ struct Reduction {
 
   /// Two spellings of one reduction, such as `median` and `quantile50`, are equal.
   bool operator==(const Reduction& other) const {
-    return kind == other.kind && absolute == other.absolute && percent == other.percent;
+    // Each shared library has its own copy of the table, so rows are compared by name.
+    return kind->name == other.kind->name && absolute == other.absolute && percent == other.percent;
   }
 
   std::string name;                     ///< The name as the user spelled it.

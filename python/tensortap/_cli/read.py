@@ -8,9 +8,10 @@ import contextlib
 from typing import Any
 
 from tensortap import _store
+from tensortap._arguments import as_mode
 from tensortap._cli.terminal import Progress, cell, paragraph, print_json, table
 from tensortap._errors import ArgumentError, NotFoundError, StorageError, warn
-from tensortap._modes import as_mode, modes
+from tensortap._modes import modes
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
 from tensortap._text import abridged, counted

@@ -6,10 +6,10 @@ import argparse
 from pathlib import Path
 
 from tensortap import _arguments as check
+from tensortap._arguments import as_mode
 from tensortap._cli.read import chosen_names
 from tensortap._cli.terminal import Progress, paragraph, print_json
 from tensortap._errors import ArgumentError, NotFoundError, RunExistsError
-from tensortap._modes import as_mode
 from tensortap._query.trial import Trial
 from tensortap._reporters.export import export_file, export_tensorboard
 

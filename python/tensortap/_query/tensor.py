@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from tensortap import _arguments as check
 from tensortap import _store
-from tensortap._modes import ModeLike, mode_number
+from tensortap._arguments import mode_number
+from tensortap._modes import ModeLike
 
 if TYPE_CHECKING:
     import numpy as np

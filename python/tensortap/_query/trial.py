@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tensortap import _arguments as check
 from tensortap import _store
-from tensortap._arguments import PathLike, Regex
+from tensortap._arguments import PathLike, Regex, as_mode, mode_number
 from tensortap._errors import NotFoundError
 from tensortap._finding import Finding
-from tensortap._modes import ModeLike, as_mode, is_training, mode_number
+from tensortap._modes import ModeLike, is_training
 from tensortap._modes import modes as Mode
 from tensortap._query.tensor import Tensor
 

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from tensortap import _arguments as check
+from tensortap._arguments import as_mode
 from tensortap._config import Collection
 from tensortap._errors import ArgumentError, NonFiniteError, TensortapError, TensortapWarning, warn
-from tensortap._modes import ModeLike, as_mode
+from tensortap._modes import ModeLike
 from tensortap._record.options import HookOptions, parse_options
 from tensortap._record.sources import Frontend
 from tensortap._record.torch_check import require_torch
@@ -35,10 +36,9 @@ class Hook:
         **options: What to save and when, such as `save_config`. docs/recording.md lists them.
 
     Example:
-        >>> with tt.Hook("runs/gan") as hook:
-        ...     hook.register_module(generator, "generator")
-        ...     hook.register_module(critic, "critic")
-        ...     train()
+        >>> with tt.Hook("runs/two-models") as two:
+        ...     two.register_module(model, "generator")
+        ...     two.register_module(nn.Linear(2, 1), "critic")
     """
 
     def __init__(self, out_dir: check.PathLike, **options: Unpack[HookOptions]) -> None:
@@ -78,7 +78,7 @@ class Hook:
                 models have layers of the same name.
 
         Example:
-            >>> hook.register_module(critic, "critic")
+            >>> hook.register_module(model, "generator")
         """
         self._hooks.add_model(module, check.optional_text("name", name), is_loss=False)
 
@@ -89,7 +89,7 @@ class Hook:
             module: The loss module.
 
         Example:
-            >>> hook.register_loss(criterion)
+            >>> hook.register_loss(nn.CrossEntropyLoss())
         """
         self._hooks.add_model(module, None, is_loss=True)
 
@@ -103,7 +103,7 @@ class Hook:
             scaler: The GradScaler that steps it, if any. Gradients are saved without its factor.
 
         Example:
-            >>> hook.register_optimizer(optimizer, scaler)
+            >>> hook.register_optimizer(torch.optim.Adam(model.parameters()))
         """
         self._hooks.add_optimizer(optimizer, scaler)
 
@@ -123,7 +123,7 @@ class Hook:
         """End the open step. You need this only with `auto_step=False`, or without a model.
 
         Example:
-            >>> hook.save_scalar("reward", reward)
+            >>> hook.save_scalar("reward", 0.5)
             >>> hook.step()
         """
         self._recorder.step()
@@ -140,7 +140,7 @@ class Hook:
             collections: The collection or collections that it joins.
 
         Example:
-            >>> hook.save_tensor("labels", y)
+            >>> hook.save_tensor("batch", x)
         """
         name = check.text("name", name)
         names = check.texts("collections", collections)
@@ -155,7 +155,7 @@ class Hook:
             value: A number, or a tensor of one element. A tensor on a GPU causes no wait.
 
         Example:
-            >>> hook.save_scalar("loss", loss)
+            >>> hook.save_scalar("loss", model(x).square().mean())
         """
         name = check.text("name", name)
         self._recorder.save_scalar(name, self._as_tensor(name, value))
@@ -278,8 +278,10 @@ def attach(
         **options: What to save and when, such as `save_config`. docs/recording.md lists them.
 
     Example:
-        >>> with tt.attach(model, "runs/a", optimizer=optimizer) as hook:
-        ...     train(model, optimizer)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> with tt.attach(model, "runs/first", optimizer=optimizer):
+        ...     model(x).square().mean().backward()
+        ...     optimizer.step()
     """
     require_torch()
     from tensortap._record import manager

@@ -13,6 +13,10 @@ _REBUILD = (
 
 def require_torch() -> None:
     built = _store.TORCH_VERSION
+    if not built:
+        raise DependencyError(
+            f"recording needs torch, and tensortap was built without it. Install torch. {_REBUILD}"
+        )
     try:
         import torch
     except ImportError as error:

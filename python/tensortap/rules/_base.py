@@ -14,10 +14,10 @@ from typing import ClassVar
 import numpy as np
 
 from tensortap import _arguments as check
-from tensortap._arguments import Regex
+from tensortap._arguments import Regex, as_mode
 from tensortap._errors import ArgumentError, NotFoundError, StorageError, TensortapError
 from tensortap._finding import Finding
-from tensortap._modes import ModeLike, as_mode, modes
+from tensortap._modes import ModeLike, modes
 from tensortap._query.curve import Curve, Flags, Numbers, curves_by_worker
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial

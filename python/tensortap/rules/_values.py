@@ -85,9 +85,6 @@ def _first_harmful_row(curve: Curve) -> int | None:
     bad = curve.nonfinite
     if curve.tensor.kind in ("gradient", "activation_gradient"):
         bad = bad & ~(curve["loss_scale"] > 1)  # GradScaler skips a step that overflows.
-    elif curve.tensor.kind in ("parameter", "buffer") and bad[0]:
-        # Training did not make an Inf that the model had from the start.
-        bad = curve.or_zero("isnan") > 0
     return int(bad.argmax()) if bad.any() else None
 
 

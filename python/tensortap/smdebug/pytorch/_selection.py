@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import MutableMapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import tensortap as tt
 from tensortap.smdebug._checks import translated
@@ -15,7 +15,7 @@ from tensortap.smdebug.core.collection import (
     CollectionKeys,
     built_in_collections,
 )
-from tensortap.smdebug.core.reduction_config import as_reduction_config
+from tensortap.smdebug.core.reduction_config import ReductionConfig, as_reduction_config
 from tensortap.smdebug.core.save_config import SaveConfig, as_save_config
 from tensortap.smdebug.exceptions import InvalidCollectionConfiguration
 
@@ -23,13 +23,19 @@ if TYPE_CHECKING:
     import torch
 
     from tensortap.smdebug._recording import Recording
-    from tensortap.smdebug.pytorch.hook import Hook
+
+
+class HookSettings(Protocol):
+    include_collections: list[str]
+    save_config: SaveConfig
+    reduction_config: ReductionConfig
+    tensorboard_dir: str | None
 
 
 class Selection:
     """The hook's own settings are read anew each time, since scripts assign to them."""
 
-    def __init__(self, hook: Hook) -> None:
+    def __init__(self, hook: HookSettings) -> None:
         self._hook = hook
         self.collections: dict[str, Collection] = {}
         self.layer_names: MutableMapping[torch.nn.Module, str] = weakref.WeakKeyDictionary()

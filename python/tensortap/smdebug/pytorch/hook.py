@@ -57,9 +57,10 @@ class Hook:
         include_workers: "one" for only the first rank to write, or "all".
 
     Example:
-        >>> hook = smd.Hook("runs/a", include_collections=["weights", "gradients"])
+        >>> hook = smd.Hook("runs/smd", include_collections=["weights", "gradients"])
         >>> hook.register_module(model)
-        >>> hook.register_loss(criterion)
+        >>> hook.register_loss(nn.MSELoss())
+        >>> hook.close()
     """
 
     _current: ClassVar[Hook | None] = None
