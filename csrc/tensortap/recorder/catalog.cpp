@@ -106,6 +106,7 @@ TensorEntry& Catalog::add(TensorInfo info, Layer* layer, TensorEntry* source,
     info.layer_class = layer->class_name;
   }
   TensorEntry& entry = entries_.emplace_back();
+  entry.number_ = entries_.size();
   entry.kind_ = info.kind;
   entry.is_loss_ = traits.is_loss;
   entry.layer_ = layer;

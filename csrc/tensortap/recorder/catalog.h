@@ -37,8 +37,7 @@ struct Parallelism {
 class TensorEntry;
 using KeyedEntries = std::vector<std::pair<std::string, TensorEntry*>>;
 
-/// A registered module. The fields that every step uses come first, so that they share a cache
-/// line.
+/// A registered module. The fields that every step uses come first, to share a cache line.
 struct alignas(64) Layer {
   // These two are read without the recorder's lock.
   std::atomic<bool> is_root = false;
@@ -83,6 +82,8 @@ class alignas(64) TensorEntry {
   /// Its name within the layer or the call, such as "weight" or "output_0".
   const std::string& key() const { return base_.key; }
   bool is_loss() const { return is_loss_; }
+  /// Entries are numbered in the order in which they are created.
+  std::size_t number() const { return number_; }
   bool has_placement() const { return base_.placement.has_value(); }
   /// Null for a value that the user saved.
   const Layer* layer() const { return layer_; }
@@ -114,6 +115,7 @@ class alignas(64) TensorEntry {
   bool is_repeat_ = false;
   std::shared_ptr<const TensorInfo> info_;
 
+  std::size_t number_ = 0;
   Layer* layer_ = nullptr;
   TensorEntry* namesake_ = nullptr;  // The earlier entry with the same name, if Naming allows one.
   TensorEntry* source_ = nullptr;

@@ -106,6 +106,8 @@ void RunSink::add(const FindingRecord& record) {
 
 void RunSink::end_step(std::optional<Measurement> loss_scale) {
   const Step step = open_->step;
+  // Of two parameters with one name, the one that was registered first keeps the plain name.
+  std::ranges::sort(latest_of_open_, {}, [](const Latest* one) { return one->entry->number(); });
   for (Latest* latest : latest_of_open_) {
     add(step, *std::exchange(latest->entry, nullptr), latest->order,
         std::move(latest->measurement));

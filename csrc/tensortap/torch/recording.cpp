@@ -97,8 +97,9 @@ void Recording::use(Snapshot& snapshot) {
 
 bool Recording::need(unsigned parts) { return snapshot_->ask(parts, program_); }
 
-bool Recording::need(std::span<const KeyedTensor> tensors) {
-  for (const auto& [key, tensor] : tensors) snapshot_->ask(tensor, program_);
+bool Recording::need(const CallTensors& tensors) {
+  for (const auto& [key, tensor] : tensors.inputs) snapshot_->ask(tensor, program_);
+  for (const auto& [key, tensor] : tensors.outputs) snapshot_->ask(tensor, program_);
   return !snapshot_->is_incomplete();
 }
 
@@ -247,26 +248,8 @@ CallNeeds Recording::needs_of(const Layer& layer, Phase phase) const {
           all.is_shallow && !may_give_loss};
 }
 
-void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
-  const bool may_give_loss = layer.is_root || layer.is_loss;
-  const bool only_light = needs_of_layers().is_shallow;
-  if (current_backward() >= 0) {  // A checkpoint is repeating the call.
-    if (only_light || !need(tensors.inputs) || !need(tensors.outputs)) return;
-    await_backward_end();
-    for (const auto& input : tensors.inputs) {
-      gradients_.follow_recomputed(layer, TensorKind::input, input);
-    }
-    for (const auto& output : tensors.outputs) {
-      gradients_.follow_recomputed(layer, TensorKind::output, output);
-    }
-    return;
-  }
-
+bool Recording::need_for_call(const Layer& layer, Phase phase, const CallTensors& tensors) {
   const bool enters_root = layer.is_root && phase == Phase::before;
-  const bool may_be_light = watch_.is_light() || is_capturing() || !steps_.open();
-  const bool ends_forward = phase == Phase::after && may_be_light && light_.is_outermost(layer);
-  if (ends_forward && !layer.is_loss && watch_.is_on() && accelerator_of(tensors.outputs))
-    need_state();
   if (enters_root && !layer.is_loss) {
     need_to_end_step();
   } else if (!steps_.open()) {
@@ -276,12 +259,22 @@ void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
     snapshot_->about_root = &layer;
     need(Snapshot::reentry);
   }
-  if (!only_light || may_give_loss || ends_forward) {
-    need(tensors.inputs);
-    need(tensors.outputs);
+  // The light watch reads tensors only in roots, in loss modules, and when a forward pass ends.
+  const bool may_be_light = watch_.is_light() || is_capturing() || !steps_.open();
+  const bool ends_forward = phase == Phase::after && may_be_light && light_.is_outermost(layer);
+  if (ends_forward && !layer.is_loss && watch_.is_on() && accelerator_of(tensors.outputs)) {
+    need_state();
   }
-  if (snapshot_->is_incomplete()) return;
+  if (!needs_of_layers().is_shallow || layer.is_root || layer.is_loss || ends_forward)
+    need(tensors);
+  return !snapshot_->is_incomplete();
+}
 
+void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
+  if (current_backward() >= 0) return on_recomputed_call(layer, tensors);
+  if (!need_for_call(layer, phase, tensors)) return;
+
+  const bool enters_root = layer.is_root && phase == Phase::before;
   if (layer.is_root ? enters_root : is_capturing() && !light_.is_within_call()) {
     const auto device = accelerator_of(tensors.inputs);
     if (notice_capture(device ? device : model_.accelerator()) && &layer == program_->first_root) {
@@ -297,19 +290,32 @@ void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
     calls_.on_call(layer, phase, tensors);
     return light_.abandon_call(layer);
   }
+  const bool may_give_loss = layer.is_root || layer.is_loss;
+  const bool only_light = needs_of_layers().is_shallow;
   if (enters_root || !steps_.open()) begin_forward(layer, enters_root, tensors);
   saw_call_ = true;
   if (!only_light || may_give_loss) calls_.on_call(layer, phase, tensors);
-  if (calls_.follows_all() && model_.needs_observing(phase == Phase::after)) {
-    const bool at_end = phase == Phase::after && !calls_.is_running();
-    if (model_.needs_observing(at_end))
-      state_read_ = at_end ? StateRead::at_end_of_call : StateRead::during_call;
+  const bool at_end = phase == Phase::after && !calls_.is_running();
+  if (calls_.follows_all() && model_.needs_observing(at_end)) {
+    state_read_ = at_end ? StateRead::at_end_of_call : StateRead::during_call;
   }
   if (watch_.is_light()) watch_call_lightly(layer, phase, tensors);
   if (may_give_loss && phase == Phase::after) watch_.check();
 }
 
-// For the first call of a step, and for each call of a root.
+// A checkpoint is repeating the call during the backward pass.
+void Recording::on_recomputed_call(const Layer& layer, const CallTensors& tensors) {
+  if (needs_of_layers().is_shallow || !need(tensors)) return;
+  await_backward_end();
+  for (const auto& input : tensors.inputs) {
+    gradients_.follow_recomputed(layer, TensorKind::input, input);
+  }
+  for (const auto& output : tensors.outputs) {
+    gradients_.follow_recomputed(layer, TensorKind::output, output);
+  }
+}
+
+// It runs for the first call of a step, and for each call of a root.
 void Recording::begin_forward(Layer& layer, bool enters_root, const CallTensors& tensors) {
   const bool is_nested = enters_root && calls_.is_running(&layer) && snapshot_->is_reentered;
   if (enters_root && !is_nested) calls_.abandon(layer);

@@ -84,16 +84,18 @@ class Recording final : private StepTracker::Listener {
 
   // Each of these returns whether the snapshot has what is needed, and otherwise asks for it.
   bool need(unsigned parts);
-  bool need(std::span<const KeyedTensor> tensors);
+  bool need(const CallTensors& tensors);
   bool need_state(bool with_buffers = false);
   bool need_optimizer(std::size_t optimizer);
   bool need_to_begin_step();
   bool need_to_end_step();
   bool need_loss_scale();
+  bool need_for_call(const Layer& layer, Phase phase, const CallTensors& tensors);
 
   void start();
   void on_step_begin(const Step& step, bool mode_changed) override;
   void on_step_end(const Step& step) override;
+  void on_recomputed_call(const Layer& layer, const CallTensors& tensors);
   void begin_forward(Layer& layer, bool enters_root, const CallTensors& tensors);
   void watch_call_lightly(Layer& layer, Phase phase, const CallTensors& tensors);
   void observe_state_without_calls();

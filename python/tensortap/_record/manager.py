@@ -27,7 +27,7 @@ def check_module(name: str, module: object) -> None:
     if not isinstance(module, nn.Module):
         hint = " (for a loss function, pass its result to save_scalar)" if callable(module) else ""
         check.refuse(name, f"a torch.nn.Module{hint}", module)
-    if isinstance(unwrap(module), torch.jit.RecursiveScriptModule):
+    if torch_internals.is_scripted(unwrap(module)):
         raise ArgumentError(
             "a scripted module takes no hooks. Record the one it was scripted from."
         )
@@ -144,7 +144,7 @@ class HookManager:
             self._has_first_root, choice = True, self._of_first_root
             choice.first_root = self._of_other_roots.first_root = weakref.ref(modules[0])
         for module, layer, reporters in zip(modules, layers, root.reporters, strict=True):
-            if isinstance(module, torch.jit.RecursiveScriptModule):
+            if torch_internals.is_scripted(module):
                 continue
             hooked = self._hooked(module)
             hooked.traced = hooked.traced or TracedModule(

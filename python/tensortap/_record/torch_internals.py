@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch._library.effects import EffectType
+from torch.jit._script import RecursiveScriptModule
 from torch.nn.modules.loss import _Loss
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -44,6 +45,10 @@ WRAPPED_MODULE = {
     "OptimizedModule": "_orig_mod",
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
+
+
+def is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, RecursiveScriptModule)
 
 
 def is_loss_module(module: nn.Module) -> bool:
@@ -81,7 +86,8 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-def base_of(view: Tensor) -> Tensor | None:
+def base_of(view: Tensor) -> Any:
+    """The tensor that `view` is a view of, or None."""
     return view._base
 
 
