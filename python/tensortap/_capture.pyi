@@ -1,13 +1,12 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import final
+from typing import Any, final
 from weakref import ReferenceType
 
 import torch
 
 from tensortap._config import Collection
 from tensortap._finding import Finding
-from tensortap._record.options import Options
 from tensortap._record.sources import Frontend, LayerSpec, ModelSource, Reporter
 
 def layer_handle(reporter: Reporter, /) -> torch.Tensor: ...
@@ -19,7 +18,7 @@ class Recorder:
     def __init__(
         self,
         out_dir: Path,
-        options: Options,
+        options: dict[str, Any],
         rank: int | None,
         world_size: int | None,
         frontend: Frontend,

@@ -2,16 +2,18 @@
 
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/pybind.h>
 
-#include "tensortap/bindings/compiled_calls.h"
 #include "tensortap/bindings/python_recorder.h"
 #include "tensortap/bindings/python_sources.h"
 #include "tensortap/bindings/smdebug_conventions.h"
+#include "tensortap/recorder/checks.h"
 #include "tensortap/torch/device_api.h"
 
 namespace tensortap::detail {
 namespace {
 
+using Self = PythonRecorder;
 using MaybeInt = std::optional<std::int64_t>;
 /// The fields of a LayerSpec.
 using LayerTuple = std::tuple<std::string, std::string, std::uint64_t, bool, bool>;
@@ -44,7 +46,7 @@ bool is_from_signal_handler(const std::exception& error) {
 
 /// `frontend` is a `Frontend` of tensortap._record.sources.
 std::shared_ptr<PythonRecorder> open_recorder(const std::filesystem::path& out_dir,
-                                              py::handle options, MaybeInt rank,
+                                              const py::dict& options, MaybeInt rank,
                                               MaybeInt world_size, py::handle frontend,
                                               py::object deliver) {
   auto owner = std::make_shared<PythonRecorder>();
@@ -78,12 +80,12 @@ std::shared_ptr<PythonRecorder> open_recorder(const std::filesystem::path& out_d
     own.saved_gradient = ParameterGradient::of_last_pass;
   } else if (conventions == "keras") {
     setup.step_policy = std::make_shared<KerasSteps>();
-  } else if (options.attr("auto_step").cast<bool>()) {
+  } else if (options.attr("get")("auto_step", true).cast<bool>()) {
     setup.step_policy = std::make_shared<AutomaticSteps>();
   }
 
   const py::gil_scoped_release released;
-  owner->recorder = std::make_unique<Recorder>(std::move(setup), std::move(own));
+  owner->recorder = Recorder::open(std::move(setup), std::move(own));
   return owner;
 }
 
@@ -96,39 +98,29 @@ py::list register_model(const std::shared_ptr<PythonRecorder>& owner, const std:
                   .parallelism = std::make_from_tuple<Parallelism>(parallelism),
                   .may_end_steps = source.attr("may_end_steps").cast<bool>()};
   for (const auto& layer : layers) model.layers.push_back(std::make_from_tuple<LayerSpec>(layer));
+  std::vector<Layer*> added;
+  PythonRecorder::without_gil([&] { added = owner->recorder->register_model(model); });
   py::list reporters;
-  for (Layer* layer :
-       owner->call([&](Recorder& recorder) { return recorder.register_model(model); })) {
+  for (Layer* layer : added) {
     reporters.append(py::make_tuple(to_python(Reporter{owner, layer, Phase::before}),
                                     to_python(Reporter{owner, layer, Phase::after})));
   }
   return reporters;
 }
 
-/// Calls a method of the recorder without the GIL.
-template <typename Method, typename... Arguments>
-auto call(PythonRecorder& owner, Method method, Arguments&&... arguments) {
-  return owner.call([&](Recorder& recorder) { return (recorder.*method)(arguments...); });
-}
+/// Holds the recorder's address and releases the GIL, for the rest of the expression that it is in.
+/// In `WithoutGil(owner)->method(arguments)`, the arguments are evaluated without the GIL too.
+struct WithoutGil {
+  explicit WithoutGil(Self& owner) : recorder(owner.recorder.get()) {}
+  Recorder* operator->() const { return recorder; }
 
-/// Binds a method whose arguments pybind11 can convert by itself.
-template <typename Result, typename... Arguments>
-auto bound(Result (Recorder::*method)(Arguments...)) {
-  return [method](PythonRecorder& owner, Arguments... arguments) {
-    return call(owner, method, arguments...);
-  };
-}
+  Recorder* recorder;
+  py::gil_scoped_release released;
+};
 
 /// Binds a method that takes no lock, and so can keep the GIL.
-auto bound(bool (Recorder::*method)() const) {
-  return [method](const PythonRecorder& owner) { return (*owner.recorder.*method)(); };
-}
-
-/// Binds a method that takes a name and a tensor.
-auto bound(void (Recorder::*method)(const std::string&, const at::Tensor&)) {
-  return [method](PythonRecorder& owner, const std::string& name, py::handle value) {
-    call(owner, method, name, tensor_of(value));
-  };
+auto unlocked(bool (Recorder::*method)() const) {
+  return [method](const Self& self) { return (*self.recorder.*method)(); };
 }
 
 }  // namespace
@@ -137,9 +129,8 @@ auto bound(void (Recorder::*method)(const std::string&, const at::Tensor&)) {
 PYBIND11_MODULE(_capture, module) {
   translate_errors();
 
-  module.def("layer_handle", [](py::handle reporter) {
-    return to_python(make_layer_handle(reporter_of(reporter)));
-  });
+  module.def("layer_handle",
+             [](py::handle reporter) { return make_layer_handle(reporter_of(reporter)); });
   module.def("use_cuda_driver_for_tests",
              [] { use_cuda_driver_for(c10::DeviceType::PrivateUse1); });
   module.def("set_patience_for_tests", [](MaybeInt milliseconds) {
@@ -151,64 +142,85 @@ PYBIND11_MODULE(_capture, module) {
       .def(py::init(&open_recorder))
       .def("register_model", register_model)
       .def("register_optimizer",
-           [](PythonRecorder& owner, py::object optimizer, py::object scaler) {
-             return call(owner, &Recorder::register_optimizer,
-                         python_optimizer(std::move(optimizer), std::move(scaler)));
+           [](Self& self, py::object optimizer, py::object scaler) {
+             const auto source = python_optimizer(std::move(optimizer), std::move(scaler));
+             return WithoutGil(self)->configure(&Recording::add_optimizer, source);
            })
-      .def("pause", [](PythonRecorder& owner, bool paused) { owner.paused = paused; })
-      .def("on_gathered",
-           [](PythonRecorder& owner, py::handle parameter, py::handle whole) {
-             call(owner, &Recorder::on_gathered, tensor_of(parameter), tensor_of(whole));
-           })
-      .def("on_optimizer",
-           [](PythonRecorder& owner, std::size_t optimizer, bool after) {
-             call(owner, &Recorder::on_optimizer, optimizer, after ? Phase::after : Phase::before);
-           })
-      .def("on_gradient",
-           [](PythonRecorder& owner, py::handle reporter, const std::string& key,
-              py::handle gradient) {
-             call(owner, &Recorder::on_gradient, *reporter_of(reporter).layer, key,
-                  tensor_of(gradient));
-           })
-      .def("set_mode", [](PythonRecorder& owner,
-                          int mode) { call(owner, &Recorder::set_mode, static_cast<Mode>(mode)); })
-      .def("save_tensor",
-           [](PythonRecorder& owner, const std::string& name, py::handle value,
-              const std::vector<std::string>& collections) {
-             call(owner, &Recorder::save_tensor, name, tensor_of(value), collections);
-           })
-      .def("save_scalar", bound(&Recorder::save_scalar))
-      .def("save_if_selected", bound(&Recorder::save_if_selected))
       .def("collection_patterns",
-           [](PythonRecorder& owner, const std::string& name) {
-             return call(owner, &Recorder::get_collection, name).include_regex;
+           [](Self& self, const std::string& name) {
+             return WithoutGil(self)->configure(&Recording::get_collection, name).include_regex;
            })
       .def("set_collection",
-           [](PythonRecorder& owner, py::handle collection, bool enable) {
-             call(owner, &Recorder::set_collection, to_collection(collection), enable);
+           [](Self& self, py::handle collection, bool enable) {
+             const Collection settings = to_collection(collection);
+             WithoutGil(self)->configure(&Recording::set_collection, settings, enable);
            })
+      .def("needs_every_before",
+           [](Self& self) { return WithoutGil(self)->configure(&Recording::needs_every_before); })
+      .def("needs_every_call",
+           [](Self& self) { return WithoutGil(self)->configure(&Recording::needs_every_call); })
       .def("graph_needs",
-           [](PythonRecorder& owner) {
-             const auto [train, eval] = call(owner, &Recorder::graph_needs);
+           [](Self& self) {
+             GraphNeeds train, eval;
+             WithoutGil(self)->report(&Recording::find_graph_needs, train, eval);
              return std::tuple(train.of_first_root, eval.of_first_root, train.of_other_roots,
                                eval.of_other_roots);
            })
-      .def("needs_every_before", bound(&Recorder::needs_every_before))
-      .def("needs_every_call", bound(&Recorder::needs_every_call))
-      .def("end_capture", bound(&Recorder::end_capture))
-      .def("on_replay", bound(&Recorder::on_replay))
-      .def("begin_iteration", bound(&Recorder::begin_iteration))
-      .def("step", bound(&Recorder::step))
-      .def("end_evaluation", bound(&Recorder::end_evaluation))
-      .def("flush", bound(&Recorder::flush))
-      .def("close", bound(&Recorder::close))
-      .def("is_capturing", bound(&Recorder::is_capturing))
-      .def("is_idle", bound(&Recorder::is_idle))
-      .def("only_watches_lightly", bound(&Recorder::only_watches_lightly))
-      .def("has_pending_messages", bound(&Recorder::has_pending_messages))
-      .def("warn", [](PythonRecorder& owner) { warn(owner.recorder->take_warnings()); })
-      .def("take_alarm", [](PythonRecorder& owner) -> py::object {
-        const auto alarm = call(owner, &Recorder::take_alarm);
+      .def("pause", [](Self& self, bool paused) { self.paused = paused; })
+      .def("on_gathered",
+           [](Self& self, const at::Tensor& parameter, const at::Tensor& whole) {
+             WithoutGil(self)->report(&Recording::on_gathered, parameter, whole);
+           })
+      .def("on_optimizer",
+           [](Self& self, std::size_t optimizer, bool after) {
+             WithoutGil(self)->report(&Recording::on_optimizer, optimizer,
+                                      after ? Phase::after : Phase::before);
+           })
+      .def("on_gradient",
+           [](Self& self, py::handle reporter, const std::string& key, const at::Tensor& gradient) {
+             Layer& layer = *reporter_of(reporter).layer;
+             WithoutGil(self)->report(&Recording::on_given_gradient, layer, key, gradient);
+           })
+      .def("end_capture",
+           [](Self& self) {
+             std::optional<std::uint64_t> graph;
+             WithoutGil(self)->report(&Recording::end_capture, graph);
+             return graph;
+           })
+      .def("on_replay",
+           [](Self& self, std::uint64_t graph) {
+             WithoutGil(self)->report(&Recording::on_replay, graph);
+           })
+      .def("begin_iteration",
+           [](Self& self) { WithoutGil(self)->report(&Recording::begin_iteration); })
+      .def("set_mode",
+           [](Self& self, int mode) { WithoutGil(self)->set_mode(static_cast<Mode>(mode)); })
+      .def("save_tensor",
+           [](Self& self, const std::string& name, const at::Tensor& value,
+              const std::vector<std::string>& collections) {
+             WithoutGil(self)->save(TensorKind::saved_tensor, name, value, collections);
+           })
+      .def("save_scalar",
+           [](Self& self, const std::string& name, const at::Tensor& value) {
+             WithoutGil(self)->save(TensorKind::saved_scalar, name, value);
+           })
+      .def("save_if_selected",
+           [](Self& self, const std::string& name, const at::Tensor& value) {
+             check_name(name, "a saved value");
+             WithoutGil(self)->command(&Recording::save_if_selected, name, value);
+           })
+      .def("step", [](Self& self) { WithoutGil(self)->command(&Recording::step); })
+      .def("end_evaluation",
+           [](Self& self) { WithoutGil(self)->command(&Recording::end_evaluation); })
+      .def("flush", [](Self& self) { return WithoutGil(self)->flush(); })
+      .def("close", [](Self& self) { WithoutGil(self)->close(); })
+      .def("is_capturing", unlocked(&Recorder::is_capturing))
+      .def("is_idle", unlocked(&Recorder::is_idle))
+      .def("only_watches_lightly", unlocked(&Recorder::only_watches_lightly))
+      .def("has_pending_messages", unlocked(&Recorder::has_pending_messages))
+      .def("warn", [](Self& self) { warn(self.recorder->take_warnings()); })
+      .def("take_alarm", [](Self& self) {
+        const auto alarm = WithoutGil(self)->take_alarm();
         return alarm ? to_python(*alarm) : py::none();
       });
 }

@@ -29,15 +29,14 @@ const char* class_of(Error::Kind kind) {
   }
 }
 
-template <typename Field>
-void read(py::handle from, const char* name, Field& field) {
-  field = from.attr(name).cast<Field>();
-}
-
-template <typename Field>
-void read(py::handle from, const char* name, std::optional<Field>& field,
-          Field (*convert)(py::handle)) {
-  if (const py::object value = from.attr(name); !value.is_none()) field = convert(value);
+// Leaves the field at its default if the value is None, or is missing from a dictionary.
+template <typename Field, typename Convert = Field (*)(py::handle)>
+void read(
+    py::handle from, const char* name, Field& field,
+    Convert convert = [](py::handle value) { return value.cast<Field>(); }) {
+  const py::object value =
+      PyDict_Check(from.ptr()) ? from.attr("get")(name) : py::object(from.attr(name));
+  if (!value.is_none()) field = convert(value);
 }
 
 template <typename Config>
@@ -119,20 +118,17 @@ Collection to_collection(py::handle collection) {
   return result;
 }
 
-Options to_options(py::handle options) {
+Options to_options(const py::dict& options) {
   Options result;
-  if (const py::object config = options.attr("save_config"); !config.is_none()) {
-    result.save_config = to_save_config(config);
-  }
-  if (!options.attr("include_collections").is_none()) {
-    read(options, "include_collections", result.include_collections);
-  }
+  read(options, "save_config", result.save_config, to_save_config);
+  read(options, "include_collections", result.include_collections);
   read(options, "reduction_config", result.reduction_config, to_reduction_config);
   read(options, "include_regex", result.include_regex);
   read(options, "save_all", result.save_all);
-  const py::object watch = options.attr("watch");
-  result.watch = py::isinstance<py::str>(watch) ? WatchOption(watch.cast<std::string>())
-                                                : WatchOption(watch.cast<bool>());
+  read(options, "watch", result.watch, [](py::handle watch) {
+    return py::isinstance<py::str>(watch) ? WatchOption(watch.cast<std::string>())
+                                          : WatchOption(watch.cast<bool>());
+  });
   read(options, "export_tensorboard", result.export_tensorboard);
   read(options, "tensorboard_dir", result.tensorboard_dir);
   read(options, "overwrite", result.overwrite);
@@ -141,7 +137,7 @@ Options to_options(py::handle options) {
   read(options, "max_bytes", result.max_bytes);
   read(options, "dry_run", result.dry_run);
   const auto is = [&](const char* name, const char* text) {
-    return py::object(options.attr(name)).equal(py::str(text));
+    return options.attr("get")(name).equal(py::str(text));
   };
   if (is("on_nonfinite", "raise")) result.on_nonfinite = OnNonFinite::raise;
   if (is("include_workers", "one")) result.include_workers = Workers::one;

@@ -25,6 +25,7 @@ py::object to_python(const Finding& finding);
 SaveConfig to_save_config(py::handle config);
 ReductionConfig to_reduction_config(py::handle config);
 Collection to_collection(py::handle collection);
-Options to_options(py::handle options);
+/// Takes the checked keywords of a Hook. Those that are missing keep the defaults of Options.
+Options to_options(const py::dict& options);
 
 }  // namespace tensortap::detail

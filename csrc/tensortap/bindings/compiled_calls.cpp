@@ -1,4 +1,5 @@
-#include "tensortap/bindings/compiled_calls.h"
+// The ops through which a compiled graph reports module calls and gradients.
+// python/tensortap/_record/compiled.py puts them into the graph.
 
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
@@ -8,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "tensortap/bindings/python_recorder.h"
 #include "tensortap/torch/proxy_tensor.h"
 
 namespace tensortap::detail {
@@ -90,9 +92,9 @@ at::Tensor report(const at::Tensor& handle, bool after, bool grad_enabled, at::T
       (is_input ? inputs : outputs).push_back({keys[i], proxies.at(places.at(i)).tensor()});
     }
     const c10::AutoGradMode as_traced(grad_enabled);
-    PythonRecorder::without_gil([&] {
-      owner->recorder->on_call(*site->layer, phase, {inputs, outputs, /*in_graph=*/true});
-    });
+    const CallTensors all{inputs, outputs, /*in_graph=*/true};
+    PythonRecorder::without_gil(
+        [&] { owner->recorder->report(&Recording::on_call, *site->layer, phase, all); });
     for (ProxyTensor& proxy : proxies) proxy.release();
   }
   if (owner->recorder->has_pending_messages()) {

@@ -98,9 +98,9 @@ void report(const Reporter& reporter, PyObject* const* arguments) {
         flatten_in_python(owner, py::none(), arguments[2], outputs);
       }
     }
-    owner.call([&](Recorder& recorder) {
-      recorder.on_call(*reporter.layer, reporter.phase, {inputs, outputs});
-    });
+    const py::gil_scoped_release released;
+    owner.recorder->report(&Recording::on_call, *reporter.layer, reporter.phase,
+                           CallTensors{inputs, outputs});
   }
   if (owner.recorder->has_pending_messages()) owner.deliver();
 }

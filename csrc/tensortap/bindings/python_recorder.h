@@ -16,7 +16,7 @@ namespace tensortap::detail {
 /// a device, and freeing a tensor under its lock may take the GIL. So no thread may wait for that
 /// lock while it holds the GIL.
 struct PythonRecorder {
-  std::unique_ptr<Recorder> recorder;
+  std::shared_ptr<Recorder> recorder;
   py::object flatten;  ///< Takes a key and an object, and returns a list of (key, tensor).
   py::object deliver;  ///< Passes on the recorder's warnings and its alarm.
   bool has_torch_tensors = true;     ///< If not, only `flatten` can find a call's tensors.
@@ -35,13 +35,6 @@ struct PythonRecorder {
     if (PyGILState_Check() != 0) released.emplace();
     action();
   }
-
-  /// Runs an action on the recorder. The caller must hold the GIL.
-  template <typename Action>
-  auto call(const Action& action) {
-    const py::gil_scoped_release released;
-    return action(*recorder);
-  }
 };
 
 /// Reports one phase of one layer's calls.
@@ -57,5 +50,9 @@ py::object to_python(Reporter reporter);
 
 /// The argument must be such a function.
 const Reporter& reporter_of(py::handle function);
+
+/// Returns a tensor that tells the ops of compiled_calls.cpp which layer a call is of. It is an
+/// input of the graph and not a constant in it, so that all blocks of one class can share a graph.
+at::Tensor make_layer_handle(const Reporter& reporter);
 
 }  // namespace tensortap::detail

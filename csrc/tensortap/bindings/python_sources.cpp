@@ -25,6 +25,16 @@ std::string_view view_of(py::handle text) {
   return {data, static_cast<std::size_t>(size)};
 }
 
+/// Makes a Python object that may be destroyed on any thread, with or without the GIL.
+template <typename Object, typename... Arguments>
+std::shared_ptr<Object> make_shared_with_gil(Arguments&&... arguments) {
+  return {new Object(std::forward<Arguments>(arguments)...), [](Object* object) {
+            if (Py_IsInitialized() == 0) return;
+            const py::gil_scoped_acquire gil;
+            delete object;
+          }};
+}
+
 class PythonModel final : public ModelSource {
  public:
   explicit PythonModel(py::handle source)
@@ -47,10 +57,9 @@ class PythonModel final : public ModelSource {
   void visit_state(const StateVisitor& visit, bool needs_buffers) override {
     const py::gil_scoped_acquire gil;
     if (read_state_.is_none()) return visit_modules(visit, needs_buffers);
-    using Item = std::tuple<std::size_t, bool, py::str, py::object>;
+    using Item = std::tuple<std::size_t, bool, py::str, at::Tensor>;
     for (const auto& [layer, is_buffer, key, tensor] : read_state_().cast<std::vector<Item>>()) {
-      visit(layer, is_buffer ? TensorKind::buffer : TensorKind::parameter, view_of(key),
-            tensor_of(tensor));
+      visit(layer, is_buffer ? TensorKind::buffer : TensorKind::parameter, view_of(key), tensor);
     }
   }
 
@@ -156,23 +165,13 @@ const at::Tensor* as_plain_tensor(py::handle object) {
   return is_plain ? &THPVariable_Unpack(object.ptr()) : nullptr;
 }
 
-at::Tensor tensor_of(py::handle object) {
-  const auto* tensor = as_tensor(object);
-  if (tensor == nullptr) throw py::type_error("expected a tensor");
-  return *tensor;
-}
-
-py::object to_python(const at::Tensor& tensor) {
-  return py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor));
-}
-
 ShardFinder python_shard_finder(py::object find_shard) {
   return [find = make_shared_with_gil<py::object>(std::move(find_shard))](
              const at::Tensor& tensor) -> std::optional<Shard> {
     const py::gil_scoped_acquire gil;
-    const py::object found = (*find)(to_python(tensor));
+    const py::object found = (*find)(tensor);
     if (found.is_none()) return std::nullopt;
-    Shard shard{.local = tensor_of(found.attr("local")),
+    Shard shard{.local = found.attr("local").cast<at::Tensor>(),
                 .place = {.spans_all_ranks = found.attr("spans_all_ranks").cast<bool>(),
                           .is_addend = found.attr("is_addend").cast<bool>()},
                 .is_in_flight = found.attr("is_in_flight").cast<bool>()};

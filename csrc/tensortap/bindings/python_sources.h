@@ -16,19 +16,6 @@ namespace tensortap::detail {
 const at::Tensor* as_tensor(py::handle object);
 /// Returns null for a subclass too.
 const at::Tensor* as_plain_tensor(py::handle object);
-/// Throws a TypeError if the object is not a tensor.
-at::Tensor tensor_of(py::handle object);
-py::object to_python(const at::Tensor& tensor);
-
-/// Makes a Python object that may be destroyed on any thread, with or without the GIL.
-template <typename Object, typename... Arguments>
-std::shared_ptr<Object> make_shared_with_gil(Arguments&&... arguments) {
-  return {new Object(std::forward<Arguments>(arguments)...), [](Object* object) {
-            if (Py_IsInitialized() == 0) return;
-            const py::gil_scoped_acquire gil;
-            delete object;
-          }};
-}
 
 /// `source` is a `ModelSource` of tensortap._record.sources.
 std::shared_ptr<ModelSource> python_model(py::handle source);

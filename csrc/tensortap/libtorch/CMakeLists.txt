@@ -21,7 +21,7 @@ foreach(library tensortap_interception tensortap_interception_off)
 endforeach()
 
 # tensortap::Hook and tensortap::Trial.
-tensortap_library(api hook.cpp model.cpp optimizer.cpp session.cpp trial.cpp)
+tensortap_library(api hook.cpp model.cpp optimizer.cpp trial.cpp)
 target_link_libraries(tensortap_api PUBLIC tensortap_modules PRIVATE tensortap_torch)
 
 # The two targets that users link.

@@ -2,17 +2,145 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
+#include <mutex>
+#include <span>
+#include <unordered_map>
+
 #include "tensortap/base/text.h"
 #include "tensortap/libtorch/calls.h"
-#include "tensortap/libtorch/optimizer.h"
-#include "tensortap/libtorch/session.h"
+#include "tensortap/libtorch/sources.h"
 #include "tensortap/libtorch/warn.h"
+#include "tensortap/torch/recorder.h"
 
 namespace tensortap {
+namespace detail {
+
+/// The state behind a Hook: the recorder, and the module hooks that report to it.
+class Session : public std::enable_shared_from_this<Session> {
+ public:
+  static std::shared_ptr<Session> open(const std::filesystem::path& out_dir, Options options) {
+    auto session = std::make_shared<Session>();
+    session->recorder_ =
+        Recorder::open(Setup{.out_dir = out_dir,
+                             .options = std::move(options),
+                             .advice_for_unseen_modules =
+                                 "write their forward as `return tensortap::traced(*this, "
+                                 "[&] { return ...; }, inputs...);`"
+                                 " or call them as `tensortap::call(module, inputs...)`"},
+                       Frontend{.reads_state_at_step_end = true,
+                                .looks_for_replays = true,
+                                .on_pending_messages = [weak = std::weak_ptr(session)] {
+                                  if (const auto self = weak.lock()) self->deliver_messages();
+                                }});
+    session->deliver_messages();
+    return session;
+  }
+
+  /// Runs `action` on the recorder, and then passes on its warnings and its alarm.
+  template <typename Action>
+  void run(const Action& action) {
+    try {
+      action(*recorder_);
+    } catch (...) {
+      deliver_warnings();
+      throw;
+    }
+    deliver_messages();
+  }
+
+  void add(Model model, const std::string& name, bool is_loss) {
+    model.spec.name = name;
+    model.spec.layers.front().is_loss |= is_loss;
+    run([&](Recorder& recorder) {
+      const std::scoped_lock lock(mutex_);
+      for (std::size_t i = 0; i < model.parts.size(); ++i) {
+        Known& known = modules_[model.parts[i].address];
+        if (!known.alive || !known.alive()) known = {++last_identity_, model.parts[i].alive};
+        model.spec.layers[i].identity = known.identity;
+      }
+      const auto layers = recorder.register_model(model.spec);
+      for (std::size_t i = 0; i < model.parts.size(); ++i) {
+        if (std::exchange(modules_[model.parts[i].address].hooked, true)) continue;
+        handles_.push_back(model.parts[i].observe(observer_of(*layers[i])));
+      }
+    });
+  }
+
+  /// Registers the optimizer the first time, and returns the recorder's number for it.
+  std::size_t add(torch::optim::Optimizer& optimizer) {
+    const std::scoped_lock lock(mutex_);
+    const auto known = optimizers_.find(&optimizer);
+    if (known != optimizers_.end()) return known->second;
+    return optimizers_[&optimizer] =
+               recorder_->configure(&Recording::add_optimizer, source_of(optimizer));
+  }
+
+  void close() {
+    run([&](Recorder& recorder) {
+      const std::scoped_lock lock(mutex_);
+      join(std::exchange(handles_, {})).remove();
+      recorder.close();
+    });
+  }
+
+ private:
+  struct Known {
+    std::uint64_t identity = 0;
+    std::function<bool()> alive;
+    bool hooked = false;
+  };
+
+  // The observers hold the session, so that a call on another thread may outlast the Hook.
+  CallObserver observer_of(Layer& layer) {
+    const auto report = [self = shared_from_this(), &layer](Phase phase,
+                                                            const LazyTensors& tensors) {
+      const CallNeeds needs = self->recorder_->needs_of(layer, phase);
+      if (!needs.call) return;
+      CallTensors given;
+      if (phase == Phase::before && needs.inputs) given.inputs = tensors.get();
+      if (needs.outputs) given.outputs = tensors.get();
+      self->run(
+          [&](Recorder& recorder) { recorder.report(&Recording::on_call, layer, phase, given); });
+    };
+    return {.enter = [report](const LazyTensors& inputs) { report(Phase::before, inputs); },
+            .leave = [report](const KeyedTensors& /*inputs*/,
+                              const LazyTensors& outputs) { report(Phase::after, outputs); },
+            .abandon =
+                [recorder = recorder_, &layer] {
+                  recorder->report(&Recording::on_call, layer, Phase::aborted, CallTensors{});
+                }};
+  }
+
+  void deliver_warnings() {
+    for (const auto& message : recorder_->take_warnings()) warn(message);
+  }
+
+  void deliver_messages() {
+    if (!recorder_->has_pending_messages()) return;
+    const auto alarm = recorder_->take_alarm();
+    deliver_warnings();
+    if (!alarm) return;
+    if (raises(recorder_->options())) throw NonFiniteError(*alarm);
+    const auto& callback = recorder_->options().nonfinite_callback;
+    callback ? callback(*alarm) : warn(alarm->message);
+  }
+
+  std::shared_ptr<Recorder> recorder_;
+  std::mutex mutex_;
+  std::unordered_map<const void*, Known> modules_;
+  std::uint64_t last_identity_ = 0;
+  std::unordered_map<const void*, std::size_t> optimizers_;
+  std::vector<HookHandle> handles_;
+};
+
+}  // namespace detail
+
 namespace {
 
 using detail::Phase;
 using detail::Recorder;
+using detail::Recording;
+using detail::TensorKind;
 
 at::Tensor to_tensor(const at::Scalar& number) {
   return at::scalar_tensor(number, at::dtype(number.type()));
@@ -49,9 +177,12 @@ void Hook::add(const torch::jit::Module& module, const std::string& name, bool i
 at::Tensor Hook::step_optimizer(torch::optim::Optimizer& optimizer,
                                 const std::function<at::Tensor()>& closure) {
   const std::size_t number = session().add(optimizer);
-  session().run([&](Recorder& recorder) { recorder.on_optimizer(number, Phase::before); });
+  session().run([&](Recorder& recorder) {
+    recorder.report(&Recording::on_optimizer, number, Phase::before);
+  });
   at::Tensor loss = detail::run_step(optimizer, closure);
-  session().run([&](Recorder& recorder) { recorder.on_optimizer(number, Phase::after); });
+  session().run(
+      [&](Recorder& recorder) { recorder.report(&Recording::on_optimizer, number, Phase::after); });
   return loss;
 }
 
@@ -61,12 +192,14 @@ void Hook::set_mode(Mode mode) {
 
 void Hook::step() {
   detail::abandon_unscoped_calls();
-  session().run([](Recorder& recorder) { recorder.step(); });
+  session().run([](Recorder& recorder) { recorder.command(&Recording::step); });
 }
 
 void Hook::save_tensor(const std::string& name, const at::Tensor& value,
                        const detail::Names& collections) {
-  session().run([&](Recorder& recorder) { recorder.save_tensor(name, value, collections.list); });
+  session().run([&](Recorder& recorder) {
+    recorder.save(TensorKind::saved_tensor, name, value, collections.list);
+  });
 }
 
 void Hook::save_tensor(const std::string& name, const at::Scalar& value,
@@ -75,7 +208,7 @@ void Hook::save_tensor(const std::string& name, const at::Scalar& value,
 }
 
 void Hook::save_scalar(const std::string& name, const at::Tensor& value) {
-  session().run([&](Recorder& recorder) { recorder.save_scalar(name, value); });
+  session().run([&](Recorder& recorder) { recorder.save(TensorKind::saved_scalar, name, value); });
 }
 
 void Hook::save_scalar(const std::string& name, const at::Scalar& value) {
@@ -84,12 +217,16 @@ void Hook::save_scalar(const std::string& name, const at::Scalar& value) {
 
 Collection Hook::get_collection(const std::string& name) {
   Collection collection;
-  session().run([&](Recorder& recorder) { collection = recorder.get_collection(name); });
+  session().run([&](Recorder& recorder) {
+    collection = recorder.configure(&Recording::get_collection, name);
+  });
   return collection;
 }
 
 void Hook::add_collection(const Collection& collection) {
-  session().run([&](Recorder& recorder) { recorder.set_collection(collection, /*enable=*/true); });
+  session().run([&](Recorder& recorder) {
+    recorder.configure(&Recording::set_collection, collection, /*enable=*/true);
+  });
 }
 
 bool Hook::flush() {

@@ -1,4 +1,4 @@
-#include "tensortap/libtorch/model.h"
+#include "tensortap/libtorch/sources.h"
 
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/module.h>

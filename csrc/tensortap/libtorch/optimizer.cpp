@@ -1,4 +1,4 @@
-#include "tensortap/libtorch/optimizer.h"
+#include "tensortap/libtorch/sources.h"
 
 #include <torch/optim.h>
 

@@ -11,34 +11,21 @@ namespace {
 
 using Phase = Cause::Phase;
 
-class Search {
+class Search : public CauseSearch {
  public:
-  Search(const std::deque<Trace>& traces, std::size_t index)
-      : traces_(traces), index_(index), trace_(traces[index]) {}
+  using CauseSearch::CauseSearch;
 
   Cause from(std::int32_t alarm) const {
     if (!event(alarm).is_gradient()) return forward_from(alarm);
     // An Inf in the model's output raises no alarm until it spoils a gradient.
-    for (std::int32_t i = alarm; i-- > 0;) {
-      if (event(i).kind() == TensorKind::output && call(event(i).call).parent < 0 &&
-          is_suspect(i)) {
-        return forward_from(i);
-      }
-    }
-    return backward_from(alarm);
+    const std::int32_t output = latest_suspect_output(alarm);
+    return output >= 0 ? forward_from(output) : backward_from(alarm);
   }
 
  private:
-  const Event& event(std::int32_t index) const { return trace_.events[index]; }
-  const TracedCall& call(std::int32_t index) const { return trace_.calls[index]; }
-
   bool is_within(std::int32_t inner, std::int32_t outer) const {
     while (inner > outer) inner = call(inner).parent;
     return inner == outer;
-  }
-
-  bool is_suspect(std::int32_t index) const {
-    return detail::is_suspect(traces_, index_, event(index));
   }
 
   // Returns the latest suspect tensor that the forward method of call `scope` had received, from
@@ -98,7 +85,7 @@ class Search {
       return below && holder->last_step < trace_.step.global;
     };
     for (const Event& state : trace_.events) {
-      if (!is_suspect_state(trace_, state)) continue;
+      if (!is_suspect_state(state)) continue;
       const auto& tied = state.entry->tied();
       if (is_used(state.entry->layer()) ||
           std::ranges::any_of(tied, [&](const auto& place) { return is_used(place.first); })) {
@@ -146,19 +133,24 @@ class Search {
     if (scope < 0) return {phase, nullptr, std::nullopt, &evidence};
     return {phase, call(scope).layer, call(scope).index, &evidence};
   }
-
-  const std::deque<Trace>& traces_;
-  std::size_t index_;
-  const Trace& trace_;
 };
 
 }  // namespace
 
-bool is_suspect(const std::deque<Trace>& traces, std::size_t trace, const Event& event) {
+std::int32_t CauseSearch::latest_suspect_output(std::int32_t end) const {
+  for (std::int32_t i = end; i-- > 0;) {
+    const bool is_output = event(i).kind() == TensorKind::output;
+    if (is_output && call(event(i).call).parent < 0 && is_suspect(i)) return i;
+  }
+  return -1;
+}
+
+bool CauseSearch::is_suspect(std::int32_t index) const {
+  const Event& event = trace_.events[index];
   const Summary& summary = event.summary;
   if (event.is_finite()) return false;
   const bool is_constant =
-      traces[trace].is_light ? !event.needs_gradient : event.entry->gradient() == nullptr;
+      trace_.is_light ? !event.needs_gradient : event.entry->gradient() == nullptr;
   // Without counts, only the tensor's position among the arguments tells a mask from a batch.
   const InfCounts counts{summary.infs, summary.finite, summary.zeros};
   const bool has_mask_values =
@@ -166,8 +158,8 @@ bool is_suspect(const std::deque<Trace>& traces, std::size_t trace, const Event&
                          : event.kind() == TensorKind::input && event.entry->key() != "input_0";
   if (is_constant && summary.nans == 0 && has_mask_values) return false;
   bool seen_before = false;
-  for (std::size_t t = 0; t < trace; ++t) {
-    for (const Event& earlier : traces[t].events) {
+  for (std::size_t t = 0; t < index_; ++t) {
+    for (const Event& earlier : traces_[t].events) {
       if (earlier.entry != event.entry || !earlier.was_read()) continue;
       if (earlier.is_finite() || (summary.nans > 0 && earlier.summary.nans == 0)) return true;
       seen_before = true;
@@ -176,11 +168,11 @@ bool is_suspect(const std::deque<Trace>& traces, std::size_t trace, const Event&
   return !seen_before;
 }
 
-bool is_suspect_state(const Trace& trace, const Event& event) {
+bool CauseSearch::is_suspect_state(const Event& event) const {
   if (event.kind() == TensorKind::parameter) return !event.is_finite();
   // A buffer may hold a mask. In training it also follows the batch, as BatchNorm's statistics do,
   // so there a NaN in it is an effect and not a cause.
-  return event.kind() == TensorKind::buffer && event.summary.nans > 0 && !trains(trace.step.mode);
+  return event.kind() == TensorKind::buffer && event.summary.nans > 0 && !trains(trace_.step.mode);
 }
 
 Cause find_cause(const std::deque<Trace>& traces, std::size_t trace, std::size_t alarm) {

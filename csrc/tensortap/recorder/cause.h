@@ -24,12 +24,27 @@ struct Cause {
   bool parameters_are_unread = false;
 };
 
-/// Whether an event of `traces[trace]` may have caused an alarm. It must be non-finite, must not be
-/// a mask, and must not have been just as non-finite in each earlier step, where it did no harm.
-bool is_suspect(const std::deque<Trace>& traces, std::size_t trace, const Event& event);
+/// What the searches of both watches ask of the trace that raised the alarm.
+class CauseSearch {
+ public:
+  CauseSearch(const std::deque<Trace>& traces, std::size_t index)
+      : traces_(traces), index_(index), trace_(traces[index]) {}
 
-/// Whether the event is a parameter or a buffer whose non-finite values may have caused an alarm.
-bool is_suspect_state(const Trace& trace, const Event& event);
+ protected:
+  const Event& event(std::int32_t index) const { return trace_.events[index]; }
+  const TracedCall& call(std::int32_t index) const { return trace_.calls[index]; }
+  /// Whether an event may have caused the alarm. It must be non-finite, must not be a mask, and
+  /// must not have been just as non-finite in each earlier step, where it did no harm.
+  bool is_suspect(std::int32_t index) const;
+  /// The same for an event that may be of a parameter or a buffer.
+  bool is_suspect_state(const Event& event) const;
+  /// Returns the latest suspect output of an outermost call before event `end`, or -1.
+  std::int32_t latest_suspect_output(std::int32_t end) const;
+
+  const std::deque<Trace>& traces_;
+  std::size_t index_;
+  const Trace& trace_;
+};
 
 /// `alarm` is the index of the event in `traces[trace]` that raised the alarm. The summaries of the
 /// events up to it must have arrived.

@@ -37,10 +37,9 @@ const Layer* first_user(const TensorEntry& parameter) {
   return first;
 }
 
-class Search {
+class Search : public CauseSearch {
  public:
-  Search(const std::deque<Trace>& traces, std::size_t index)
-      : traces_(traces), index_(index), trace_(traces[index]) {}
+  using CauseSearch::CauseSearch;
 
   Cause from(std::int32_t alarm) const {
     if (!event(alarm).is_gradient()) return forward_from(alarm);
@@ -50,12 +49,6 @@ class Search {
   }
 
  private:
-  const Event& event(std::int32_t index) const { return trace_.events[index]; }
-  const TracedCall& call(std::int32_t index) const { return trace_.calls[index]; }
-  bool is_suspect(std::int32_t index) const {
-    return detail::is_suspect(traces_, index_, event(index));
-  }
-
   std::int32_t outermost(std::int32_t index) const {
     while (index >= 0 && call(index).parent >= 0) index = call(index).parent;
     return index;
@@ -84,14 +77,6 @@ class Search {
       }
     }
     return false;
-  }
-
-  std::int32_t latest_suspect_output(std::int32_t end) const {
-    for (std::int32_t i = end; i-- > 0;) {
-      const bool is_output = event(i).kind() == TensorKind::output;
-      if (is_output && call(event(i).call).parent < 0 && is_suspect(i)) return i;
-    }
-    return -1;
   }
 
   std::int32_t latest_suspect_within(std::int32_t scope, std::int32_t end) const {
@@ -177,7 +162,7 @@ class Search {
   const Event* suspect_state_of(const Layer* layer) const {
     const Event* first = nullptr;
     for (const Event& state : trace_.events) {
-      if (!is_suspect_state(trace_, state)) continue;
+      if (!is_suspect_state(state)) continue;
       const auto is_used = [&](const auto& place) { return is_within(place.first, layer); };
       if (layer != nullptr && !is_within(state.entry->layer(), layer) &&
           std::ranges::none_of(state.entry->tied(), is_used)) {
@@ -244,10 +229,6 @@ class Search {
             .evidence = &gradient,
             .is_exact = is_loss};
   }
-
-  const std::deque<Trace>& traces_;
-  std::size_t index_;
-  const Trace& trace_;
 };
 
 }  // namespace

@@ -11,7 +11,7 @@
 namespace tensortap::detail {
 
 enum class Phase : std::uint8_t {
-  before,   ///< A module without children may leave it out, unless `Recorder::needs_every_before`.
+  before,   ///< A module without children may leave it out, unless `Recording::needs_every_before`.
   after,    ///< The call has returned.
   aborted,  ///< The call has thrown.
 };

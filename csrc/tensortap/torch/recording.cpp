@@ -74,12 +74,22 @@ std::vector<Layer*> Recording::add_model(const ModelSpec& spec,
   return layers;
 }
 
-std::size_t Recording::add_optimizer(std::shared_ptr<OptimizerSource> source) {
+std::size_t Recording::add_optimizer(const std::shared_ptr<OptimizerSource>& source) {
   Program program = *program_;
   program.has_scaler |= source->has_scaler();
-  program.optimizers.push_back(std::move(source));
+  program.optimizers.push_back(source);
   program_ = std::make_shared<Program>(std::move(program));
   return steps_.add_optimizer();
+}
+
+bool Recording::needs_every_before() const {
+  return selection_.may_save(TensorKind::input) || selection_.may_save(TensorKind::buffer);
+}
+
+bool Recording::needs_every_call() const {
+  using enum TensorKind;
+  return setup_.options.watch || selection_.may_save(input) || selection_.may_save(output) ||
+         selection_.may_save(activation_gradient);
 }
 
 // Reading the program
@@ -374,7 +384,8 @@ void Recording::on_gradient(const AwaitedGradient& awaited, const at::Tensor& gr
   }
 }
 
-void Recording::on_gradient(Layer& layer, const std::string& key, const at::Tensor& gradient) {
+void Recording::on_given_gradient(Layer& layer, const std::string& key,
+                                  const at::Tensor& gradient) {
   if (!steps_.open() || !needs_of_layers().call) return;
   TensorEntry& parameter = catalog_.of_state(layer, TensorKind::parameter, key, nullptr);
   saw_backward_ = true;
@@ -523,11 +534,12 @@ void Recording::save_if_selected(const std::string& name, const at::Tensor& valu
 
 // Compiled graphs and CUDA graphs
 
-std::pair<GraphNeeds, GraphNeeds> Recording::graph_needs() {
+void Recording::find_graph_needs(GraphNeeds& in_training, GraphNeeds& in_eval) {
   // This also holds on an accelerator with the watch off.
   const bool has_two_graphs = setup_.options.watch.is_light(model_.accelerator().has_value());
-  if (!has_two_graphs || !need(Snapshot::scalers)) return {};
-  return {graph_needs(steps_.coming_mode(true)), graph_needs(steps_.coming_mode(false))};
+  if (!has_two_graphs || !need(Snapshot::scalers)) return;
+  in_training = graph_needs(steps_.coming_mode(true));
+  in_eval = graph_needs(steps_.coming_mode(false));
 }
 
 GraphNeeds Recording::graph_needs(Mode mode) {
@@ -558,10 +570,10 @@ bool Recording::notice_capture(const std::optional<c10::Device>& device) {
   return graph != nullptr;
 }
 
-std::optional<std::uint64_t> Recording::end_capture() {
-  const CapturedGraph* graph = capturing_.exchange(nullptr);
+void Recording::end_capture(std::optional<std::uint64_t>& graph) {
+  const CapturedGraph* captured = capturing_.exchange(nullptr);
+  if (captured != nullptr && captured->number != 0) graph = captured->number;
   light_.restart();
-  return graph != nullptr && graph->number != 0 ? std::optional(graph->number) : std::nullopt;
 }
 
 void Recording::on_replay(std::uint64_t number) {

@@ -2,6 +2,8 @@
 
 #include <atomic>
 #include <cstdint>
+#include <exception>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -11,14 +13,58 @@
 
 #include "tensortap/torch/light_watch.h"
 #include "tensortap/torch/optimizer_state.h"
-#include "tensortap/torch/recorder.h"
 
 namespace tensortap::detail {
 
+/// How a frontend differs from the others.
+struct Frontend {
+  ParameterGradient saved_gradient = ParameterGradient::accumulated;
+  /// In a step without any module call, read the parameters and gradients as `step()` finds them.
+  bool reads_state_at_step_end = false;
+  /// The frontend cannot report the replays of CUDA graphs, so `step()` looks for their results.
+  bool looks_for_replays = false;
+
+  // These three are called without the lock.
+  ShardFinder find_shard;
+  /// Called at the end of a backward pass if `has_pending_messages`. It may throw.
+  std::function<void()> on_pending_messages;
+  /// Asked about an exception from a source. If it is the program's own, as one from a signal
+  /// handler is, it is passed on. Otherwise it stops the recording.
+  std::function<bool(const std::exception&)> is_from_program;
+};
+
+/// Describes a model that is being registered.
+struct ModelSpec {
+  std::string name;  ///< It names the root and is a prefix of the paths. It may be empty.
+  /// Every path to every module. Each parent comes before its children, so the root comes first.
+  std::vector<LayerSpec> layers;
+  std::shared_ptr<ModelSource> source;
+  Parallelism parallelism;
+  /// False if the frontend calls `begin_iteration`, so that the model's calls need not end steps.
+  bool may_end_steps = true;
+};
+
+/// What the recorder needs of a module call at present.
+struct alignas(4) CallNeeds {
+  bool call = false;  ///< If not, the frontend may skip `on_call`.
+  bool inputs = false;
+  bool outputs = false;
+  /// Nothing of the call is saved, so tensors deep within containers may be left out.
+  bool is_shallow = false;
+};
+
+/// Whether a compiled graph must report the calls within it. If not, it must be the same graph as
+/// without a recorder, and only its roots and losses are reported, after it has run.
+struct GraphNeeds {
+  bool of_first_root = true;
+  bool of_other_roots = true;
+};
+
 /// The state behind a Recorder's lock. It tells the step tracker of each event of the training
-/// loop, and then hands the event's tensors to the part that observes them. The methods are those
-/// of Recorder. Any of them may return early and ask to be called again: see Note [No user code
-/// under the lock].
+/// loop, and then hands the event's tensors to the part that observes them.
+///
+/// A method that records may return early and ask to be called again. See Note [No user code under
+/// the lock].
 class Recording final : private StepTracker::Listener {
  public:
   Recording(Setup setup, const Frontend& frontend, const std::weak_ptr<BackwardListener>& listener,
@@ -31,43 +77,74 @@ class Recording final : private StepTracker::Listener {
 
   /// What a method throws before the first step is about the user's options.
   bool has_started() const { return started_; }
-  Selection& selection() { return selection_; }
   RunSink& run() { return run_; }
 
-  // These five need no lock.
+  // These need no lock.
+
   const Setup& setup() const { return setup_; }
   bool has_alarm() const { return watch_.has_alarm(); }
+  /// Whether a module call or an update has been seen in a CUDA graph that is being captured.
   bool is_capturing() const { return capturing_.load(std::memory_order_relaxed) != nullptr; }
+  /// What the open step needs of the modules that are neither roots nor losses.
   CallNeeds needs_of_layers() const { return needs_.load(std::memory_order_relaxed); }
   CallNeeds needs_of(const Layer& layer, Phase phase) const;
 
-  /// The caller should hold this while it registers, so that no source is destroyed under the lock.
+  // These are for Recorder::configure.
+
+  /// Hold this while registering, so that no source is destroyed under the lock.
   std::shared_ptr<const Program> program() const { return program_; }
   /// `state` lists the model's parameters and buffers.
   std::vector<Layer*> add_model(const ModelSpec& spec, std::span<const Catalog::StateKey> state);
+  /// Returns the optimizer's number.
+  std::size_t add_optimizer(const std::shared_ptr<OptimizerSource>& source);
+  Collection get_collection(const std::string& name) { return selection_.get(name); }
+  /// `enable` also turns a built-in collection on.
+  void set_collection(const Collection& settings, bool enable) { selection_.set(settings, enable); }
+  /// Whether the collections need Phase::before of every module, since a module may change its
+  /// input or its buffers in place.
+  bool needs_every_before() const;
+  /// Whether they, or the watch, need the calls of more modules than the roots and losses.
+  bool needs_every_call() const;
+
+  // These are for Recorder::report.
+
   /// Gives the parameters and buffers their names now, before the user can save a value under one.
   void claim_names() { need_state(/*with_buffers=*/true); }
-  std::size_t add_optimizer(std::shared_ptr<OptimizerSource> source);
-
-  std::pair<GraphNeeds, GraphNeeds> graph_needs();
+  /// Finds out what the next forward pass needs, in training mode and in eval mode.
+  void find_graph_needs(GraphNeeds& in_training, GraphNeeds& in_eval);
+  /// The inputs come with Phase::before, or with Phase::after for a module that leaves the former
+  /// out. The recorder follows the tensors' gradients by itself.
   void on_call(Layer& layer, Phase phase, const CallTensors& tensors);
+  /// An optimizer's `step` begins or has returned.
   void on_optimizer(std::size_t optimizer, Phase phase);
+  /// The forward pass uses `whole` in place of the sharded `parameter`, as in FSDP.
   void on_gathered(const at::Tensor& parameter, const at::Tensor& whole);
-  std::optional<std::uint64_t> end_capture();
-  void on_replay(std::uint64_t graph);
-  void begin_iteration();
-  void on_gradient(Layer& layer, const std::string& key, const at::Tensor& gradient);
   void on_gradient(const AwaitedGradient& awaited, const at::Tensor& gradient);
   void on_backward_end(int pass);
+  /// A capture is over. It sets `graph` to the graph's number, unless we cannot follow its replays.
+  void end_capture(std::optional<std::uint64_t>& graph);
+  /// A replay of that graph has just been queued on the current stream.
+  void on_replay(std::uint64_t graph);
+  /// For a framework other than torch: ends the open step, begins the next, and reads the
+  /// parameters.
+  void begin_iteration();
+  /// For a framework other than torch: the gradient of the layer's parameter `key`.
+  void on_given_gradient(Layer& layer, const std::string& key, const at::Tensor& gradient);
+  /// Call it when there is an alarm, before the frontend takes that.
+  void end_step_if_raising();
+
+  // These are for Recorder::command.
 
   void set_mode(Mode mode);
   void step();
+  /// Like `step`, but only if the open step is one of EVAL or PREDICT.
   void end_evaluation();
   void save(TensorKind kind, const std::string& name, const at::Tensor& value,
             std::span<const std::string> collections);
+  /// Saves the value like a layer's output: only if a collection that is due selects its name, and
+  /// with that collection's reductions.
   void save_if_selected(const std::string& name, const at::Tensor& value);
-  /// Call it when there is an alarm, before the frontend takes that.
-  void end_step_if_raising();
+
   std::optional<Finding> take_alarm() { return watch_.take_alarm(); }
   /// Ends the last step. Returns false if it must be called again.
   bool finish();

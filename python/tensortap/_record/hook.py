@@ -62,7 +62,7 @@ class Hook:
         )
         self._as_tensor = tensors.as_tensor
         self._hooks = manager.HookManager(
-            self._recorder, deliver, is_full=self._options.watch == "full"
+            self._recorder, deliver, is_full=self._options.get("watch") == "full"
         )
         self._collections: dict[str, Collection] = {}
         _open_hooks.add(self)
@@ -251,7 +251,7 @@ class Hook:
             self._recorder.warn()
         if finding is None:
             return
-        action = self._options.on_nonfinite
+        action = self._options.get("on_nonfinite")
         if callable(action):
             action(finding)
         elif action == "raise":
@@ -308,7 +308,7 @@ def attach(
 def _close_all() -> None:
     for hook in list(_open_hooks):
         with warnings.catch_warnings():
-            if not hook._options.dry_run and not hook._folder.exists():
+            if not hook._options.get("dry_run") and not hook._folder.exists():
                 warnings.simplefilter("ignore", TensortapWarning)  # A temporary folder is gone.
             try:
                 hook.close()

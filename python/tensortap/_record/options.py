@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from tensortap import _arguments as check
@@ -36,28 +34,6 @@ class HookOptions(TypedDict, total=False):
     max_queue_bytes: int
     max_bytes: int | None
     dry_run: bool
-
-
-@dataclass(frozen=True)
-class Options:
-    """The checked HookOptions with their defaults. Where one is None, the C++ default applies."""
-
-    save_config: SaveConfig | None = None
-    reduction_config: ReductionConfig | None = None
-    include_collections: tuple[str, ...] | None = None
-    include_regex: tuple[str, ...] = ()
-    save_all: bool = False
-    watch: Watch = True
-    on_nonfinite: OnNonFinite = "warn"
-    auto_step: bool = True
-    export_tensorboard: bool = False
-    tensorboard_dir: Path | None = None
-    include_workers: str = "all"
-    overwrite: bool = False
-    resume_from_step: int | None = None
-    max_queue_bytes: int = 512 * 2**20
-    max_bytes: int | None = None
-    dry_run: bool = False
 
 
 def _one_of(name: str, value: object, *choices: str, other: str = "") -> object:
@@ -93,7 +69,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
-def parse_options(given: Mapping[str, object]) -> Options:
+def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
+    """Check and convert the given options. Their defaults are those of the C++ `Options`."""
     for name in given:
         if name in _CHECKS:
             continue
@@ -104,4 +81,4 @@ def parse_options(given: Mapping[str, object]) -> Options:
         raise ArgumentTypeError(
             f"there is no option {name!r}.{hint} The options are {', '.join(_CHECKS)}."
         )
-    return Options(**{name: _CHECKS[name](name, value) for name, value in given.items()})
+    return {name: _CHECKS[name](name, value) for name, value in given.items()}

@@ -31,7 +31,7 @@ class ForeignHook(Hook):
     """A subclass says how an array becomes a tensor, and which variables a layer has."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        for name in parse_options(options).include_collections or ():
+        for name in parse_options(options).get("include_collections") or ():
             if name in ("optimizer_state", "updates"):
                 raise ArgumentError(f"{name!r} needs a torch optimizer. Leave that collection out.")
         super().__init__(*args, **options)

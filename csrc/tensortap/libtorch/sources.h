@@ -1,15 +1,19 @@
 #pragma once
 
-// Describes a torch::nn::Module or a TorchScript module, with its submodules, to the recorder.
+// Describes LibTorch's modules and optimizers to the recorder.
 
 #include <functional>
 #include <vector>
 
 #include "tensortap/libtorch/observe.h"
-#include "tensortap/torch/recorder.h"
+#include "tensortap/torch/recording.h"
 
 namespace torch::jit {
 struct Module;
+}
+
+namespace torch::optim {
+class Optimizer;
 }
 
 namespace tensortap::detail {
@@ -29,5 +33,12 @@ struct Model {
 /// Throws if the model's calls cannot be observed.
 Model prepare(const torch::nn::Module& root);
 Model prepare(const torch::jit::Module& root);
+
+/// The recorder reads the source only during the optimizer's step, so the optimizer may be
+/// destroyed before it.
+std::shared_ptr<OptimizerSource> source_of(torch::optim::Optimizer& optimizer);
+
+/// Calls `optimizer.step`. It is here so that only one file includes the slow <torch/optim.h>.
+at::Tensor run_step(torch::optim::Optimizer& optimizer, const std::function<at::Tensor()>& closure);
 
 }  // namespace tensortap::detail
