@@ -7,6 +7,7 @@
 #include "reference.h"
 #include "rig.h"
 #include "samples.h"
+#include "tensortap/store/records.h"
 
 using namespace tensortap::detail;
 using namespace tensortap::mock;
