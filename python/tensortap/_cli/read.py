@@ -66,12 +66,10 @@ def _describe(tensor: Tensor, mode: str | None) -> dict[str, Any]:
         "steps": len(steps),
     }
     try:
-        place = steps[0], counted_in, None
-        shape, dtype = tensor._known_shape(*place), tensor.dtype(*place)
-        saved = "raw" if tensor._is_raw(*place) else "summary"
+        shape, dtype, is_raw, _ = tensor._describe(steps[0], counted_in, None)
     except (StorageError, IndexError):
         return {**row, "shape": None, "dtype": None, "saved": "damaged"}
-    return {**row, "shape": shape, "dtype": dtype, "saved": saved}
+    return {**row, "shape": shape, "dtype": dtype, "saved": "raw" if is_raw else "summary"}
 
 
 def show(options: argparse.Namespace) -> int:
@@ -97,11 +95,10 @@ def show(options: argparse.Namespace) -> int:
 
 
 def _numbers(tensor: Tensor, step: int, mode: modes, worker: str | None) -> dict[str, Any]:
-    numbers: dict[str, Any] = {"shape": tensor._known_shape(step, mode, worker)}
-    is_single = all(length == 1 for length in numbers["shape"] or ())
-    if is_single and worker != "all" and tensor._is_raw(step, mode, worker):
-        return {**numbers, "value": tensor.value(step, mode, worker).item()}
-    return {**numbers, **tensor.reduction_values(step, mode, worker)}
+    shape, _, is_raw, _ = tensor._describe(step, mode, worker)
+    if is_raw and worker != "all" and all(length == 1 for length in shape or ()):
+        return {"shape": shape, "value": tensor.value(step, mode, worker).item()}
+    return {"shape": shape, **tensor.reduction_values(step, mode, worker)}
 
 
 def _rows(
@@ -182,10 +179,9 @@ def _show_step(tensor: Tensor, mode: modes, options: argparse.Namespace) -> None
     import numpy as np
 
     place = options.step, mode, options.worker
-    shape, dtype = tensor._known_shape(*place), tensor.dtype(*place)
+    shape, dtype, is_raw, _ = tensor._describe(*place)
     numbers = tensor.reduction_values(*place)
-    is_raw = options.worker != "all" and tensor._is_raw(*place)
-    value = tensor.value(*place) if is_raw else None
+    value = tensor.value(*place) if is_raw and options.worker != "all" else None
     histogram = None
     with contextlib.suppress(NotFoundError):
         edges, counts = tensor.histogram(*place)

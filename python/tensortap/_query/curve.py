@@ -56,7 +56,7 @@ class Curve:
         return f"{self.mode.name.lower()} step {self.step(row)}"
 
     def shape(self, row: int) -> tuple[int, ...] | None:
-        return self.tensor._known_shape(self.step(row), self.mode, self.worker)
+        return self.tensor._describe(self.step(row), self.mode, self.worker).shape
 
     def or_zero(self, name: str) -> Numbers:
         """Return a reduction, with 0 at the steps that did not save it."""

@@ -159,18 +159,20 @@ class Tolerance:
 def compare(pair: Pair, mode: modes, step: int, tolerance: Tolerance) -> str | None:
     """Describe how the two tensors differ at this step, or return None if they agree."""
     sides = ((pair.a, pair.worker_a), (pair.b, pair.worker_b))
-    shape_a, shape_b = (tensor._known_shape(step, mode, worker) for tensor, worker in sides)
+    saved = [tensor._describe(step, mode, worker) for tensor, worker in sides]
+    shape_a, shape_b = saved[0].shape, saved[1].shape
     # The shape of a single number does not matter, and smdebug may have saved no shape.
     is_single = math.prod(shape_a or ()) == math.prod(shape_b or ()) == 1
     if None not in (shape_a, shape_b) and shape_a != shape_b and not is_single:
         return f"its shape is {shape_a} against {shape_b}"
     with np.errstate(all="ignore"):
-        if all(tensor._is_raw(step, mode, worker) for tensor, worker in sides):
+        if saved[0].is_raw and saved[1].is_raw:
             raw_a, raw_b = (tensor.value(step, mode, worker) for tensor, worker in sides)
             return _compare_raw(raw_a, raw_b, tolerance)
         a, b = (tensor.reduction_values(step, mode, worker) for tensor, worker in sides)
-        for (tensor, worker), own, other in zip(sides, (a, b), (b, a), strict=True):
-            for name in other.keys() - own.keys() if tensor._is_raw(step, mode, worker) else ():
+        # If only one side has the raw value, compute from it the reductions that the other saved.
+        for (tensor, worker), about, own, other in zip(sides, saved, (a, b), (b, a), strict=True):
+            for name in other.keys() - own.keys() if about.is_raw else ():
                 with contextlib.suppress(NotFoundError):
                     own[name] = tensor.reduction_value(step, name, mode, worker)
         exceeded = tolerance.exceeded(a, b | {"numel": math.prod(shape_b or shape_a or ())})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensortap import _arguments as check
 from tensortap import _store
@@ -12,6 +12,16 @@ from tensortap._modes import ModeLike
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+
+
+class Description(NamedTuple):
+    """What was saved of a tensor at one step."""
+
+    shape: tuple[int, ...] | None
+    """None if the shape was not saved, which happens only in runs of smdebug."""
+    dtype: str
+    is_raw: bool
+    reductions: list[str]
 
 
 def _scope(mode: ModeLike | None, worker: str | None) -> _store.Scope:
@@ -118,7 +128,7 @@ class Tensor:
         Args:
             step, mode, worker: As for `value`.
         """
-        return self._reader.describe(*_at(step, mode, worker))[1]
+        return self._describe(step, mode, worker).dtype
 
     def reduction_value(
         self, step: int, name: str, mode: ModeLike | None = None, worker: str | None = None
@@ -171,15 +181,10 @@ class Tensor:
         self._run.warn()
         return columns
 
-    def _known_shape(
-        self, step: int, mode: ModeLike | None, worker: str | None
-    ) -> tuple[int, ...] | None:
-        """Return None if the shape was not saved, which happens only in runs of smdebug."""
-        shape = self._reader.describe(step, _scope(mode, worker))[0]
-        return None if shape is None else tuple(shape)
-
-    def _stored_reductions(self, step: int, mode: ModeLike | None, worker: str | None) -> list[str]:
-        return self._reader.describe(step, _scope(mode, worker))[3]
+    def _describe(self, step: int, mode: ModeLike | None, worker: str | None) -> Description:
+        shape, dtype, is_raw, reductions = self._reader.describe(*_at(step, mode, worker))
+        return Description(None if shape is None else tuple(shape), dtype, is_raw, reductions)
 
     def _is_raw(self, step: int, mode: ModeLike | None, worker: str | None) -> bool:
+        """A faster `_describe(...).is_raw`, for loops over many steps."""
         return self._reader.describe(step, _scope(mode, worker))[2]

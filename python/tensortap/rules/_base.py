@@ -291,6 +291,6 @@ def mean_magnitude_at(tensor: Tensor, curve: Curve) -> float | None:
     """Return the mean magnitude of `tensor` at the last step of `curve`, if it was saved then."""
     place = curve.step(-1), curve.mode, curve.worker
     numbers = reductions_at(tensor, *place)
-    if "l1" not in numbers or (shape := tensor._known_shape(*place)) is None:
+    if "l1" not in numbers or (shape := tensor._describe(*place).shape) is None:
         return numbers.get("abs_mean")
     return numbers["l1"] / max(math.prod(shape) - numbers.get("zeros", 0), 1)

@@ -104,7 +104,7 @@ def _is_dense(weight: Tensor, mode: modes) -> bool:
     if weight.layer_class is not None:
         return weight.layer_class in _DENSE
     # A run of smdebug has no layer classes, so go by the layer's name.
-    shape = weight._known_shape(0, mode, None) or ()
+    shape = weight._describe(0, mode, None).shape or ()
     return len(shape) > 1 and _DENSE_NAME.search(weight.layer or "") is not None
 
 

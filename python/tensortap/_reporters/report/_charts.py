@@ -106,15 +106,15 @@ def losses_of(losses: list[Curve]) -> Json:
 
 def details_of(curve: Curve, points: int) -> Json:
     """Return the curves and histograms that the page shows when this tensor is chosen."""
-    last = (curve.step(-1), curve.mode, curve.worker)
+    last = curve.tensor._describe(curve.step(-1), curve.mode, curve.worker)
     reductions, histograms = curve.reductions, []
     if "value" in reductions and (curve["numel"] == 1).all():
         reductions = {"value": reductions["value"]}
     else:
         histograms = _histograms(curve, min(points // _POINTS_PER_HISTOGRAM, _MOST_HISTOGRAMS))
     return {
-        "shape": curve.tensor._known_shape(*last),
-        "dtype": curve.tensor.dtype(*last),
+        "shape": last.shape,
+        "dtype": last.dtype,
         "saved": len(curve),
         "thinned": len(curve) > points,
         "curves": {name: _line(curve["step"], row, points) for name, row in reductions.items()},

@@ -43,21 +43,16 @@ class _Record:
     def __init__(self, tensor: tt.Tensor, step: int, mode: tt.modes, worker: str) -> None:
         self._tensor, self._step, self._scope = tensor, step, (mode, worker)
         with translated():
-            self.is_raw = tensor._is_raw(step, mode, worker)
+            shape, self._dtype, self.is_raw, names = tensor._describe(step, mode, worker)
+        self._is_text = TEXT_COLLECTION in tensor._collections and self._dtype == "uint8"
+        self.shape = shape[:-1] if shape and self._is_text else shape
+        pairs = [(name.removeprefix("abs_"), name.startswith("abs_")) for name in names]
+        self.stored = [(op, absolute) for op, absolute in pairs if op in _OPS]
 
     def value(self) -> NDArray[Any]:
         with translated():
             value = self._tensor.value(self._step, *self._scope)
-        return to_text(value) if self._is_text() else value
-
-    def shape(self) -> tuple[int, ...] | None:
-        shape = self._tensor._known_shape(self._step, *self._scope)
-        return shape and shape[:-1] if self._is_text() else shape
-
-    def stored(self) -> list[tuple[str, bool]]:
-        names = self._tensor._stored_reductions(self._step, *self._scope)
-        pairs = [(name.removeprefix("abs_"), name.startswith("abs_")) for name in names]
-        return [(op, absolute) for op, absolute in pairs if op in _OPS]
+        return to_text(value) if self._is_text else value
 
     def reduction(self, op: str, absolute: bool) -> NDArray[Any]:
         """tensortap's reductions leave out NaN and Inf, but smdebug's rules expect them."""
@@ -66,9 +61,8 @@ class _Record:
             number = np.nan
         elif self._count("isinf"):
             number = self._with_infinity(op, absolute, number)
-        is_single = self._tensor.dtype(self._step, *self._scope) == "float32"
         with np.errstate(over="ignore"):
-            return np.array(number, dtype=np.float32 if is_single else np.float64)
+            return np.array(number, dtype=np.float32 if self._dtype == "float32" else np.float64)
 
     def _with_infinity(self, op: str, absolute: bool, of_finite: float) -> float:
         if op in ALLOWED_NORMS or (absolute and op in ("max", "mean", "sum")):
@@ -79,10 +73,6 @@ class _Record:
             return np.nan
         with np.errstate(all="ignore"):
             return float(getattr(np, op)(abs(self.value()) if absolute else self.value()))
-
-    def _is_text(self) -> bool:
-        is_marked = TEXT_COLLECTION in self._tensor._collections
-        return is_marked and self._tensor.dtype(self._step, *self._scope) == "uint8"
 
     def _number(self, name: str) -> float:
         return self._tensor.reduction_value(self._step, name, *self._scope)
@@ -158,7 +148,7 @@ class Tensor:
         """
         record = self._record(step_num, mode, worker)
         if not record.is_raw:
-            raise TensorUnavailableForStep(self.name, step_num, mode, bool(record.stored()))
+            raise TensorUnavailableForStep(self.name, step_num, mode, bool(record.stored))
         return record.value()
 
     def values(self, mode: ModeKeys = GLOBAL, worker: str | None = None) -> dict[int, NDArray[Any]]:
@@ -177,7 +167,7 @@ class Tensor:
         Args:
             step_num, mode, worker: As for `value`.
         """
-        if (shape := self._record(step_num, mode, worker).shape()) is None:
+        if (shape := self._record(step_num, mode, worker).shape) is None:
             raise ShapeUnavailableForStep(self.name, step_num, mode)
         return shape
 
@@ -202,9 +192,7 @@ class Tensor:
         try:
             return record.reduction(reduction_name, abs)
         except NotFoundError:
-            raise TensorUnavailableForStep(
-                self.name, step_num, mode, bool(record.stored())
-            ) from None
+            raise TensorUnavailableForStep(self.name, step_num, mode, bool(record.stored)) from None
 
     def reduction_values(
         self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None
@@ -215,7 +203,7 @@ class Tensor:
             step_num, mode, worker: As for `value`.
         """
         record = self._record(step_num, mode, worker)
-        return {key: record.reduction(*key) for key in record.stored()}
+        return {key: record.reduction(*key) for key in record.stored}
 
     def _workers(self, step: int, mode: ModeKeys) -> list[str]:
         in_view = self.trial._view.has_or_finds(step, mode)
