@@ -12,7 +12,7 @@ import numpy as np
 from tensortap._arguments import Regex
 from tensortap._finding import Finding
 from tensortap._modes import modes
-from tensortap._query.curve import Curve, Numbers, curves_by_worker
+from tensortap._query.curve import Curve, curves_by_worker
 from tensortap._query.trial import Trial
 from tensortap.rules._base import BuiltInRule, MissingDataError, onset
 
@@ -108,22 +108,19 @@ class Overfit(BuiltInRule):
     regex: Regex | None = None
 
     def check(self, trial: Trial) -> Iterator[Finding]:
-        for run in evaluations(trial, self.name, self.regex):
-            allowed = np.maximum(
-                self.ratio_threshold * np.abs(run.training), self.min_gap * run.first_loss
-            )
-            start = onset(run.validation - run.training > allowed, self.patience)
+        for curve, first_loss in evaluations(trial, self.name, self.regex):
+            training, validation = curve["training"], curve["validation"]
+            allowed = np.maximum(self.ratio_threshold * np.abs(training), self.min_gap * first_loss)
+            start = onset(validation - training > allowed, self.patience)
             # A model that has not learned the training data has not overfitted it.
-            if start is not None and run.training[-1] < run.first_loss:
-                yield self.finding(
-                    run.curve.tensor,
-                    run.steps[start],
-                    f"the model has been overfitting since {run.when(start)}:"
-                    f" {run.curve.label} is now {run.validation[-1]:.3g} in validation, against"
-                    f" {run.training[-1]:.3g} in training. Use more data or augmentation, add"
-                    " dropout or weight decay, or shrink the model.",
-                    mode=run.mode,
-                    worker=run.curve.worker,
+            if start is not None and training[-1] < first_loss:
+                yield self._report(
+                    curve,
+                    start,
+                    f"the model has been overfitting since {curve.when(start)}: {curve.label} is"
+                    f" now {validation[-1]:.3g} in validation, against {training[-1]:.3g} in"
+                    " training. Use more data or augmentation, add dropout or weight decay, or"
+                    " shrink the model.",
                 )
 
 
@@ -147,43 +144,24 @@ class Overtraining(BuiltInRule):
     regex: Regex | None = None
 
     def check(self, trial: Trial) -> Iterator[Finding]:
-        for run in evaluations(trial, self.name, self.regex):
-            best = int(run.validation.argmin())
-            lowest, later = run.validation[best], run.validation[best + 1 :]
-            allowed = max(self.delta * abs(lowest), self.min_rise * run.first_loss)
+        for curve, first_loss in evaluations(trial, self.name, self.regex):
+            training, validation = curve["training"], curve["validation"]
+            best = int(validation.argmin())
+            lowest, later = validation[best], validation[best + 1 :]
+            allowed = max(self.delta * abs(lowest), self.min_rise * first_loss)
             if (
                 len(later) >= self.patience
                 and later[-self.patience :].min() - lowest > allowed
-                and run.training[-1] <= run.training[best]
+                and training[-1] <= training[best]
             ):
-                yield self.finding(
-                    run.curve.tensor,
-                    run.steps[best],
-                    f"training past {run.when(best)} has made the model worse:"
-                    f" {run.curve.label} rose in validation from {lowest:.3g} to {later[-1]:.3g} at"
-                    f" step {run.steps[-1]}, while the training loss went from"
-                    f" {run.training[best]:.3g} to {run.training[-1]:.3g}. Stop early, and keep the"
-                    " checkpoint of that step.",
-                    mode=run.mode,
-                    worker=run.curve.worker,
+                yield self._report(
+                    curve,
+                    best,
+                    f"training past {curve.when(best)} has made the model worse: {curve.label} rose"
+                    f" in validation from {lowest:.3g} to {later[-1]:.3g} at step {curve.step(-1)},"
+                    f" while the training loss went from {training[best]:.3g} to"
+                    f" {training[-1]:.3g}. Stop early, and keep the checkpoint of that step.",
                 )
-
-
-@dataclass(frozen=True)
-class Evaluations:
-    """One row per validation, with the mean validation loss and the training loss at that time."""
-
-    curve: Curve
-    steps: list[int]
-    """The last training step before each validation."""
-    validation: Numbers
-    training: Numbers
-    first_loss: float
-    mode: modes
-    """The mode in which `steps` are counted."""
-
-    def when(self, row: int) -> str:
-        return f"{self.mode.name.lower()} step {self.steps[row]}"
 
 
 def _losses(trial: Trial, mode: modes, regex: Regex | None) -> list[Curve]:
@@ -213,7 +191,8 @@ def training_losses(trial: Trial, rule: str, regex: Regex | None) -> list[Curve]
     return curves
 
 
-def evaluations(trial: Trial, rule: str, regex: Regex | None) -> Iterator[Evaluations]:
+def evaluations(trial: Trial, rule: str, regex: Regex | None) -> Iterator[tuple[Curve, float]]:
+    """Yield each validation loss as `_align` returns it, and the first training loss."""
     training = training_losses(trial, rule, regex)
     mode = training[0].mode
     validation = [c for c in _losses(trial, modes.EVAL, regex) if not _is_named(c, _TRAINING)]
@@ -230,21 +209,23 @@ def evaluations(trial: Trial, rule: str, regex: Regex | None) -> Iterator[Evalua
             f"{rule} needs a validation loss. Save the loss under the same name while the model is"
             ' in eval(), or call hook.save_scalar("val_loss", loss).'
         )
-    for pair in pairs:
-        if aligned := _align(*pair):
-            yield aligned
+    for trained, held_out in pairs:
+        if aligned := _align(trained, held_out):
+            yield aligned, abs(trained["mean"][0])
 
 
-def _align(training: Curve, validation: Curve) -> Evaluations | None:
+def _align(training: Curve, validation: Curve) -> Curve:
+    """Return a curve with one row for each round of validation.
+
+    "step" is the last training step before the round, "validation" is the round's mean loss, and
+    "training" is the training loss at that time.
+    """
     seen = np.searchsorted(training["global_step"], validation["global_step"], side="right")
     ends = np.unique(seen[seen > 0])
-    if not len(ends):
-        return None
     means = np.bincount(seen, validation["mean"])[ends] / np.bincount(seen)[ends]
     # Average the later half of the steps since the previous validation. During those, the model was
     # close to the one that is validated.
-    starts = (np.concatenate([[0], ends[:-1]]) + ends) // 2
-    recent = [training["mean"][start:end].mean() for start, end in zip(starts, ends, strict=True)]
-    steps = [training.step(end - 1) for end in ends]
-    first_loss = abs(training["mean"][0])
-    return Evaluations(validation, steps, means, np.array(recent), first_loss, training.mode)
+    starts = (np.concatenate([[0], ends])[:-1] + ends) // 2
+    recent = np.array([training["mean"][a:b].mean() for a, b in zip(starts, ends, strict=True)])
+    columns = {"step": training["step"][ends - 1], "validation": means, "training": recent}
+    return Curve(validation.tensor, training.mode, validation.worker, columns)
