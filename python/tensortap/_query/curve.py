@@ -104,9 +104,14 @@ class Curve:
         return self.tensor._reader.holds_mask(self.tensor._is_loss, *counts)
 
 
-def curves_by_worker(tensor: Tensor, mode: modes | None = None) -> Iterator[Curve]:
-    """Yield each worker's curve in one mode. GLOBAL means the steps that ran without a mode."""
-    workers, row_modes, columns = _read(tensor, mode, None)
+def curves_by_worker(
+    tensor: Tensor, mode: modes | None = None, only: str | None = None
+) -> Iterator[Curve]:
+    """Yield the curve of each worker, or `only` of that one, in one mode.
+
+    Here GLOBAL means the steps that ran without a mode.
+    """
+    workers, row_modes, columns = _read(tensor, mode, only)
     start = 0
     for worker, rows in groupby(workers):
         end = start + len(list(rows))

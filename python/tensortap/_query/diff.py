@@ -167,7 +167,7 @@ def _at_any_step(
             row, evidence = result
             if rows.global_step[row] < earliest:
                 earliest, found = int(rows.global_step[row]), {}
-            found[pair] = _divergence(a, pair, *rows.place(row)[:2], evidence)
+            found[pair] = _divergence(a, pair, *rows.place(row), evidence)
         if progress:
             progress(done, len(pairs))
     if pairs and not share_a_step:

@@ -45,7 +45,6 @@ class Pairing:
 class Rows:
     """The steps at which both tensors of a pair were saved, in the order of the first run."""
 
-    worker: str
     mode: NDArray[np.int64]
     step: NDArray[np.int64]
     global_step: NDArray[np.int64]
@@ -53,8 +52,8 @@ class Rows:
     """The first tensor's reductions and its "numel". `b` holds the same of the second."""
     b: dict[str, NDArray[np.float64]]
 
-    def place(self, row: int) -> tuple[modes, int, str]:
-        return modes(int(self.mode[row])), int(self.step[row]), self.worker
+    def place(self, row: int) -> tuple[modes, int]:
+        return modes(int(self.mode[row])), int(self.step[row])
 
 
 def as_trial(name: str, run: Trial | check.PathLike) -> Trial:
@@ -119,7 +118,7 @@ def shared_rows(pair: Pair) -> Rows:
         | {name: column[kept] for name, column in side["reductions"].items()}
         for side, kept in ((a, in_a), (b, in_b))
     )
-    return Rows(pair.worker_a, a["mode"][in_a], a["step"][in_a], a["global_step"][in_a], *numbers)
+    return Rows(a["mode"][in_a], a["step"][in_a], a["global_step"][in_a], *numbers)
 
 
 @dataclass(frozen=True)
@@ -232,12 +231,11 @@ def first_difference(
             suspect |= (rows.a["numel"] > 1) | (rows.a["value"] != rows.b.get("value", np.nan))
         wanted = wanted[suspect[wanted]]
     for row in wanted.tolist():
-        mode, step, _ = rows.place(row)
-        if evidence := compare(pair, mode, step, tolerance):
+        if evidence := compare(pair, *rows.place(row), tolerance):
             return row, evidence
     return None
 
 
 def _has_raw(pair: Pair, rows: Rows, row: int) -> bool:
-    mode, step, _ = rows.place(row)
+    mode, step = rows.place(row)
     return pair.a._is_raw(step, mode, pair.worker_a) or pair.b._is_raw(step, mode, pair.worker_b)

@@ -7,7 +7,6 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property
 from numbers import Real
 from typing import ClassVar
 
@@ -31,6 +30,10 @@ class MissingDataError(TensortapError, LookupError):
     Example:
         >>> error = tt.rules.MissingDataError('large_bias needs the collection "biases".')
     """
+
+
+Result = list[Finding] | MissingDataError
+"""The findings of a rule, or the reason why it could not check the run."""
 
 
 class Rule(ABC):
@@ -106,38 +109,28 @@ class Inventory:
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
         self.tensors = [trial.tensor(name) for name in trial.tensor_names()]
+        self.kinds = {tensor.kind for tensor in self.tensors}
+        self.layers_with_parameters = {t.layer for t in self.of_kind("parameter", "gradient")}
+        self._by_role = {(t.layer, t.call, t._key, t.kind): t for t in reversed(self.tensors)}
         self._trains_without_mode = trial._training_mode() is modes.GLOBAL
 
     def training_curves(self, tensor: Tensor) -> list[Curve]:
         """Return each worker's curve of the training steps, or else of the tensor's first mode."""
-        without_mode = (
-            list(curves_by_worker(tensor, modes.GLOBAL)) if self._trains_without_mode else []
-        )
-        return without_mode or list(curves_by_worker(tensor))
+        if self._trains_without_mode and (curves := list(curves_by_worker(tensor, modes.GLOBAL))):
+            return curves
+        return list(curves_by_worker(tensor))
 
-    def of_kind(self, kind: str) -> list[Tensor]:
-        return [tensor for tensor in self.tensors if tensor.kind == kind]
+    def of_kind(self, *kinds: str) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if tensor.kind in kinds]
 
     def counterpart(self, tensor: Tensor, kind: str) -> Tensor | None:
         """Return the related tensor of another kind, such as the gradient of a parameter."""
         return self._by_role.get((tensor.layer, tensor.call, tensor._key, kind))
 
-    @cached_property
-    def kinds(self) -> set[str]:
-        return {tensor.kind for tensor in self.tensors}
-
-    @cached_property
-    def layers_with_parameters(self) -> set[str | None]:
-        return {tensor.layer for tensor in self.tensors if tensor.kind in ("parameter", "gradient")}
-
-    @cached_property
-    def _by_role(self) -> dict[tuple[str | None, int | None, str, str], Tensor]:
-        return {(t.layer, t.call, t._key, t.kind): t for t in reversed(self.tensors)}
-
 
 @dataclass(frozen=True, kw_only=True)
 class BuiltInRule(Rule):
-    """A rule whose arguments are dataclass fields. Each must have the type of its default."""
+    """A rule whose arguments are dataclass fields. Each must have its default's type."""
 
     _fractions: ClassVar[tuple[str, ...]] = ()
     """The arguments that must lie between 0 and 1."""
@@ -209,9 +202,7 @@ class CurveRule(BuiltInRule):
             return set(inventory.trial.tensor_names(regex=self.regex))
         return {tensor.name for tensor in inventory.tensors if self._wants(tensor, inventory)}
 
-    def _without_data(
-        self, inventory: Inventory, chosen: set[str]
-    ) -> list[Finding] | MissingDataError:
+    def _without_data(self, inventory: Inventory, chosen: set[str]) -> Result:
         """Return the rule's result for a run in which it could check no curve."""
         if chosen:
             return MissingDataError(
@@ -233,7 +224,7 @@ class CurveRule(BuiltInRule):
 
 def scan(
     rules: Sequence[CurveRule], inventory: Inventory, progress: Progress | None = None
-) -> list[list[Finding] | MissingDataError]:
+) -> list[Result]:
     """Return each rule's result. Each tensor is read once, and only one is in memory at a time."""
     chosen = [rule._choose(inventory) for rule in rules]
     found: list[dict[str, Finding]] = [{} for _ in rules]

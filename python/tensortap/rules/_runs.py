@@ -9,14 +9,7 @@ from dataclasses import dataclass, field
 from tensortap._arguments import PathLike, Regex
 from tensortap._finding import Finding
 from tensortap._modes import modes
-from tensortap._query.pairs import (
-    Pair,
-    Tolerance,
-    as_trial,
-    first_difference,
-    pair_tensors,
-    shared_rows,
-)
+from tensortap._query.pairs import Tolerance, as_trial, first_difference, pair_tensors, shared_rows
 from tensortap._query.trial import Trial
 from tensortap._text import counted, printable
 from tensortap.rules._base import BuiltInRule, MissingDataError
@@ -83,14 +76,15 @@ class SimilarAcrossRuns(BuiltInRule):
         named = None if self.regex is None else set(trial.tensor_names(regex=self.regex))
         can_tell = False
         for pair in pair_tensors(trial, other).pairs:
-            if not self._wants(pair, named):
+            is_default = pair.a.kind == "parameter" or pair.a._is_loss
+            if not (is_default if named is None else pair.a.name in named):
                 continue
             rows = shared_rows(pair)
             can_tell |= len(rows.step) > 1
             # A frozen layer is expected to be equal in both runs.
             moves = any((column[1:] != column[:-1]).any() for column in rows.a.values())
             if moves and first_difference(pair, rows, Tolerance(self.rtol, self.atol)) is None:
-                mode, step, worker = rows.place(0)
+                mode, step = rows.place(0)
                 yield self.finding(
                     pair.a,
                     step,
@@ -99,16 +93,10 @@ class SimilarAcrossRuns(BuiltInRule):
                     f" {counted(len(rows.step), 'shared step')}. If the runs should differ, check"
                     " that the seed or the setting reaches the model.",
                     mode=mode,
-                    worker=worker,
+                    worker=pair.worker_a,
                 )
         if not can_tell:
             raise MissingDataError(
                 f"{self.name} needs a parameter or a loss that both runs saved at two steps or"
                 " more. Record both with the same save_config."
             )
-
-    @staticmethod
-    def _wants(pair: Pair, named: set[str] | None) -> bool:
-        if named is not None:
-            return pair.a.name in named
-        return pair.a.kind == "parameter" or pair.a._is_loss

@@ -15,13 +15,15 @@ from tensortap.rules._base import (
     CurveRule,
     Inventory,
     MissingDataError,
+    Result,
     is_bias,
     mean_magnitude,
     mean_magnitude_at,
     onset,
 )
 
-# As a fraction of the run. Gradient accumulation and a decayed learning rate cause shorter pauses.
+# A parameter must stay the same for this fraction of the run. Shorter pauses are normal with
+# gradient accumulation or a decayed learning rate.
 _SHORTEST_PAUSE = 0.25
 _NEGLIGIBLE_GRADIENT = 1e-7
 
@@ -64,9 +66,10 @@ class UnchangedTensor(CurveRule):
         span = curve.step(-1) - curve.step(0)
         if start is None or curve.step(-1) - curve.step(start) < _SHORTEST_PAUSE * span:
             return None
+        gradient = inventory.counterpart(curve.tensor, "gradient")
         if self.regex is not None and curve.tensor.kind != "parameter":
             evidence, advice = "", "Check the code that should change it."
-        elif (size := self._gradient(curve, inventory)) is None:
+        elif gradient is None or (size := mean_magnitude_at(gradient, curve)) is None:
             if start > 0 and "gradient" in inventory.kinds and not self.include_frozen:
                 return None
             evidence = ", and no gradient of it was recorded"
@@ -89,11 +92,6 @@ class UnchangedTensor(CurveRule):
             f"{curve.label} has not changed since {curve.when(start)}: it is the same at step"
             f" {curve.step(-1)}{evidence}. {advice}",
         )
-
-    @staticmethod
-    def _gradient(curve: Curve, inventory: Inventory) -> float | None:
-        gradient = inventory.counterpart(curve.tensor, "gradient")
-        return None if gradient is None else mean_magnitude_at(gradient, curve)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,9 +117,7 @@ class WeightUpdateRatio(CurveRule):
         has_weight = inventory.counterpart(tensor, "parameter") is not None
         return tensor.kind == "update" and has_weight and not is_bias(tensor)
 
-    def _without_data(
-        self, inventory: Inventory, chosen: set[str]
-    ) -> list[Finding] | MissingDataError:
+    def _without_data(self, inventory: Inventory, chosen: set[str]) -> Result:
         if chosen or self.regex is not None:
             return super()._without_data(inventory, chosen)
         return MissingDataError(
@@ -133,9 +129,7 @@ class WeightUpdateRatio(CurveRule):
         weight = inventory.counterpart(curve.tensor, "parameter")
         if weight is None or curve.tensor.kind != "update":
             return None
-        norms = next(
-            (c for c in curves_by_worker(weight, curve.mode) if c.worker == curve.worker), None
-        )
+        norms = next(curves_by_worker(weight, curve.mode, curve.worker), None)
         if norms is None or "l2" not in norms.columns:
             return None
         norms = norms.usable("l2")
@@ -215,7 +209,8 @@ class VanishingGradient(CurveRule):
 
 
 def _last_layers_gradient(curve: Curve, inventory: Inventory) -> float:
-    """Return its mean magnitude at the curve's last step. The backward pass reaches it first."""
+    """Return the mean magnitude of the last layer's gradient, at the curve's last step."""
+    # Tensors are listed in execution order, and the backward pass begins with the last layer.
     gradients = (t for t in inventory.tensors if t.kind == "gradient" and not is_bias(t))
     for gradient in gradients:
         if (size := mean_magnitude_at(gradient, curve)) is not None:

@@ -7,17 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensortap._finding import Finding
-from tensortap._query.curve import Curve, curves_by_worker
+from tensortap._query.curve import Curve, Flags, curves_by_worker
 from tensortap._query.tensor import Tensor
 from tensortap._text import printable
-from tensortap.rules._base import (
-    CurveRule,
-    Inventory,
-    MissingDataError,
-    is_bias,
-    onset,
-    reductions_at,
-)
+from tensortap.rules._base import CurveRule, Inventory, Result, is_bias, onset, reductions_at
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,19 +36,18 @@ class Nonfinite(CurveRule):
         return curve if all(name in curve.columns for name in self._needs) else None
 
     def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
-        row = _first_harmful_row(curve)
+        bad = _harmful(curve)
         # `_conclude` writes the message, once it knows which tensor came first.
-        return None if row is None else self._report(curve, row, "")
+        return self._report(curve, int(bad.argmax()), "") if bad.any() else None
 
     def _watched(self, inventory: Inventory) -> Finding | None:
         return inventory.trial.first_nonfinite() if self.regex is None else None
 
     def _choose(self, inventory: Inventory) -> set[str]:
+        """If the watch has a finding, read no curve. `_without_data` then returns that finding."""
         return set() if self._watched(inventory) else super()._choose(inventory)
 
-    def _without_data(
-        self, inventory: Inventory, chosen: set[str]
-    ) -> list[Finding] | MissingDataError:
+    def _without_data(self, inventory: Inventory, chosen: set[str]) -> Result:
         watched = self._watched(inventory)
         return [watched] if watched else super()._without_data(inventory, chosen)
 
@@ -81,20 +73,17 @@ class Nonfinite(CurveRule):
         return []
 
 
-def _first_harmful_row(curve: Curve) -> int | None:
-    bad = curve.nonfinite
+def _harmful(curve: Curve) -> Flags:
+    """Return the steps with a NaN or Inf, except those that GradScaler skips as an overflow."""
     if curve.tensor.kind in ("gradient", "activation_gradient"):
-        bad = bad & ~(curve["loss_scale"] > 1)  # GradScaler skips a step that overflows.
-    return int(bad.argmax()) if bad.any() else None
+        return curve.nonfinite & ~(curve["loss_scale"] > 1)
+    return curve.nonfinite
 
 
 def _began_with(tensor: Tensor, finding: Finding) -> bool:
     """Return whether the tensor's first harmful NaN or Inf is at the step of the finding."""
-    return any(
-        curve.step(row) == finding.step
-        for curve in curves_by_worker(tensor, finding.mode)
-        if curve.worker == finding.worker and (row := _first_harmful_row(curve)) is not None
-    )
+    curves = curves_by_worker(tensor, finding.mode, finding.worker)
+    return any(finding.step in curve["step"][_harmful(curve)][:1] for curve in curves)
 
 
 @dataclass(frozen=True, kw_only=True)
