@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tensortap import _arguments as check
@@ -115,7 +116,7 @@ _SETTINGS: dict[str, Callable[[str, Any], object]] = {
 }
 
 
-@dataclass(init=False)
+@dataclass
 class Collection:
     """A named group of tensors, whose settings override those of the hook.
 
@@ -133,25 +134,17 @@ class Collection:
     """
 
     name: str
-    include_regex: check.Regex | Iterable[check.Regex] | None
-    reduction_config: ReductionConfig | None
-    save_config: SaveConfig | None
+    include_regex: check.Regex | Iterable[check.Regex] | None = None
+    reduction_config: ReductionConfig | None = None
+    save_config: SaveConfig | None = None
 
-    def __init__(
-        self,
-        name: str,
-        include_regex: check.Regex | Iterable[check.Regex] | None = None,
-        reduction_config: ReductionConfig | None = None,
-        save_config: SaveConfig | None = None,
-    ) -> None:
-        self._listeners: list[Callable[[Collection], None]]
-        _set_fields(self, name=check.text("name", name), _listeners=[])
-        _set_fields(self, include_regex=(), reduction_config=None, save_config=None)
-        self.include_regex = include_regex
-        self.reduction_config = reduction_config
-        self.save_config = save_config
+    @cached_property
+    def _listeners(self) -> list[Callable[[Collection], None]]:
+        return []
 
     def __setattr__(self, name: str, value: object) -> None:
+        if name == "name" and "name" not in vars(self):  # Only the constructor sets the name.
+            return _set_fields(self, name=check.text("name", value))
         if name not in _SETTINGS:
             raise AttributeError(f"{name!r} cannot be set. Set one of {', '.join(_SETTINGS)}.")
         change = {name: _SETTINGS[name](name, value)}
