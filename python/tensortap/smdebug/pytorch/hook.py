@@ -12,10 +12,7 @@ from tensortap._errors import warn
 from tensortap.smdebug import _values
 from tensortap.smdebug._checks import NO_PROFILER, core_mode, flat_texts, local_path, translated
 from tensortap.smdebug._recording import open_recording
-from tensortap.smdebug.core.collection import (
-    Collection,
-    CollectionKeys,
-)
+from tensortap.smdebug.core.collection import Collection, CollectionKeys
 from tensortap.smdebug.core.json_config import read_config
 from tensortap.smdebug.core.modes import ModeKeys
 from tensortap.smdebug.core.reduction_config import ReductionConfig, as_reduction_config
