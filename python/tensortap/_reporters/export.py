@@ -16,18 +16,13 @@ from numpy.typing import NDArray
 from tensortap import _arguments as check
 from tensortap._errors import DependencyError, StorageError, warn
 from tensortap._modes import modes
+from tensortap._query.table import LABELS, STEP_COLUMNS, Columns, columns_of, is_integer, labels_of
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
 from tensortap._reporters import Progress, replacing
 from tensortap._text import printable
 
-Columns = dict[str, NDArray[Any]]
-
-_LABELS = ("tensor", "layer", "call", "kind")
-_STEP_COLUMNS = ("mode", "step", "global_step", "worker", "numel", "wall_time")
 _TEXTS = ("tensor", "layer", "kind", "mode", "worker")
-_INTEGERS = ("call", "step", "global_step", "numel", "isnan", "isinf", "zeros")
-_MODE_NAMES = np.array([mode.name for mode in modes])
 _ROWS_IN_A_GROUP = 1 << 16
 
 
@@ -39,38 +34,17 @@ def export_tensorboard(trial: Trial, folder: Path, progress: Progress | None = N
 def export_file(
     kind: str, path: Path, tensors: Sequence[Tensor], mode: modes, progress: Progress
 ) -> None:
-    """Write "csv", "parquet" or "npz". The tables have the columns of `Trial.to_dataframe`."""
+    """Write "csv", "parquet" or "npz", with the columns of `to_dataframe` but "loss_scale"."""
     write = {"csv": _write_csv, "parquet": _write_parquet, "npz": _write_npz}[kind]
     with replacing(path, "the export") as draft:
         write(draft, tensors, mode, progress)
-
-
-def _columns_of(tensor: Tensor, mode: modes) -> Columns:
-    read = tensor._columns(mode, None)
-    return {
-        "mode": _MODE_NAMES[read["mode"]],
-        "step": read["step"],
-        "global_step": read["global_step"],
-        "worker": np.array(read["worker"], dtype=str),
-        "numel": read["numel"],
-        "wall_time": read["wall_time"],
-        **read["reductions"],
-    }
-
-
-def _labels_of(tensor: Tensor) -> tuple[str, str | None, int | None, str]:
-    return tensor.name, tensor.layer, tensor.call, tensor.kind
-
-
-def _is_integer(column: str) -> bool:
-    return column.removeprefix("abs_") in _INTEGERS
 
 
 def _table(
     tensors: Sequence[Tensor], mode: modes, progress: Progress
 ) -> tuple[list[str], Iterator[tuple[Tensor, Columns]]]:
     """Read the run twice: the header comes first, but any step may add a reduction to it."""
-    names = dict.fromkeys(_STEP_COLUMNS)
+    names = dict.fromkeys(STEP_COLUMNS)
     # Writing takes about nine times as long as this first pass.
     total = 10 * len(tensors)
     for done, tensor in enumerate(tensors, 1):
@@ -79,7 +53,7 @@ def _table(
 
     def parts() -> Iterator[tuple[Tensor, Columns]]:
         for done, tensor in enumerate(tensors, 1):
-            yield tensor, _columns_of(tensor, mode)
+            yield tensor, columns_of(tensor, mode)
             progress(len(tensors) + 9 * done, total)
 
     return list(names), parts()
@@ -94,7 +68,7 @@ def _spreadsheet_safe(label: object) -> object:
 
 
 def _cells(name: str, column: NDArray[Any]) -> list[Any]:
-    if column.dtype.kind == "f" and _is_integer(name):
+    if column.dtype.kind == "f" and is_integer(name):
         return [None if count != count else int(count) for count in column.tolist()]
     return list(column.tolist())
 
@@ -103,9 +77,9 @@ def _write_csv(path: Path, tensors: Sequence[Tensor], mode: modes, progress: Pro
     with path.open("w", encoding="utf-8", newline="") as file:
         names, parts = _table(tensors, mode, progress)
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow([*_LABELS, *names])
+        writer.writerow([*LABELS, *names])
         for tensor, columns in parts:
-            labels = [repeat(_spreadsheet_safe(label)) for label in _labels_of(tensor)]
+            labels = [repeat(_spreadsheet_safe(label)) for label in labels_of(tensor).values()]
             cells = [_cells(n, columns[n]) if n in columns else repeat(None) for n in names]
             writer.writerows(zip(*labels, *cells, strict=False))
 
@@ -121,12 +95,12 @@ def _write_parquet(path: Path, tensors: Sequence[Tensor], mode: modes, progress:
         if column is None:
             return pa.nulls(length, schema.field(name).type)
         # A count is NaN only at a step that did not save it.
-        return pa.array(column, from_pandas=_is_integer(name)).cast(schema.field(name).type)
+        return pa.array(column, from_pandas=is_integer(name)).cast(schema.field(name).type)
 
     names, parts = _table(tensors, mode, progress)
     schema = pa.schema(
-        (name, pa.string() if name in _TEXTS else pa.int64() if _is_integer(name) else pa.float64())
-        for name in (*_LABELS, *names)
+        (name, pa.string() if name in _TEXTS else pa.int64() if is_integer(name) else pa.float64())
+        for name in (*LABELS, *names)
     )
     with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
         batches: list[Any] = []
@@ -135,7 +109,7 @@ def _write_parquet(path: Path, tensors: Sequence[Tensor], mode: modes, progress:
             length = len(columns["step"])
             arrays = [
                 pa.repeat(pa.scalar(label, schema.field(name).type), length)
-                for name, label in zip(_LABELS, _labels_of(tensor), strict=True)
+                for name, label in labels_of(tensor).items()
             ]
             arrays += [array(name, columns.get(name), length) for name in names]
             batches.append(pa.record_batch(arrays, schema=schema))
@@ -146,14 +120,13 @@ def _write_parquet(path: Path, tensors: Sequence[Tensor], mode: modes, progress:
 
 
 def _arrays_of(tensor: Tensor, mode: modes) -> Iterator[tuple[str, NDArray[Any]]]:
-    columns = _columns_of(tensor, mode)
-    yield from columns.items()
+    columns = columns_of(tensor, mode)
+    del columns["loss_scale"]
+    for name, column in columns.items():
+        yield name, column.astype(str) if name in _TEXTS else column
     # A raw value of one element is in the column "value".
-    rows = np.flatnonzero(columns["numel"] != 1)
-    places = zip(
-        *(columns[name][rows].tolist() for name in ("step", "mode", "worker")), strict=True
-    )
-    for row, place in zip(rows, places, strict=True):
+    for row in np.flatnonzero(columns["numel"] != 1).tolist():
+        place = int(columns["step"][row]), columns["mode"][row], columns["worker"][row]
         try:
             if tensor._is_raw(*place):
                 yield f"raw:{row}", tensor.value(*place)
