@@ -3,7 +3,7 @@
 import operator
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -13,6 +13,8 @@ from tensortap._modes import ModeLike, modes
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 Regex = str | re.Pattern[str]
+Progress = Callable[[int, int], None]
+"""A callback that gets the amount of work done so far, and the total amount."""
 
 _INLINE_FLAGS = {"a": re.A, "i": re.I, "m": re.M, "s": re.S, "x": re.X}
 

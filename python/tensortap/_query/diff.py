@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Real
 
@@ -80,7 +79,7 @@ def find_difference(
     b: Trial | check.PathLike,
     rtol: float,
     atol: float,
-    progress: Callable[[int, int], None] | None = None,
+    progress: check.Progress | None = None,
 ) -> Difference | None:
     """Like `diff`, and calls `progress` with the number of tensors done and their total."""
     for name, value in (("rtol", rtol), ("atol", atol)):
@@ -155,7 +154,7 @@ def _at_first_step(a: Trial, pairs: list[Pair], tolerance: Tolerance) -> Differe
 
 
 def _at_any_step(
-    a: Trial, pairs: list[Pair], tolerance: Tolerance, progress: Callable[[int, int], None] | None
+    a: Trial, pairs: list[Pair], tolerance: Tolerance, progress: check.Progress | None
 ) -> Difference | None:
     earliest = math.inf
     found: dict[Pair, Difference] = {}

@@ -8,9 +8,6 @@ from pathlib import Path
 
 from tensortap._errors import StorageError, TensortapError
 
-Progress = Callable[[int, int], None]
-"""Is called with the amount of work that is done, and the total amount."""
-
 
 @contextlib.contextmanager
 def replacing(path: Path, what: str) -> Iterator[Path]:

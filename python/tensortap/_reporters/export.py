@@ -14,12 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensortap import _arguments as check
+from tensortap._arguments import Progress
 from tensortap._errors import DependencyError, StorageError, warn
 from tensortap._modes import modes
 from tensortap._query.table import LABELS, STEP_COLUMNS, Columns, columns_of, is_integer, labels_of
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
-from tensortap._reporters import Progress, replacing
+from tensortap._reporters import replacing
 from tensortap._text import printable
 
 _TEXTS = ("tensor", "layer", "kind", "mode", "worker")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from numbers import Real
 from typing import ClassVar
@@ -13,15 +13,13 @@ from typing import ClassVar
 import numpy as np
 
 from tensortap import _arguments as check
-from tensortap._arguments import Regex, as_mode
+from tensortap._arguments import Progress, Regex, as_mode
 from tensortap._errors import ArgumentError, NotFoundError, StorageError, TensortapError
 from tensortap._finding import Finding
 from tensortap._modes import ModeLike, modes
 from tensortap._query.curve import Curve, Flags, Numbers, curves_by_worker
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
-
-Progress = Callable[[int, int], None]
 
 
 class MissingDataError(TensortapError, LookupError):

@@ -11,7 +11,7 @@ from tensortap import rules as built_in
 from tensortap._errors import ArgumentError, ArgumentTypeError
 from tensortap._finding import Finding
 from tensortap._query.trial import Trial
-from tensortap.rules._base import CurveRule, Inventory, MissingDataError, Progress, Rule, scan
+from tensortap.rules._base import CurveRule, Inventory, MissingDataError, Result, Rule, scan
 
 RuleLike = Rule | type[Rule] | str
 
@@ -68,7 +68,7 @@ def _as_rule(rule: object) -> Rule:
     return rule
 
 
-def run_rules(trial: Trial, rules: list[Rule], progress: Progress | None = None) -> Outcome:
+def run_rules(trial: Trial, rules: list[Rule], progress: check.Progress | None = None) -> Outcome:
     # A subclass that overrides `check` must run alone.
     shared = [r for r in rules if isinstance(r, CurveRule) and type(r).check is CurveRule.check]
     scanned = scan(shared, Inventory(trial), progress) if shared else []
@@ -86,7 +86,7 @@ def run_rules(trial: Trial, rules: list[Rule], progress: Progress | None = None)
     return Outcome([f for members in group(first.values()) for f in members], ran, skipped)
 
 
-def _run_alone(rule: Rule, trial: Trial) -> list[Finding] | MissingDataError:
+def _run_alone(rule: Rule, trial: Trial) -> Result:
     try:
         result = rule.check(trial) or ()
         findings = list(result) if isinstance(result, Iterable) else [result]

@@ -10,13 +10,14 @@ from collections import defaultdict
 from importlib import resources
 from pathlib import Path
 
+from tensortap._arguments import Progress
 from tensortap._errors import DependencyError, StorageError
 from tensortap._finding import Finding
 from tensortap._modes import modes
 from tensortap._query.curve import Curve, curves_by_mode
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
-from tensortap._reporters import Progress, replacing
+from tensortap._reporters import replacing
 from tensortap._reporters.report._charts import (
     HEAT_MAP_TITLES,
     HeatMap,
@@ -29,7 +30,7 @@ from tensortap._text import printable
 from tensortap.rules._check import default_rules, group, run_rules
 
 _MOST_WORKERS = 4
-# The points per curve times the number of tensors. It determines the file's size.
+# The tensors share this many points among their curves, which limits the file's size.
 _ALL_POINTS = 200_000
 _FEWEST_POINTS, _MOST_POINTS = 32, 1000
 # The watch saves this many steps up to its finding, and the heat maps show each of them.
@@ -76,7 +77,7 @@ def _page(title: str, library: str, contents: str) -> str:
 def _contents(trial: Trial, progress: Progress) -> Json:
     """Return all the data that the page's script is given."""
     tensors = [trial.tensor(name) for name in trial.tensor_names()]
-    half = len(tensors)  # The rules take the first half of the progress.
+    half = len(tensors)  # The rules fill the first half of the progress bar.
     outcome = run_rules(
         trial, default_rules(), lambda done, total: progress(done * half // total, 2 * half)
     )
@@ -107,14 +108,7 @@ def _chosen_workers(trial: Trial, findings: list[Finding]) -> list[str]:
 
 
 def _finding(finding: Finding) -> Json:
-    return {
-        "rule": finding.rule,
-        "step": finding.step,
-        "mode": finding.mode.name.lower(),
-        "worker": finding.worker,
-        "tensor": finding.tensor,
-        "message": finding.message,
-    }
+    return vars(finding) | {"mode": finding.mode.name.lower()}
 
 
 class _Charts:
