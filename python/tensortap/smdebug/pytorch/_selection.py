@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import MutableMapping
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import tensortap as tt
 from tensortap.smdebug._checks import core_mode, translated
@@ -35,15 +35,10 @@ _NEVER = SaveConfigMode(end_step=0)
 def _schedule(config: SaveConfigMode, by_mode: dict[tt.modes, tt.SaveConfig]) -> tt.SaveConfig:
     steps = [step for step in config.save_steps if step >= 0]
     start, end = max(config.start_step, 0), config.end_step
-    if end is not None and end <= start:
-        return tt.SaveConfig(save_steps=steps, mode_save_configs=by_mode)
-    return tt.SaveConfig(
-        save_interval=config.save_interval,
-        start_step=start,
-        end_step=end,
-        save_steps=steps,
-        mode_save_configs=by_mode,
-    )
+    interval: dict[str, Any] = {}
+    if end is None or start < end:  # tensortap refuses an empty range, which smdebug allows.
+        interval = {"save_interval": config.save_interval, "start_step": start, "end_step": end}
+    return tt.SaveConfig(**interval, save_steps=steps, mode_save_configs=by_mode)
 
 
 def _schedules(collection: Collection, inherited: SaveConfig) -> tt.SaveConfig:
