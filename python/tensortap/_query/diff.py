@@ -31,7 +31,7 @@ class Difference:
 
     Args:
         step, mode, worker: Where the runs differ.
-        tensor, layer, call: What differs. They are None if one run only has more steps or workers.
+        tensor, layer, call: What differs, or None if one run merely has more steps or workers.
         message: A description, with the values of both runs.
         only_in_a, only_in_b: The names of the tensors that the other run lacks.
 
@@ -61,7 +61,7 @@ def diff(
     """Return the first tensor, in execution order, that differs between two runs, or None.
 
     If all shared values agree, the difference is a tensor, worker or step that only one run has.
-    Steps that both runs ran, but only one of them saved, are ignored.
+    A step is ignored if both runs ran it, but only one of them saved it.
 
     Args:
         a, b: The runs, as Trials or as folders.

@@ -63,7 +63,7 @@ def as_trial(name: str, run: Trial | check.PathLike) -> Trial:
 
 
 def pair_tensors(a: Trial, b: Trial) -> Pairing:
-    """Match tensors by layer, call, kind and key. Match the rest by two looser comparisons."""
+    """Match tensors by layer, call, kind and key. For the rest, ignore the key, then the root."""
     tensors = [a.tensor(name) for name in a.tensor_names()]
     left, right = tensors, [b.tensor(name) for name in b.tensor_names()]
     partners: dict[Tensor, Tensor] = {}
@@ -92,14 +92,14 @@ def _exact_role(tensor: Tensor) -> Hashable:
 
 
 def _role_without_key(tensor: Tensor) -> Hashable:
-    """Ignore the output's key, since a port may return a tuple in place of a dict."""
+    """Ignore the output's key, since a rewritten model may return a tuple in place of a dict."""
     if tensor.kind not in _KINDS_OF_A_CALL:
         return _exact_role(tensor)
     return tensor.layer, tensor.call, tensor.kind, tensor._key.partition("_")[0]
 
 
 def _role_without_root(tensor: Tensor) -> Hashable:
-    """Ignore the root's name. It is the name of the model's class, which a port may change."""
+    """Ignore the root's name. It is the name of the model's class, which may have changed."""
     if tensor.layer is None or tensor.layer != tensor.layer_class:
         return _exact_role(tensor)
     key = tensor._key.partition("_")[0] if tensor.kind in _KINDS_OF_A_CALL else tensor._key
@@ -127,7 +127,7 @@ class Tolerance:
     atol: float
 
     def exceeded(self, a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, NDArray[np.bool_]]:
-        """Flag, for each shared reduction, where it differs more than close elements could explain.
+        """For each shared reduction, flag the gaps that are too large for tensors that are close.
 
         For example, a mean near zero is judged by the size of the elements, not by its own size.
         """
@@ -217,8 +217,8 @@ def first_difference(
     wanted = np.flatnonzero(rows.global_step <= last_global_step)
     if not len(wanted):
         return None
-    # Comparing step by step is slow, so the reductions of all steps first rule out most of them.
-    # Reductions can hide a difference of raw values, so do that only if no sampled step has any.
+    # Comparing step by step is slow, so skip the steps whose reductions agree. Raw values can
+    # differ while their reductions agree, so skip nothing if a sample of the steps has raw values.
     probes = wanted[np.linspace(0, len(wanted) - 1, min(len(wanted), _PROBES)).astype(int)]
     if "value" in rows.a or not any(_has_raw(pair, rows, row) for row in probes):
         suspect = rows.a["numel"] != rows.b["numel"]

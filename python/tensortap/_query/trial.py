@@ -184,7 +184,7 @@ class Trial:
 
         Args:
             rules: Rules, their classes or their names. If one of them lacks its data, this raises
-                `MissingDataError`. By default, every built-in rule runs that has its data.
+                `MissingDataError`. By default, all built-in rules run, except those that lack data.
 
         Example:
             >>> trial.check(["nonfinite", tt.rules.DeadRelu(threshold=0.5)])

@@ -105,7 +105,7 @@ _NO_LEARNING = {"unchanged_tensor", "weight_update_ratio", "loss_not_decreasing"
 _NO_SIGNAL = {"vanishing_gradient", "all_zero", "tensor_variance", *_NO_LEARNING}
 _BAD_LAYERS = {"dead_relu", "saturated_activation", *_NO_SIGNAL}
 
-# The findings that each rule's fault can cause. A rule is listed before the rules that it explains.
+# For each rule, the other rules that its fault can set off. Causes are listed before their effects.
 _EFFECTS = {
     "nonfinite": {"exploding_tensor", "stalled_training", *_BAD_LAYERS},
     "poor_weight_initialization": {"exploding_tensor", *_BAD_LAYERS},

@@ -96,7 +96,7 @@ class UnchangedTensor(CurveRule):
 
 @dataclass(frozen=True, kw_only=True)
 class WeightUpdateRatio(CurveRule):
-    """Finds updates that are too large or too small, by their norm divided by the weight's norm.
+    """Finds updates whose norm is too large or too small compared with the weight's norm.
 
     Args:
         large_threshold: A ratio above this at any step is a fault.

@@ -90,7 +90,7 @@ def open_recording(folder: str, **options: Any) -> Recording:
 
 
 def _move_to_subfolder(folder: Path, worker: str) -> Path:
-    """Each rank moves only its own files, so they all choose the same place without a race."""
+    """Move one worker's files. Each rank looks only at its own, so all choose the same folder."""
     places = (folder / f"unfinished-{number}" for number in itertools.count(1))
     kept = next(place for place in places if not any(place.glob(f"{worker}.*")))
     kept.mkdir(exist_ok=True)

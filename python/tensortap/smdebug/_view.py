@@ -139,7 +139,10 @@ class View:
         return self._steps[mode]
 
     def within(self, steps: list[int], mode: ModeKeys, complete: bool = False) -> list[int]:
-        """Return those of the sorted `steps` that lie in this view."""
+        """Return those of the sorted `steps` that lie in this view.
+
+        With `complete`, leave out the steps that some worker has not ended yet.
+        """
         seen = self._steps[ModeKeys.GLOBAL]
         last = self._complete if complete else seen[-1] if seen else -1
 

@@ -32,7 +32,10 @@ _MOST_COLUMNS = 160
 
 
 def _thinned(values: Numbers, most: int) -> Integers:
-    """Choose about `most` rows: both ends, and each stretch's extremes and first NaN or Inf."""
+    """Choose about `most` rows, including the first and the last.
+
+    The rows are cut into stretches. Each keeps its minimum, its maximum and its first NaN or Inf.
+    """
     if len(values) <= most:
         return np.arange(len(values))
     length = -(-len(values) // (most // 2))

@@ -79,7 +79,7 @@ _COLLECTION_KEYS: dict[str, Parser] = _SHARED_KEYS | {"save_histogram": _flag}
 
 
 def _warn_of_unknown(place: str, given: Iterable[str], known: Iterable[str], every: bool) -> None:
-    """Only warn, since smdebug accepts unknown keys. Without `every`, warn only of likely typos."""
+    """Warn of `every` unknown key, or else only of likely typos. smdebug accepts all of them."""
     for key in given:
         if key not in known and ((hint := _store.suggestion(ascii(key)[1:-1], [*known])) or every):
             warn(f"the key {key!r} of {place} is ignored.{hint}")

@@ -39,8 +39,8 @@ class ReductionConfig(JsonForm):
     """What is saved of a tensor.
 
     Args:
-        reductions, abs_reductions: Names from ALLOWED_REDUCTIONS, to compute of the values and of
-            the absolute values.
+        reductions, abs_reductions: Names from ALLOWED_REDUCTIONS. The first list applies to the
+            values, and the second to their absolute values.
         norms, abs_norms: The same for ALLOWED_NORMS.
         save_raw_tensor: Also save all of the tensor's values.
         save_shape: Save the shape, even if nothing else is saved.

@@ -38,7 +38,8 @@ class BeforeCall:
             self._action()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the model gets `{}.get`, which hands the arguments back and needs no import.
+        # In a copied or pickled model, this hook becomes `{}.get`. That returns `args` unchanged,
+        # and loads without tensortap.
         return getattr, ({}, "get")
 
     def remove(self) -> None:

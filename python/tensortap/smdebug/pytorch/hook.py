@@ -97,7 +97,7 @@ class Hook:
         included += [name for name, pattern in patterns.items() if pattern is not None]
         self.include_collections = list(dict.fromkeys(included))
 
-        # The settings are checked first, so that a bad one moves no earlier run.
+        # Check the settings first, because opening the folder may move an earlier run aside.
         self._selection = Selection(self)
         for name, pattern in patterns.items():
             self.get_collection(name).include(pattern or ())
@@ -130,7 +130,11 @@ class Hook:
         return hook
 
     def register_module(self, module: torch.nn.Module) -> None:
-        """Record `module` and all within it. Each call of it begins a step."""
+        """Record a model and all its layers.
+
+        Args:
+            module: The model. Each call of it begins a step.
+        """
         self._register(module, is_loss=False)
 
     def register_hook(self, module: torch.nn.Module) -> None:
@@ -138,6 +142,11 @@ class Hook:
         self.register_module(module)
 
     def register_loss(self, loss_module: torch.nn.Module) -> None:
+        """Record a loss. Its calls do not begin a step.
+
+        Args:
+            loss_module: The module that computes the loss.
+        """
         self._register(loss_module, is_loss=True)
 
     def set_mode(self, mode: ModeKeys) -> None:
@@ -148,7 +157,12 @@ class Hook:
         self.mode = mode
 
     def record_tensor_value(self, tensor_name: str, tensor_value: torch.Tensor) -> None:
-        """Save a value as `<tensor_name>_output_<i>`, if a collection that is due matches that."""
+        """Save a tensor if it belongs to a collection that is scheduled for this step.
+
+        Args:
+            tensor_name: The tensor is named `<tensor_name>_output_<i>`, like a layer's output.
+            tensor_value: The tensor.
+        """
         import torch
 
         with translated():
@@ -162,7 +176,12 @@ class Hook:
         tensor_value: object,
         collections_to_write: str | Iterable[str] = CollectionKeys.DEFAULT,
     ) -> None:
-        """Store a tensor, array, number, string or list as it is now, whatever the schedule."""
+        """Save a raw value, even if this step is not scheduled.
+
+        Args:
+            tensor_name, tensor_value: The name, and a tensor, array, number, string or list.
+            collections_to_write: The collection or collections in which to list it.
+        """
         names = flat_texts("collections_to_write", collections_to_write)
         if _values.is_text(tensor_value):
             value: object = _values.from_text(tensor_value)
@@ -177,7 +196,12 @@ class Hook:
     def save_scalar(
         self, name: str, value: object, sm_metric: bool = False, timestamp: float | None = None
     ) -> None:
-        """Store one element as `scalar/<name>`, whatever the schedule."""
+        """Save a number as `scalar/<name>`, even if this step is not scheduled.
+
+        Args:
+            name, value: The name, and a number or a tensor with one element.
+            sm_metric, timestamp: Accepted as in smdebug, and ignored.
+        """
         with translated():
             tensor = self._recording._as_tensor(name, _values.with_dimension(value))
             if tensor.numel() != 1:
@@ -193,6 +217,12 @@ class Hook:
         raise SMDebugNotImplementedError(NO_PROFILER)
 
     def get_collection(self, name: str, create: bool = True) -> Collection:
+        """Return a collection, so that you can change its settings.
+
+        Args:
+            name: The collection's name.
+            create: Create the collection if it is new. Otherwise a new name is an error.
+        """
         if name not in self._selection.collections:
             if not create:
                 raise SMDebugValueError(f"there is no collection {name!r}. Pass create=True.")
@@ -200,6 +230,7 @@ class Hook:
         return self._selection.collections[name]
 
     def get_collections(self) -> dict[str, Collection]:
+        """Return all collections by name, including those that are not saved."""
         return self._selection.collections
 
     def add_collection(self, collection: Collection) -> None:
@@ -228,7 +259,7 @@ class Hook:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A model that keeps its hook as an attribute can be pickled, and loads with None there."""
+        """Pickle as None, so that a model that has its hook as an attribute can be pickled."""
         return type(None), ()
 
     def _register(self, module: torch.nn.Module, is_loss: bool) -> None:

@@ -38,5 +38,5 @@ def set_hook(custom_hook: Hook) -> None:
 
 
 def del_hook() -> None:
-    """Have `get_hook` return None again. The hook is not closed."""
+    """Make `get_hook` return None again. The hook is not closed."""
     Hook._current = None

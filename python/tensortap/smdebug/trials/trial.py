@@ -40,7 +40,7 @@ class Trial:
     Args:
         name: A name for the trial.
         dirname: The run's folder.
-        range_steps: Show only the global steps from the first number up to, but not, the second.
+        range_steps: A pair (start, end). Show only the global steps with start <= step < end.
         parallel, check, index_mode, cache: Accepted as in smdebug, and ignored.
 
     Example:
