@@ -76,6 +76,11 @@ def test_show(runs):
     assert "gradient/head.weight" in overview
 
 
+def test_show_explains_a_step_that_is_too_large(runs):
+    result = tensortap("show", runs / "dead", "loss", "--step", 2**63, status=2)
+    assert "step must be below 2**63" in result.stderr
+
+
 def test_check_groups_the_findings_of_one_cause(runs):
     assert "No findings" in tensortap("check", runs / "healthy").stdout
     text = tensortap("check", runs / "dead", status=1).stdout
