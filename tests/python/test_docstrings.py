@@ -20,6 +20,12 @@ MODULES = sorted(
     for path in PACKAGE.rglob("*.py")
     if ">>>" in path.read_text() and "integrations" not in path.parts
 )
+DOCSTRINGS = [
+    docstring
+    for module in MODULES
+    for docstring in doctest.DocTestFinder().find(importlib.import_module(module))
+    if docstring.examples
+]
 
 
 @pytest.fixture
@@ -47,10 +53,9 @@ def names(tmp_path, monkeypatch):
         hook.close()
 
 
-@pytest.mark.parametrize("module", MODULES)
-def test_the_examples_run(names, module):
-    result = doctest.testmod(
-        importlib.import_module(module), extraglobs=names, optionflags=doctest.ELLIPSIS
-    )
+@pytest.mark.parametrize("docstring", DOCSTRINGS, ids=lambda docstring: docstring.name)
+def test_the_examples_run(names, docstring):
+    docstring.globs |= names
+    result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(docstring)
     assert result.attempted > 0
     assert result.failed == 0

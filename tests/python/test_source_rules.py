@@ -44,9 +44,6 @@ def test_one_module_has_all_private_names_of_torch():
         r"\btorch(\.\w+)*\._[a-zA-Z]|from torch[\w.]* import _|\._(version|base|forward_\w+)\b"
     )
     texts = sources(ROOT / "python/tensortap", ".py")
-    users = [
-        name
-        for name, text in texts.items()
-        if private.search(re.sub(r"(?m)^from tensortap.*$", "", text))
-    ]
+    own_modules = re.compile(r"\btensortap(\.\w+)+")  # Such as tensortap.rules._base.
+    users = [name for name, text in texts.items() if private.search(own_modules.sub("", text))]
     assert users == ["_record/torch_internals.py"]

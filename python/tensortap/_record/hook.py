@@ -36,9 +36,11 @@ class Hook:
         **options: What to save and when, such as `save_config`. docs/recording.md lists them.
 
     Example:
+        >>> critic = nn.Linear(2, 1)
         >>> with tt.Hook("runs/two-models") as two:
         ...     two.register_module(model, "generator")
-        ...     two.register_module(nn.Linear(2, 1), "critic")
+        ...     two.register_module(critic, "critic")
+        ...     critic(model(x)).mean().backward()
     """
 
     def __init__(self, out_dir: check.PathLike, **options: Unpack[HookOptions]) -> None:
@@ -79,6 +81,7 @@ class Hook:
 
         Example:
             >>> hook.register_module(model, "generator")
+            >>> model(x).sum().backward()  # Both passes are recorded.
         """
         self._hooks.add_model(module, check.optional_text("name", name), is_loss=False)
 
@@ -89,7 +92,9 @@ class Hook:
             module: The loss module.
 
         Example:
-            >>> hook.register_loss(nn.CrossEntropyLoss())
+            >>> criterion = nn.MSELoss()
+            >>> hook.register_loss(criterion)
+            >>> loss = criterion(model(x), torch.zeros(16, 2))
         """
         self._hooks.add_model(module, None, is_loss=True)
 
