@@ -64,7 +64,7 @@ class Loop : public StepTracker::Listener {
             std::to_string(step.number) + "[";
     add_kept();
   }
-  void on_step_end(const Step& /*step*/) override { log_ += "]"; }
+  void on_step_end(const Step& /*step*/) override { log_ += ']'; }
   void note(const std::string& word) { log_ += (log_.back() == '[' ? "" : " ") + word; }
   void add_kept() {
     for (const auto& word : std::exchange(kept_, {})) note(word);
