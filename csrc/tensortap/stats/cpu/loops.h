@@ -79,7 +79,6 @@ template <typename Isa, typename Read, typename T>
     for (const char* end = at + now * pair_bytes; at != end; at += pair_bytes) {
       V a;
       V b;
-      for (std::size_t line = 0; line < pair_bytes; line += 64) read_ahead(at, line);
       Read::pair(at, a, b);
       accumulate<Ops>(even, a, shifts);
       accumulate<Ops>(odd, b, shifts);
@@ -239,8 +238,6 @@ template <typename Isa, typename Read, std::size_t vectors>
   constexpr std::size_t stored = sizeof(typename Read::Stored);
   constexpr std::size_t vector_bytes = Isa::bytes / sizeof(typename Read::Real) * stored;
   const char* at = static_cast<const char*>(data) + first * stored;
-#pragma GCC unroll 8
-  for (std::size_t line = 0; line < vectors * vector_bytes; line += 64) read_ahead(at, line);
 #pragma GCC unroll 4
   for (std::size_t i = 0; i < vectors; i += 2)
     Read::pair(at + i * vector_bytes, group[i], group[i + 1]);

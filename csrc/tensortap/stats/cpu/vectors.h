@@ -46,12 +46,6 @@ template <typename T>
   std::memcpy(static_cast<char*>(data) + index * sizeof(T), &value, sizeof(T));
 }
 
-/// Prefetches the cache line that a loop now at `offset` will soon need. The hardware prefetcher
-/// falls behind whenever a pass pauses between blocks.
-[[gnu::always_inline]] inline void read_ahead(const void* data, std::size_t offset) {
-  __builtin_prefetch(static_cast<const char*>(data) + offset + 4096);
-}
-
 template <typename T, std::size_t first, typename V, std::size_t... lane>
 [[gnu::always_inline]] inline auto some_lanes(V v, std::index_sequence<lane...> /*lanes*/) {
   return Vector<T, sizeof(T) * sizeof...(lane)>{v[first + lane]...};
