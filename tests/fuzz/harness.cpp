@@ -49,9 +49,10 @@ void check_value(std::int64_t /*step*/, const StoredValue& value) {
 void read_tensor(const TensorReader& tensor) {
   attempt([&] { tensor.for_each_value({Mode::GLOBAL}, check_value); });
   attempt([&] {
+    TagKinds kinds;
     tensor.for_each_row({}, [&](const std::string& /*worker*/, const StoredValue& value) {
       value.row_numbers();
-      events_of(tensor.info(), value, value.saved_numbers(), value.end, 0);
+      events_of(tensor.info(), value, value.saved_numbers(), value.end, 0, kinds);
     });
   });
   const auto steps = tensor.steps({});

@@ -288,3 +288,19 @@ def test_tensorflows_own_protobuf_does_no_harm(run, imports):
     """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, check=False)
     assert (result.returncode, result.stdout) == (0, b"3\n")
+
+
+@pytest.mark.skipif(not ON_TORCH, reason="TensorFlow's graphs hide their gradients")
+@pytest.mark.filterwarnings("ignore::tensortap.TensortapWarning")
+def test_a_compiled_step_on_torch_has_its_gradients(tmp_path):
+    """There Keras calls torch.autograd.grad, which sets no `.grad`."""
+    model = linear()
+    model.compile(keras.optimizers.SGD(RATE), "mse", jit_compile=True)
+    expected = list(by_numpy(*model.get_weights()))
+    with TensortapCallback(tmp_path, **RAW) as callback:
+        fit(model, callback)
+    trial = tt.create_trial(tmp_path)
+    for step, values in enumerate(expected):
+        for name in ("gradient/fc.kernel", "gradient/fc.bias"):
+            np.testing.assert_allclose(trial.tensor(name).value(step), values[name], rtol=1e-4)
+    assert not trial.tensor_names(regex="#")

@@ -262,3 +262,11 @@ def test_two_ranks(tmp_path, include_workers, writers):
     assert set(trial.tensor_names()) == set(reference.tensor_names()) - of_wrapper
     assert (trial.steps(), trial.workers()) == (reference.steps(), reference.workers())
     assert_same_values(trial, reference, trial.tensor_names())
+
+
+def test_every_collection_key_is_there():
+    keys = [
+        {name: value for name, value in vars(one.CollectionKeys).items() if name.isupper()}
+        for one in (real, ours)
+    ]
+    assert keys[0] == keys[1]

@@ -85,6 +85,14 @@ def fsdp(model):
     return model
 
 
+def fsdp1(model, **options):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    options["device_id"] = torch.device("cpu")
+    model.up = FullyShardedDataParallel(model.up, **options)
+    return FullyShardedDataParallel(model, **options)
+
+
 def tensor_parallel(model):
     from torch.distributed.tensor import parallel
 
@@ -110,6 +118,15 @@ WAYS = {
     "fsdp-wrappers": fsdp_with_all_wrappers,
     "tp": tensor_parallel,
     "tp-compiled": lambda model: compiled(tensor_parallel(model)),
+}
+
+
+ONLY_PARAMETERS = {"save_all": False, "include_collections": ["weights", "biases", "gradients"]}
+FSDP1 = {
+    "fsdp1": ({}, {}),
+    "fsdp1-original": ({"use_orig_params": True}, {}),
+    "fsdp1-inner-light": ({"use_orig_params": True}, {"watch": "light"}),
+    "fsdp1-unwatched": ({}, {"watch": False, **ONLY_PARAMETERS}),
 }
 
 
@@ -211,6 +228,18 @@ def run_healthy(folder):
         with attach(model, folder / f"fsdp-overlapped-{watch}", optimizer, watch=watch):
             train(model, optimizer, before_part=overlap_reductions(model))
 
+    for name, (options, ours) in FSDP1.items():
+        model = fsdp1(inner := build(), **options)
+        optimizer = optimizer_of(model)
+        with attach(inner if "inner" in name else model, folder / name, optimizer, **ours):
+            train(model, optimizer)
+
+    model = build()
+    wrapper = ddp(model)
+    with attach(model, folder / "diverged", None):
+        model.stem.weight.data += dist.get_rank()
+        wrapper(batch(0)).sum().backward()
+
     model = ddp(build())
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1, momentum=0.9)
     with attach(model, folder / "zero", optimizer):
@@ -248,16 +277,12 @@ def run_broken_lightly(folder):
 
 
 def run_with_warnings(folder):
-    from torch.distributed.fsdp import FullyShardedDataParallel
     from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
     with tt.Hook(folder / "saved") as hook, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         hook.save_tensor("zeros", distribute_tensor(torch.zeros(5, 2), mesh(), [Shard(0)]))
         hook.save_tensor("addend", DTensor.from_local(torch.ones(2), mesh(), [Partial()]))
-        model = FullyShardedDataParallel(build(), device_id=torch.device("cpu"))
-        hook.register_module(model)
-        train(model, optimizer_of(model))
     ours = [str(one.message) for one in caught if one.category is tt.TensortapWarning]
     (folder / f"warnings-{dist.get_rank()}").write_text("\n".join(ours))
 

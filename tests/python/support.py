@@ -1,5 +1,7 @@
 """Models and independent references that several test files use."""
 
+import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -114,3 +116,19 @@ def assert_statistics(recorded, values):
 def run_python(code, *arguments):
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+
+
+def run_on_two_ranks(script, *arguments):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    job = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *launch, script, *arguments],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=400,
+        check=False,
+    )
+    assert job.returncode == 0, job.stderr

@@ -1,5 +1,6 @@
 """The command's ls, show, check, diff and report."""
 
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -204,3 +205,9 @@ def test_a_run_with_no_step_is_not_called_clean(run):
 def test_a_mistake_gets_a_message_and_status_2(runs, arguments, message):
     words = [word.format(runs=runs, run=runs / "healthy") for word in arguments.split()]
     assert message in tensortap(*words, status=2).stderr
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full", ">&- 2>&-"])
+def test_an_error_is_status_2_also_if_it_cannot_be_printed(tmp_path, redirection):
+    command = f"{shlex.join([*COMMAND, 'check', str(tmp_path / 'none')])} {redirection}"
+    assert subprocess.run(command, shell=True, capture_output=True, check=False).returncode == 2

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import threading
 import weakref
 
 import numpy as np
@@ -306,3 +307,26 @@ def test_containers_and_other_arguments_break_no_graph(tmp_path):
             step(forward, x)
     assert tt.diff(tmp_path / "eager", tmp_path / "compiled") is None
     assert tt.create_trial(tmp_path / "compiled").has_tensor("blocks.0_0/output_rest.1.gated")
+
+
+def test_hook_guards_hold_in_the_thread_that_compiles(run):
+    """Since torch 2.12, each thread has its own copy of Dynamo's settings."""
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.fc(x).relu()
+
+    def train():
+        torch.compile(teacher, backend="aot_eager")(torch.randn(2, 4))
+        torch.compile(student, backend="aot_eager")(torch.randn(2, 4)).sum().backward()
+
+    teacher, student = Net(), Net()
+    with tt.attach(student, run, optimizer=torch.optim.SGD(student.parameters(), 0.1)):
+        thread = threading.Thread(target=train)
+        thread.start()
+        thread.join()
+    assert tt.create_trial(run).has_tensor("fc_0/output_0")

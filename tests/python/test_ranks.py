@@ -1,14 +1,9 @@
 """Two gloo ranks under torchrun, against plain hooks in one process. ranks.py is the job."""
 
-import os
-import socket
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import ranks
-from support import PlainHooks, reference
+from support import PlainHooks, reference, run_on_two_ranks
 
 import tensortap as tt
 
@@ -21,19 +16,7 @@ OVERLAPPED = ["fsdp-overlapped-light", "fsdp-overlapped-full"]
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    job = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *launch, ranks.__file__, folder],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=400,
-        check=False,
-    )
-    assert job.returncode == 0, job.stderr
+    run_on_two_ranks(ranks.__file__, folder)
     return folder
 
 
@@ -109,11 +92,27 @@ def test_saved_dtensors(runs):
 
 
 def test_what_cannot_be_recorded_is_named_with_a_remedy(runs):
-    addend, flat = (runs / "warnings-1").read_text().splitlines()
+    (addend,) = (runs / "warnings-1").read_text().splitlines()
     assert "'addend'" in addend
     assert "full_tensor()" in addend
-    assert "fully_shard" in flat
-    assert tt.create_trial(runs / "saved").has_tensor("up_0/output_0")
+
+
+@pytest.mark.parametrize("way", ranks.FSDP1)
+def test_fsdp1s_flat_parameters_are_recorded_under_their_own_names(runs, expected, way):
+    trial = tt.create_trial(runs / way)
+    assert trial.steps() == list(range(ranks.STEPS))
+    assert not trial.tensor_names(regex="flat_param")
+    for name, parameter in ranks.build().named_parameters():
+        assert trial.tensor(name).shape(LAST, worker="all") == parameter.shape
+        assert_merged(trial, name, expected[name])
+        assert_merged(trial, f"gradient/{name}", expected[f"gradient/{name}"])
+
+
+def test_replicas_that_differ_are_not_added_up(runs):
+    weight = tt.create_trial(runs / "diverged").tensor("stem.weight")
+    with pytest.warns(tt.TensortapWarning, match="copies of 'stem.weight' differ"):
+        merged = weight.reduction_value(0, "l2", worker="all")
+    assert merged == pytest.approx(ranks.build().stem.weight.norm().item())
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -287,3 +287,12 @@ def test_unrelated_faults_stay_in_groups_of_their_own(run):
     optimizer = torch.optim.Adam([*model.fc1.parameters(), *model.head.parameters()], 1e-2)
     trial = fit(model, run, optimizer, examples=20)
     assert causes(trial) == [("unchanged_tensor", "fc2.weight"), ("overfit", "loss")]
+
+
+def test_exploding_tensor_quotes_the_magnitude_of_a_negative_value(run):
+    model = nn.Identity()
+    with tt.attach(model, run, save_config=tt.SaveConfig(save_interval=1)):
+        for size in (1.0, 1e5):
+            model(torch.tensor([size, -3 * size]))
+    (finding,) = tt.create_trial(run).check(tt.rules.ExplodingTensor())
+    assert "magnitude was 3e+05, up from 3 at step 0" in finding.message

@@ -203,3 +203,12 @@ def test_a_run_of_smdebug_reads_as_smdebug_read_it():
         assert tensor.reduction_values(step) == stored
     with pytest.raises(exceptions.ShapeUnavailableForStep):
         trial.tensor("gradient/Net_fc1.bias").shape(0)
+
+
+def test_none_is_the_mode_of_all_steps_and_a_computed_reduction_is_a_number(job, run):
+    job.run(3)
+    job.run(1, EVAL)
+    job.hook.close()
+    trial = smd.create_trial(run)
+    assert trial.steps(mode=None) == trial.tensor(OUTPUT).steps(mode=None) == [0, 2, 3]
+    assert round(trial.tensor(OUTPUT).reduction_value(2, "mean", mode=None), 2) == 2

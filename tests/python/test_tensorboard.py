@@ -248,3 +248,20 @@ def test_max_bytes_counts_the_events(run):
         record(run, 30, export_tensorboard=True, max_bytes=150_000)
     assert 100_000 < sum(f.stat().st_size for f in run.rglob("*") if f.is_file()) <= 150_000
     assert steps_of(load(run / "tensorboard")["train/min"][WEIGHT]) == tt.create_trial(run).steps()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ((4, 1, 4), {"default/labels": [0, 2], "default/labels/scalar": [1]}),
+        ((1, 4, 1), {"default/labels": [0, 2], "default/labels/histogram": [1]}),
+    ],
+)
+def test_no_tag_holds_both_scalars_and_histograms(run, sizes, expected):
+    with tt.Hook(run, export_tensorboard=True) as hook:
+        for size in sizes:
+            hook.save_tensor("labels", torch.arange(size))
+            hook.step()
+    curves = load(run / "tensorboard")["train"]
+    assert {tag: steps_of(curve) for tag, curve in curves.items()} == expected
+    assert_same_as_an_export(run, run / "tensorboard")

@@ -1,11 +1,16 @@
 """The callbacks, under the real Hugging Face Trainer and the real Lightning."""
 
+import os
+import sys
+import warnings
+from pathlib import Path
+
 import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
 import transformers
-from support import EVAL, EVERY_STEP, RAW, TRAIN, assert_equal, mlp, run_python
+from support import EVAL, EVERY_STEP, RAW, TRAIN, assert_equal, mlp, run_on_two_ranks, run_python
 from torch.utils.data import DataLoader
 
 import tensortap as tt
@@ -41,7 +46,7 @@ class HuggingFaceWitness(transformers.TrainerCallback):
         self.seen[state.global_step].append(model.get_parameter(self.name).detach().clone())
 
 
-def huggingface_trainer(folder, *callbacks, **arguments):
+def huggingface_trainer(folder, *callbacks, kind=transformers.Trainer, **arguments):
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=2)
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (16, 8))]
@@ -60,7 +65,7 @@ def huggingface_trainer(folder, *callbacks, **arguments):
         "use_cpu": True,
         "disable_tqdm": True,
     }
-    return transformers.Trainer(
+    return kind(
         transformers.GPT2LMHeadModel(config),
         transformers.TrainingArguments(str(folder), **defaults | arguments),
         train_dataset=rows,
@@ -247,3 +252,182 @@ def test_huggingface_keeps_count_though_another_callback_saves_and_samples(tmp_p
     assert trial.tensor("GPT2LMHeadModel_0/output_loss").steps(TRAIN) == [0, 1, 2, 3]
     assert trial.tensor("count").values(TRAIN) == {2: 2}
     assert trial.steps(EVAL) == [0]
+
+
+def logged(trainer, key):
+    return [row[key] for row in trainer.state.log_history if key in row]
+
+
+class OwnLoss(transformers.Trainer):
+    """Like DPOTrainer, it optimizes another loss than the model's."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        outputs = model(**inputs)
+        loss = 3 + outputs.logits.square().mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+@pytest.mark.parametrize("kind", [transformers.Trainer, OwnLoss])
+@pytest.mark.parametrize("parts", [1, 3])
+def test_huggingfaces_loss_is_the_one_that_it_logs(tmp_path, run, kind, parts):
+    callback = huggingface.TensortapCallback(run)
+    trainer = huggingface_trainer(tmp_path, callback, kind=kind, gradient_accumulation_steps=parts)
+    trainer.train()
+    loss = tt.create_trial(run).tensor("loss")
+    assert list(loss.values(TRAIN).values()) == pytest.approx(logged(trainer, "loss"), rel=1e-4)
+    rounds = np.reshape(list(loss.values(EVAL).values()), (2, 3)).mean(1)
+    assert rounds == pytest.approx(logged(trainer, "eval_loss"), rel=1e-4)
+    assert "training_step" not in vars(trainer)
+
+
+def test_huggingfaces_accumulation_is_no_overfitting(tmp_path, run):
+    options = {"max_steps": 12, "gradient_accumulation_steps": 4, "learning_rate": 1e-3}
+    huggingface_trainer(tmp_path, huggingface.TensortapCallback(run), **options).train()
+    assert tt.create_trial(run).check(tt.rules.Overfit()) == []
+
+
+def test_huggingfaces_retry_with_a_smaller_batch_replaces_its_attempt(tmp_path, run):
+    def overflow(_module, _args, kwargs):
+        if len(kwargs["input_ids"]) > 1 and trainer.state.global_step == 2:
+            raise RuntimeError("CUDA out of memory.")
+
+    options = {"auto_find_batch_size": True, "eval_strategy": "no", "save_strategy": "no"}
+    trainer = huggingface_trainer(tmp_path, huggingface.TensortapCallback(run), **options)
+    trainer.model.register_forward_pre_hook(overflow, with_kwargs=True)
+    trainer.train()
+    loss = tt.create_trial(run).tensor("loss").values()
+    assert list(loss.values()) == pytest.approx(logged(trainer, "loss")[-4:], rel=1e-4)
+
+
+def test_each_trial_of_a_search_gets_a_run_of_its_own(tmp_path, run):
+    def with_fresh_models(model, arguments, **others):
+        return transformers.Trainer(
+            None, arguments, model_init=lambda: type(model)(model.config), **others
+        )
+
+    callback = huggingface.TensortapCallback(run)
+    trainer = huggingface_trainer(tmp_path, callback, kind=with_fresh_models, save_strategy="no")
+    trainer.hyperparameter_search(
+        lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 1e-3, 1e-2)},
+        n_trials=2,
+        backend="optuna",
+    )
+    for trial in ("run-0", "run-1"):
+        assert tt.create_trial(run / trial).tensor("loss").steps(TRAIN) == [0, 1, 2, 3]
+
+
+def test_a_second_training_keeps_the_first(tmp_path, run):
+    trainer = huggingface_trainer(tmp_path, huggingface.TensortapCallback(run))
+    trainer.train()
+    first = logged(trainer, "loss")
+    with pytest.warns(tt.TensortapWarning, match="training-2"):
+        trainer.train()
+    for folder, losses in ((run, first), (run / "training-2", logged(trainer, "loss"))):
+        recorded = tt.create_trial(folder).tensor("loss").values(TRAIN)
+        assert list(recorded.values()) == pytest.approx(losses, rel=1e-4)
+
+
+def test_lightnings_loss_is_the_mean_of_its_micro_batches(tmp_path, run):
+    class Noting(Lit):
+        def training_step(self, x):
+            losses.append(super().training_step(x))
+            return losses[-1]
+
+    losses = []
+    callback = lightning.TensortapCallback(run)
+    fit(Noting(), tmp_path, callback, accumulate_grad_batches=3, max_epochs=1)
+    trial = tt.create_trial(run)
+    expected = [sum(losses[:3]).item() / 3, losses[3].item()]  # The last step is short.
+    assert list(trial.tensor("loss").values(TRAIN).values()) == pytest.approx(expected)
+    assert not trial.has_tensor("loss#1")
+
+
+class Gan(pl.LightningModule):
+    """The critic trains from the sixth batch on, so that batches then begin on odd steps."""
+
+    def __init__(self, counts_updates=True):
+        super().__init__()
+        self.automatic_optimization, self.counts_updates = False, counts_updates
+        self.generator, self.critic = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)
+        self.used, self.losses = [], []
+
+    def update(self, optimizer, part, loss_of):
+        self.toggle_optimizer(optimizer)
+        self.manual_backward(loss := loss_of().square().mean())
+        self.used.append(part.weight.grad.clone())
+        self.losses.append(loss.item())
+        optimizer.step()
+        optimizer.zero_grad()
+        self.untoggle_optimizer(optimizer)
+
+    def training_step(self, x, index):
+        first, second = self.optimizers(use_pl_optimizer=self.counts_updates)
+        self.update(first, self.generator, lambda: self.critic(self.generator(x)))
+        if index >= 5:
+            self.update(second, self.critic, lambda: self.critic(x))
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.01) for part in (self.generator, self.critic)]
+
+
+@pytest.mark.filterwarnings("ignore:tensortap.*No gradient came")
+@pytest.mark.parametrize("counts_updates", [True, False])
+def test_lightning_saves_on_schedule_however_global_step_moves(run, counts_updates):
+    model, options = Gan(counts_updates), OPTIONS | {"save_config": tt.SaveConfig(save_interval=4)}
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+    callbacks = [lightning.TensortapCallback(run, **options)]
+    trainer = pl.Trainer(callbacks=callbacks, max_epochs=1, accelerator="cpu", **quiet)
+    trainer.fit(model, DataLoader(torch.randn(20, 4), 2))
+    trial = tt.create_trial(run)
+    steps, saved = (
+        ([0, 1, 2, 3, 4, 5, 7, 9, 11, 13], [0, 4, 9, 13])
+        if counts_updates
+        else (range(10), [0, 4, 8])
+    )
+    assert trial.tensor("loss").steps() == list(steps)
+    assert trial.tensor("generator.weight").steps() == saved
+    last = 5 + 2 * (list(steps).index(saved[-1]) - 5)
+    for place, (part, loss) in enumerate([("generator", "loss"), ("critic", "loss#1")], last):
+        assert_equal(trial.tensor(f"gradient/{part}.weight").value(saved[-1]), model.used[place])
+        assert trial.tensor(loss).value(saved[-1]) == model.losses[place]
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trainers")
+    run_on_two_ranks(__file__, folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("trainer", "name"), [("huggingface", HuggingFaceWitness.name), ("lightning", "net.0.weight")]
+)
+def test_a_trainer_on_two_ranks(two_ranks, trainer, name):
+    seen, losses = torch.load(two_ranks / f"{trainer}-0.pt")
+    trial = tt.create_trial(two_ranks / trainer)
+    assert trial.workers() == ["worker_0", "worker_1"]
+    assert trial.steps(TRAIN) == list(seen)
+    assert_recorded(two_ranks / trainer, name, seen)
+    for step, (_before, gradient, _after) in seen.items():
+        merged = trial.tensor(f"gradient/{name}").reduction_value(step, "l2", worker="all")
+        assert merged == pytest.approx(gradient.norm().item(), rel=1e-5)
+    means = [trial.tensor("loss").reduction_value(step, "mean", worker="all") for step in seen]
+    assert not losses or means == pytest.approx(losses, rel=1e-4)
+
+
+def train_as_one_of_two_ranks(folder):
+    warnings.simplefilter("error", tt.TensortapWarning)
+    warnings.filterwarnings("ignore", "tensortap.*attn_dropout")
+    rank, witness = os.environ["RANK"], HuggingFaceWitness()
+    callback = huggingface.TensortapCallback(folder / "huggingface", **OPTIONS)
+    trainer = huggingface_trainer(folder / "out", callback, witness, ddp_backend="gloo")
+    trainer.train()
+    torch.save((witness.seen, logged(trainer, "loss")), folder / f"huggingface-{rank}.pt")
+
+    model, callback = Lit(), lightning.TensortapCallback(folder / "lightning", **OPTIONS)
+    fit(model, folder / "out", callback, devices=2, strategy="ddp")
+    torch.save((model.seen, []), folder / f"lightning-{rank}.pt")
+
+
+if __name__ == "__main__":
+    train_as_one_of_two_ranks(Path(sys.argv[1]))

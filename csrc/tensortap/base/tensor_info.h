@@ -58,6 +58,12 @@ struct TensorInfo {
   std::optional<Placement> placement;  ///< Empty if the tensor belongs to this rank alone.
 };
 
+/// Whether such a tensor belongs to the model, and not to one rank's batch.
+constexpr bool is_of_model(TensorKind kind) {
+  using enum TensorKind;
+  return kind == parameter || kind == buffer || kind == gradient || kind == optimizer_state ||
+         kind == update;
+}
 /// Whether a parameter is a bias, judging by `key`, the last part of its name.
 bool is_bias(std::string_view key);
 /// Whether the name holds the word "loss", as `train/loss` and `valLoss` do and `glossary` does

@@ -58,12 +58,14 @@ std::shared_ptr<PythonRecorder> open_recorder(const std::filesystem::path& out_d
               .options = to_options(options),
               .rank = rank,
               .world_size = world_size,
+              .is_python = true,
               .advice_for_unseen_modules =
                   "call them as module(x), not as module.forward(x), and outside "
                   "TorchScript and any compiled torch.cond, vmap or the like",
               .interrupted = interrupted};
   setup.patience = test_patience.value_or(setup.patience);
-  Frontend own{.find_shard = python_shard_finder(frontend.attr("find_shard")),
+  Frontend own{.starts_late = true,
+               .find_shard = python_shard_finder(frontend.attr("find_shard")),
                .is_from_program = is_from_signal_handler};
   // Torch's own queue of callbacks knows how to carry a Python exception out of backward.
   own.on_pending_messages = [weak = std::weak_ptr(owner)] {
@@ -92,7 +94,7 @@ std::shared_ptr<PythonRecorder> open_recorder(const std::filesystem::path& out_d
 /// Returns a pair of reporters for each layer: one for before its call, and one for after.
 py::list register_model(const std::shared_ptr<PythonRecorder>& owner, const std::string& name,
                         const std::vector<LayerTuple>& layers, py::handle source) {
-  const auto parallelism = source.attr("parallelism").cast<std::tuple<bool, bool, bool>>();
+  const auto parallelism = source.attr("parallelism").cast<std::tuple<bool, bool, bool, bool>>();
   ModelSpec model{.name = name,
                   .source = python_model(source),
                   .parallelism = std::make_from_tuple<Parallelism>(parallelism),
@@ -131,6 +133,10 @@ PYBIND11_MODULE(_capture, module) {
 
   module.def("layer_handle",
              [](py::handle reporter) { return make_layer_handle(reporter_of(reporter)); });
+  module.def("have_same_layer", [](py::handle one, py::handle other) {
+    return reporter_of(one).layer == reporter_of(other).layer;
+  });
+  module.attr("MOST_WALKS_OF_A_MODULE") = most_walks_of_a_module;
   module.def("use_cuda_driver_for_tests",
              [] { use_cuda_driver_for(c10::DeviceType::PrivateUse1); });
   module.def("set_patience_for_tests", [](MaybeInt milliseconds) {
@@ -145,6 +151,17 @@ PYBIND11_MODULE(_capture, module) {
            [](Self& self, py::object optimizer, py::object scaler) {
              const auto source = python_optimizer(std::move(optimizer), std::move(scaler));
              return WithoutGil(self)->configure(&Recording::add_optimizer, source);
+           })
+      .def("start", [](Self& self) { WithoutGil(self)->configure(&Recording::start_if_ready); })
+      .def("abandon", [](Self& self) { WithoutGil(self)->abandon(); })
+      .def("release_model",
+           [](Self& self, py::handle reporter) {
+             const Layer& root = *reporter_of(reporter).layer;
+             WithoutGil(self)->report(&Recording::release_model, root);
+           })
+      .def("stop_awaiting",
+           [](Self& self, std::size_t optimizer) {
+             WithoutGil(self)->report(&Recording::stop_awaiting, optimizer);
            })
       .def("collection_patterns",
            [](Self& self, const std::string& name) {
@@ -172,9 +189,9 @@ PYBIND11_MODULE(_capture, module) {
              WithoutGil(self)->report(&Recording::on_gathered, parameter, whole);
            })
       .def("on_optimizer",
-           [](Self& self, std::size_t optimizer, bool after) {
+           [](Self& self, std::size_t optimizer, bool after, bool has_closure) {
              WithoutGil(self)->report(&Recording::on_optimizer, optimizer,
-                                      after ? Phase::after : Phase::before);
+                                      after ? Phase::after : Phase::before, has_closure);
            })
       .def("on_gradient",
            [](Self& self, py::handle reporter, const std::string& key, const at::Tensor& gradient) {
@@ -210,6 +227,10 @@ PYBIND11_MODULE(_capture, module) {
              WithoutGil(self)->command(&Recording::save_if_selected, name, value);
            })
       .def("step", [](Self& self) { WithoutGil(self)->command(&Recording::step); })
+      .def("advance_to",
+           [](Self& self, std::int64_t number) {
+             WithoutGil(self)->command(&Recording::advance_to, number);
+           })
       .def("end_evaluation",
            [](Self& self) { WithoutGil(self)->command(&Recording::end_evaluation); })
       .def("flush", [](Self& self) { return WithoutGil(self)->flush(); })

@@ -103,7 +103,9 @@ class PythonModel final : public ModelSource {
 class PythonOptimizer final : public OptimizerSource {
  public:
   PythonOptimizer(py::object optimizer, py::object scaler)
-      : optimizer_(std::move(optimizer)), scaler_(std::move(scaler)) {}
+      : optimizer_(std::move(optimizer)),
+        scaler_(std::move(scaler)),
+        last_table_(py::getattr(scaler_, "_per_optimizer_states", py::none())) {}
 
   bool has_scaler() const override { return !scaler_.is_none(); }
 
@@ -138,12 +140,15 @@ class PythonOptimizer final : public OptimizerSource {
   }
 
   // GradScaler.update() replaces this dictionary, whether or not it has let the optimizer step.
-  bool take_scaler_update() override {
-    if (!has_scaler()) return false;
+  // Its keys are the ids of the optimizers that it was given.
+  std::optional<bool> take_scaler_update() override {
+    if (!has_scaler()) return std::nullopt;
     const py::gil_scoped_acquire gil;
     const py::object table = py::getattr(scaler_, "_per_optimizer_states", py::none());
     const py::object last = std::exchange(last_table_, table);
-    return last && !last.is(table);
+    if (last.is(table)) return std::nullopt;
+    return !optimizer_.is_none() && PyDict_Check(last.ptr()) &&
+           last.contains(reinterpret_cast<std::uintptr_t>(target_of(optimizer_).ptr()));
   }
 
  private:

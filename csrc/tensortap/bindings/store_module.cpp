@@ -45,6 +45,16 @@ void export_events(const RunReader& run, const std::filesystem::path& folder,
   warn(reader.warnings().take());
 }
 
+// Binds a method that may merge workers, and so may warn of those that are missing or that differ.
+template <typename Result, typename... Arguments>
+auto with_warnings(Result (TensorReader::*method)(Arguments...) const) {
+  return [method](const TensorReader& tensor, Arguments... arguments) {
+    Result result = (tensor.*method)(arguments...);
+    warn(tensor.run().warnings().take());
+    return result;
+  };
+}
+
 // Returns the text of each collections file if smdebug wrote the run, and otherwise nothing.
 std::optional<std::vector<std::string>> smdebug_collections(RunReader& run) {
   const auto* folder = dynamic_cast<const smdebug::Folder*>(&run.format());
@@ -132,11 +142,12 @@ void bind_tensor(py::module_& module) {
              });
              return values;
            })
-      .def("reduction_value", &TensorReader::reduction_value)
-      .def("reduction_values", &TensorReader::reduction_values)
+      .def("reduction_value", with_warnings(&TensorReader::reduction_value))
+      .def("reduction_values", with_warnings(&TensorReader::reduction_values))
       .def("histogram",
            [](const TensorReader& tensor, std::int64_t step, const Scope& scope, bool absolute) {
              const Histogram histogram = tensor.histogram(step, scope, absolute);
+             warn(tensor.run().warnings().take());
              return std::pair(to_array(histogram.edges), to_array(histogram.counts));
            })
       .def("holds_mask",

@@ -55,13 +55,26 @@ class Session : public std::enable_shared_from_this<Session> {
       const std::scoped_lock lock(mutex_);
       for (std::size_t i = 0; i < model.parts.size(); ++i) {
         Known& known = modules_[model.parts[i].address];
-        if (!known.alive || !known.alive()) known = {++last_identity_, model.parts[i].alive};
+        if (!known.alive || !known.alive()) {
+          known.handle.remove();
+          known = {++last_identity_, model.parts[i].alive};
+        }
         model.spec.layers[i].identity = known.identity;
       }
+      const bool is_again = modules_[model.parts.front().address].layer != nullptr;
       const auto layers = recorder.register_model(model.spec);
       for (std::size_t i = 0; i < model.parts.size(); ++i) {
-        if (std::exchange(modules_[model.parts[i].address].hooked, true)) continue;
-        handles_.push_back(model.parts[i].observe(observer_of(*layers[i])));
+        Known& known = modules_[model.parts[i].address];
+        if (std::exchange(known.layer, layers[i]) == layers[i]) continue;
+        known.handle.remove();
+        known.handle = model.parts[i].observe(observer_of(*layers[i]));
+      }
+      // A module that was replaced must not go on reporting under the name of its successor.
+      if (!is_again) return;
+      for (auto& [address, known] : modules_) {
+        if (known.layer == nullptr || known.layer->identity == known.identity) continue;
+        known.layer = nullptr;
+        known.handle.remove();
       }
     });
   }
@@ -78,7 +91,7 @@ class Session : public std::enable_shared_from_this<Session> {
   void close() {
     run([&](Recorder& recorder) {
       const std::scoped_lock lock(mutex_);
-      join(std::exchange(handles_, {})).remove();
+      for (auto& [address, known] : std::exchange(modules_, {})) known.handle.remove();
       recorder.close();
     });
   }
@@ -87,7 +100,8 @@ class Session : public std::enable_shared_from_this<Session> {
   struct Known {
     std::uint64_t identity = 0;
     std::function<bool()> alive;
-    bool hooked = false;
+    const Layer* layer = nullptr;  // The layer that its hooks report.
+    HookHandle handle;
   };
 
   // The observers hold the session, so that a call on another thread may outlast the Hook.
@@ -130,7 +144,6 @@ class Session : public std::enable_shared_from_this<Session> {
   std::unordered_map<const void*, Known> modules_;
   std::uint64_t last_identity_ = 0;
   std::unordered_map<const void*, std::size_t> optimizers_;
-  std::vector<HookHandle> handles_;
 };
 
 }  // namespace detail
@@ -177,12 +190,14 @@ void Hook::add(const torch::jit::Module& module, const std::string& name, bool i
 at::Tensor Hook::step_optimizer(torch::optim::Optimizer& optimizer,
                                 const std::function<at::Tensor()>& closure) {
   const std::size_t number = session().add(optimizer);
+  const bool has_closure = static_cast<bool>(closure);
   session().run([&](Recorder& recorder) {
-    recorder.report(&Recording::on_optimizer, number, Phase::before);
+    recorder.report(&Recording::on_optimizer, number, Phase::before, has_closure);
   });
   at::Tensor loss = detail::run_step(optimizer, closure);
-  session().run(
-      [&](Recorder& recorder) { recorder.report(&Recording::on_optimizer, number, Phase::after); });
+  session().run([&](Recorder& recorder) {
+    recorder.report(&Recording::on_optimizer, number, Phase::after, has_closure);
+  });
   return loss;
 }
 

@@ -93,13 +93,15 @@ struct ScriptSource : ModelSource {
 };
 
 void walk(const nn::Module& module, const LayerSpec* parent, const std::string& key,
-          std::vector<LayerSpec>& layers, std::vector<const nn::Module*>& modules) {
+          std::vector<LayerSpec>& layers, std::vector<const nn::Module*>& modules,
+          std::unordered_map<const nn::Module*, int>& paths_to) {
   const auto spec =
       layer(parent, key, class_name(module), module.name().starts_with("torch::nn::"));
   layers.push_back(spec);
   modules.push_back(&module);
+  if (++paths_to[&module] > most_walks_of_a_module) return;
   for (const auto& child : module.named_children()) {
-    walk(*child.value(), &spec, child.key(), layers, modules);
+    walk(*child.value(), &spec, child.key(), layers, modules, paths_to);
   }
 }
 
@@ -121,9 +123,8 @@ Model prepare(const nn::Module& root) {
   check_interception();
   Model model;
   std::vector<const nn::Module*> modules;
-  walk(root, nullptr, {}, model.spec.layers, modules);
   std::unordered_map<const nn::Module*, int> paths_to;
-  for (const auto* module : modules) ++paths_to[module];
+  walk(root, nullptr, {}, model.spec.layers, modules, paths_to);
 
   const auto source = std::make_shared<NativeSource>();
   for (const auto* module : modules) {

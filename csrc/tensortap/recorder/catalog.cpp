@@ -9,12 +9,10 @@
 namespace tensortap::detail {
 namespace {
 
-TensorEntry* find(const KeyedEntries& entries, std::string_view key) {
-  for (const auto& [known, entry] : entries) {
-    if (known == key) return entry;
-  }
-  return nullptr;
-}
+constexpr std::size_t most_keys_to_scan = 16;
+// A module that n parents share is called n times, so listing every alias of every call would take
+// n^2 names. Beyond this many paths only call 0 lists them, and the reader infers the others.
+constexpr std::size_t most_aliases_of_later_calls = 8;
 
 ModulePath path_of(ModulePath root, const LayerSpec& spec) {
   root.path = spec.path;
@@ -28,32 +26,112 @@ bool is_below(const std::string& path, const std::string& parent) {
 
 }  // namespace
 
+TensorEntry* KeyedEntries::find(std::string_view key) const {
+  if (by_key_) {
+    const auto found = by_key_->find(std::string(key));
+    return found != by_key_->end() ? found->second : nullptr;
+  }
+  for (const auto& [known, entry] : entries_) {
+    if (known == key) return entry;
+  }
+  return nullptr;
+}
+
+TensorEntry& KeyedEntries::add(std::string_view key, TensorEntry& entry) {
+  entries_.emplace_back(key, &entry);
+  if (by_key_) {
+    by_key_->emplace(key, &entry);
+  } else if (entries_.size() > most_keys_to_scan) {
+    by_key_ = std::make_unique<std::unordered_map<std::string, TensorEntry*>>(begin(), end());
+  }
+  return entry;
+}
+
 void Catalog::check_names_are_free(const ModulePath& root, std::span<const LayerSpec> specs,
-                                   std::span<const StateKey> state) const {
+                                   std::span<const StateKey> state, const Layer* known_root) const {
   const auto refuse = [&](const std::string& name) {
     if (!naming_->alternative(name, 2)) return;  // This naming lets tensors share a name.
     fail(Error::Kind::argument, "the name ", quote(name),
          " is taken already. Give this module a name of its own, as the second argument of "
          "register_module.");
   };
+  const auto is_of_others = [&](const Layer* owner) {
+    return owner == nullptr || owner->root != known_root;
+  };
   std::unordered_set<std::string> new_names;
   for (const auto& spec : specs) {
     const std::string name = naming_->layer(path_of(root, spec));
     check_name(name, "a module");
     if (by_identity_.contains(spec.identity)) continue;
-    if (by_name_.contains(name) || !new_names.insert(name).second) refuse(name);
+    const auto owner = by_name_.find(name);
+    if ((owner != by_name_.end() && is_of_others(owner->second)) ||
+        !new_names.insert(name).second) {
+      refuse(name);
+    }
   }
   for (const auto& [spec, key] : state) {
     const std::string name = naming_->of_state(path_of(root, specs[spec]), key);
-    if (!by_identity_.contains(specs[spec].identity) && names_.contains(name)) refuse(name);
+    const auto owner = names_.find(name);
+    if (!by_identity_.contains(specs[spec].identity) && owner != names_.end() &&
+        is_of_others(owner->second->layer())) {
+      refuse(name);
+    }
   }
+}
+
+// A layer whose module has left its path is free for whichever module is there now.
+void Catalog::free_changed_layers(Layer& root, const ModulePath& path,
+                                  std::span<const LayerSpec> specs) {
+  std::unordered_map<std::uint64_t, const std::string*> first_paths;
+  for (const auto& spec : specs) first_paths.try_emplace(spec.identity, &spec.path);
+  for (Layer* layer : root.members) {
+    auto& paths = layer->paths;
+    if (layer->is_root || paths.front().model_name != path.model_name) continue;
+    const auto is_own = [&](const ModulePath& alias) {
+      const bool own =
+          alias.model_name == path.model_name && alias.root_class == paths.front().root_class;
+      if (own) by_name_.erase(naming_->layer(alias));
+      return own;
+    };
+    paths.erase(std::remove_if(paths.begin() + 1, paths.end(), is_own), paths.end());
+    layer->has_children = false;
+    const auto now = first_paths.find(layer->identity);
+    if (now != first_paths.end() && *now->second == paths.front().path) continue;
+    if (is_in_use(*layer)) by_identity_.erase(layer->identity);
+    layer->expects_calls = layer->is_loss = false;
+  }
+}
+
+bool Catalog::is_in_use(const Layer& layer) const {
+  const auto found = by_identity_.find(layer.identity);
+  return found != by_identity_.end() && found->second == &layer;
+}
+
+Layer& Catalog::layer_for(const LayerSpec& spec, const std::string& name, Layer* root) {
+  if (const auto known = by_identity_.find(spec.identity); known != by_identity_.end()) {
+    return *known->second;
+  }
+  const auto named = by_name_.find(name);
+  const bool is_free = named != by_name_.end() && !is_in_use(*named->second);
+  Layer& layer = is_free ? *named->second : layers_.emplace_back();
+  if (!is_free) (root != nullptr ? *root : layer).members.push_back(&layer);
+  layer.identity = spec.identity;
+  layer.name = name;
+  layer.root = root != nullptr ? root : &layer;
+  layer.class_name = spec.class_name;
+  layer.expects_calls = spec.expects_calls;
+  layer.is_activation = is_activation(spec.class_name);
+  return *(by_identity_[spec.identity] = &layer);
 }
 
 std::vector<Layer*> Catalog::add_model(const std::string& name, std::span<const LayerSpec> specs,
                                        std::span<const StateKey> state) {
   if (!name.empty()) check_name(name, "a module");
   const ModulePath root{name, specs.front().class_name};
-  check_names_are_free(root, specs, state);
+  const auto known = by_identity_.find(specs.front().identity);
+  Layer* known_root = known != by_identity_.end() ? known->second : nullptr;
+  check_names_are_free(root, specs, state, known_root);
+  if (known_root != nullptr) free_changed_layers(*known_root, root, specs);
 
   std::vector<Layer*> added;
   std::vector<std::size_t> parents;  // The indices of the specs from the root down to this one.
@@ -67,20 +145,15 @@ std::vector<Layer*> Catalog::add_model(const std::string& name, std::span<const 
 
     const ModulePath path = path_of(root, spec);
     const std::string layer_name = naming_->layer(path);
-    Layer*& layer = by_identity_[spec.identity];
-    if (layer == nullptr) {
-      layer = &layers_.emplace_back();
-      layer->name = layer_name;
-      layer->root = added.empty() ? layer : added.front();
-      layer->parent = parent;
-      layer->class_name = spec.class_name;
-      layer->expects_calls = spec.expects_calls;
-      layer->is_activation = is_activation(spec.class_name);
+    const bool is_new = !by_identity_.contains(spec.identity);
+    Layer& layer = layer_for(spec, layer_name, added.empty() ? nullptr : added.front());
+    if (is_new || (!layer.is_root && layer.root == known_root && layer.name == layer_name)) {
+      layer.parent = parent;
     }
-    const bool is_new_name = by_name_.try_emplace(layer_name, layer).second;
-    if (is_new_name || layer->paths.empty()) layer->paths.push_back(path);
-    layer->is_loss = layer->is_loss || spec.is_loss;
-    added.push_back(layer);
+    const bool is_new_name = by_name_.try_emplace(layer_name, &layer).second;
+    if (is_new_name || layer.paths.empty()) layer.paths.push_back(path);
+    layer.is_loss = layer.is_loss || spec.is_loss;
+    added.push_back(&layer);
   }
   added.front()->is_root = true;
   ++alias_version_;
@@ -138,16 +211,14 @@ TensorEntry& Catalog::of_call(Layer& layer, std::int64_t call, TensorKind kind,
   const std::int64_t list = shared_key ? 0 : call;
   if (list >= std::ssize(layer.calls)) layer.calls.resize(list + 1);
   KeyedEntries& entries = is_output ? layer.calls[list].outputs : layer.calls[list].inputs;
-  if (TensorEntry* known = find(entries, key)) return *known;
+  if (TensorEntry* known = entries.find(key)) return *known;
 
   const std::string full_key = concat(name_of(kind), "_", key);
   const std::string name = naming_->of_call(layer.paths.front(), call, full_key);
-  TensorEntry& entry =
-      add({.name = name, .kind = kind, .call = call, .key = full_key}, &layer, nullptr,
-          {.is_loss = is_output && layer.gives_loss(key),
-           .of_activation_layer = is_output && layer.is_activation});
+  TensorEntry& entry = add({.name = name, .kind = kind, .call = call, .key = full_key}, &layer,
+                           nullptr, {.is_loss = is_output && layer.gives_loss(key)});
   if (is_first && !shared_key) layer.first_output = &entry;
-  return *entries.emplace_back(key, &entry).second;
+  return entries.add(key, entry);
 }
 
 TensorEntry& Catalog::of_state(Layer& layer, TensorKind kind, std::string_view key,
@@ -161,11 +232,11 @@ TensorEntry& Catalog::of_state(Layer& layer, TensorKind kind, std::string_view k
     }
     return *first;
   }
-  if (TensorEntry* known = find(layer.state, key)) return *known;
+  if (TensorEntry* known = layer.state.find(key)) return *known;
   const std::string name = naming_->of_state(layer.paths.front(), key);
   TensorEntry& entry = add({.name = name, .kind = kind, .key = std::string(key)}, &layer, nullptr,
                            {.is_bias = is_bias(key)});
-  return *layer.state.emplace_back(key, &entry).second;
+  return layer.state.add(key, entry);
 }
 
 TensorEntry& Catalog::gradient_of(TensorEntry& source) {
@@ -179,10 +250,10 @@ TensorEntry& Catalog::gradient_of(TensorEntry& source) {
 
 TensorEntry& Catalog::derived_from(TensorEntry& parameter, TensorKind kind, std::string_view key) {
   const std::string kind_and_key = std::string(name_of(kind)).append(key);
-  if (TensorEntry* known = find(parameter.derived_, kind_and_key)) return *known;
+  if (TensorEntry* known = parameter.derived_.find(kind_and_key)) return *known;
   TensorEntry& entry =
       add_derived(parameter, kind, naming_->derived(kind, parameter.name(), key), key);
-  return *parameter.derived_.emplace_back(kind_and_key, &entry).second;
+  return parameter.derived_.add(kind_and_key, entry);
 }
 
 TensorEntry& Catalog::saved(TensorKind kind, const std::string& name,
@@ -225,13 +296,13 @@ void Catalog::place(TensorEntry& entry, const std::optional<Placement>& placemen
   for (TensorEntry* repeat : entry.repeats_) place(*repeat, placement);
 }
 
-std::vector<std::string> Catalog::aliases_of(TensorEntry& entry) {
+std::vector<std::string> Catalog::aliases_of(const TensorEntry& entry) const {
   std::vector<std::string> aliases;
   if (entry.layer_ == nullptr) return aliases;
   if (entry.source_ != nullptr) {
     const auto slash = entry.key().find('/');
     const std::string key = slash == std::string::npos ? "" : entry.key().substr(slash + 1);
-    for (const auto& alias : info(*entry.source_)->aliases) {
+    for (const auto& alias : aliases_of(*entry.source_)) {
       aliases.push_back(naming_->derived(entry.kind(), alias, key));
     }
     return aliases;
@@ -258,12 +329,19 @@ void Catalog::classify(TensorEntry& entry) {
     // The gradient of an input is saved only along with that input.
     entry.traits_.only_by_regex =
         source != nullptr && source->kind() == TensorKind::input && !is_selected(*source);
-    fresh.aliases = aliases_of(entry);
+    const Layer* layer = entry.layer_;
+    const bool lists_aliases = fresh.call.value_or(0) == 0 || layer == nullptr ||
+                               layer->paths.size() <= most_aliases_of_later_calls;
+    if (lists_aliases || selection_.has_patterns()) fresh.aliases = aliases_of(entry);
+    // The layer's module may have been replaced by one of another class.
+    if (layer != nullptr) fresh.layer_class = layer->class_name;
+    entry.traits_.of_activation_layer = entry.kind() == TensorKind::output && layer->is_activation;
     entry.collections_ = &selection_.classify(fresh, entry.traits_);
+    if (!lists_aliases) fresh.aliases = {};
   }
   const TensorInfo* old = entry.info_.get();
   if (old == nullptr || old->collections != fresh.collections || old->aliases != fresh.aliases ||
-      old->placement != fresh.placement) {
+      old->placement != fresh.placement || old->layer_class != fresh.layer_class) {
     entry.info_ = {infos_, &infos_->emplace_back(std::move(fresh))};
   }
   entry.version_ = selection_.version() + alias_version_;

@@ -32,10 +32,30 @@ struct Parallelism {
   bool splits_layers = false;    ///< It uses tensor parallelism.
   bool receives_inputs = false;  ///< It is a pipeline stage other than the first.
   bool sends_outputs = false;    ///< It is a pipeline stage other than the last.
+  bool is_replicated = false;    ///< Each rank has a copy of all parameters, as under DDP.
 };
 
 class TensorEntry;
-using KeyedEntries = std::vector<std::pair<std::string, TensorEntry*>>;
+
+/// Finds entries by their keys. Most have one or two, but a model may return a dictionary whose
+/// keys change with every batch.
+class KeyedEntries {
+ public:
+  /// Returns null for an unknown key.
+  TensorEntry* find(std::string_view key) const;
+  TensorEntry& add(std::string_view key, TensorEntry& entry);
+
+  auto begin() const { return entries_.begin(); }
+  auto end() const { return entries_.end(); }
+
+ private:
+  std::vector<std::pair<std::string, TensorEntry*>> entries_;
+  std::unique_ptr<std::unordered_map<std::string, TensorEntry*>> by_key_;  // Only for many.
+};
+
+/// A module that has more paths than this is walked only along the first ones. Modules that refer
+/// to each other would otherwise have exponentially many.
+constexpr int most_walks_of_a_module = 64;
 
 /// A registered module. The fields that every step uses come first, to share a cache line.
 struct alignas(64) Layer {
@@ -56,6 +76,8 @@ struct alignas(64) Layer {
   bool is_activation = false;
   bool has_children = false;
   Parallelism parallelism;  ///< Only a root has one.
+  std::uint64_t identity = 0;
+  std::vector<Layer*> members;  ///< A root lists the layers that were first registered with it.
   std::string name;
   std::string class_name;
   const Layer* root = nullptr;    ///< The root of the model that it was first registered in.
@@ -137,6 +159,9 @@ class Catalog {
 
   /// Returns a layer for each spec. The root comes first, and each parent before its children.
   /// If a name is taken already, it throws and changes nothing.
+  ///
+  /// A layer stands for a name. So if a model is added again after its modules have been replaced
+  /// or moved, each name keeps its layer, and those modules get other layers than before.
   std::vector<Layer*> add_model(const std::string& name, std::span<const LayerSpec> specs,
                                 std::span<const StateKey> state);
   std::deque<Layer>& layers() { return layers_; }
@@ -176,11 +201,14 @@ class Catalog {
     return entry;
   }
   void check_names_are_free(const ModulePath& root, std::span<const LayerSpec> specs,
-                            std::span<const StateKey> state) const;
+                            std::span<const StateKey> state, const Layer* known_root) const;
+  void free_changed_layers(Layer& root, const ModulePath& path, std::span<const LayerSpec> specs);
+  bool is_in_use(const Layer& layer) const;
+  Layer& layer_for(const LayerSpec& spec, const std::string& name, Layer* root);
   TensorEntry& add(TensorInfo info, Layer* layer, TensorEntry* source, const Traits& traits = {});
   TensorEntry& add_derived(TensorEntry& source, TensorKind kind, std::string name,
                            std::string_view key = {});
-  std::vector<std::string> aliases_of(TensorEntry& entry);
+  std::vector<std::string> aliases_of(const TensorEntry& entry) const;
   void classify(TensorEntry& entry);
 
   std::shared_ptr<Naming> naming_;

@@ -3,6 +3,7 @@
 // model replaced.
 
 #include <algorithm>
+#include <utility>
 
 #include "tensortap/recorder/cause.h"
 
@@ -10,12 +11,21 @@ namespace tensortap::detail {
 namespace {
 
 using Phase = Cause::Phase;
+using Unseen = Cause::Unseen;
+
+bool is_running_statistic(const Event& buffer) {
+  const std::string& key = buffer.entry->key();
+  return key.starts_with("running_") || key.starts_with("moving_");  // Keras says "moving".
+}
 
 class Search : public CauseSearch {
  public:
   using CauseSearch::CauseSearch;
 
   Cause from(std::int32_t alarm) const {
+    if (std::cmp_greater_equal(alarm, trace_.first_unfollowed.value_or(alarm + 1))) {
+      return {.phase = Phase::unknown, .evidence = &event(alarm), .unseen = Unseen::later_calls};
+    }
     if (!event(alarm).is_gradient()) return forward_from(alarm);
     // An Inf in the model's output raises no alarm until it spoils a gradient.
     const std::int32_t output = latest_suspect_output(alarm);
@@ -58,30 +68,55 @@ class Search : public CauseSearch {
       const std::int32_t scope = is_input ? call(here.call).parent : here.call;
       const bool is_batch = is_input && scope < 0;
       // The input of a second model or of a loss may be the first model's output. Its own is not.
-      const bool follows_output = !is_batch || call(here.call).layer != trace_.calls.front().layer;
+      const bool follows_output =
+          !is_batch || call(here.call).layer != trace_.calls.front().layer || here.is_computed;
       const std::int32_t earlier = follows_output ? latest_suspect(scope, index) : -1;
       if (earlier >= 0) {
         index = earlier;
       } else if (is_batch) {
-        // An input that requires a gradient came from the model, through the user's own loss code.
-        const bool computed = call(here.call).layer->is_loss && here.entry->gradient() != nullptr;
-        return blame(computed ? Phase::loss : Phase::input, here.call, here);
+        return blame_input(index);
       } else if (const Event* parameter = suspect_state_of(scope)) {
         return {Phase::parameter, parameter->entry->layer(), std::nullopt, parameter};
+      } else if (here.entry->is_loss() || scope < 0) {
+        return blame_loss(scope, index);
       } else {
-        return blame(here.entry->is_loss() || scope < 0 ? Phase::loss : Phase::forward, scope,
-                     here);
+        return blame(Phase::forward, scope, here);
       }
     }
   }
 
-  // A module may also use the parameters of children that it never calls.
+  // The event is an input of an outermost call, and nothing that the watch saw has made it.
+  Cause blame_input(std::int32_t index) const {
+    const Event& here = event(index);
+    const Layer& layer = *call(here.call).layer;
+    // An input that requires a gradient came from the model, through the user's own loss code.
+    const bool is_from_model = layer.is_loss && here.entry->gradient() != nullptr;
+    const bool is_given = layer.is_loss ? !is_from_model : layer.is_root && !here.is_computed;
+    if (is_given) return blame(Phase::input, here.call, here);
+    if (const Event* parameter = layer.is_root && !layer.is_loss ? nullptr : suspect_state_of(-1)) {
+      return {Phase::parameter, parameter->entry->layer(), std::nullopt, parameter};
+    }
+    if (is_from_model) return blame_loss(here.call, index);
+    const bool is_batch = layer.is_root || (here.call == 0 && !here.is_computed);
+    Cause cause = blame(is_batch ? Phase::input : Phase::unknown, is_batch ? here.call : -1, here);
+    cause.unseen = Unseen::earlier_code;
+    return cause;
+  }
+
+  Cause blame_loss(std::int32_t scope, std::int32_t index) const {
+    Cause cause = blame(Phase::loss, scope, event(index));
+    if (!saw_model_call(index)) cause.unseen = Unseen::model_call;
+    return cause;
+  }
+
+  // A module may also use the parameters of children that it never calls. Outside any call, it may
+  // be those of any module whose call was not seen.
   const Event* suspect_state_of(std::int32_t scope) const {
-    if (scope < 0) return nullptr;
-    const Layer* layer = call(scope).layer;
+    const Layer* layer = scope < 0 ? nullptr : call(scope).layer;
     const auto is_used = [&](const Layer* holder) {
       if (holder == layer) return true;
-      const bool below = layer->is_root || holder->name.starts_with(layer->name + ".");
+      const bool below =
+          layer == nullptr || layer->is_root || holder->name.starts_with(layer->name + ".");
       return below && holder->last_step < trace_.step.global;
     };
     for (const Event& state : trace_.events) {
@@ -101,6 +136,11 @@ class Search : public CauseSearch {
       if (!event(i).is_finite()) first = i;
     }
     const Event& gradient = event(first);
+    const std::int32_t consumer = gradient.origin < 0 ? -1 : consumer_of(gradient.origin);
+    if (const std::int32_t masked = masked_fault(gradient, consumer, first); masked >= 0) {
+      return forward_from(masked);
+    }
+    if (const auto cause = blame_second_backward(first)) return *cause;
     if (gradient.origin < 0) {
       const Layer* owner = gradient.entry->layer();
       const auto is_owner = [&](const TracedCall& one) { return one.layer == owner; };
@@ -108,9 +148,25 @@ class Search : public CauseSearch {
       return {Phase::backward, owner, once ? std::optional<std::int64_t>(0) : std::nullopt,
               &gradient};
     }
-    const std::int32_t consumer = consumer_of(gradient.origin);
     const bool in_loss = consumer < 0 || call(consumer).layer->is_loss;
-    return blame(in_loss ? Phase::loss : Phase::backward, consumer, gradient);
+    return in_loss ? blame_loss(consumer, first) : blame(Phase::backward, consumer, gradient);
+  }
+
+  // A loss may leave a NaN out, as it does padding. Its gradient is then 0, but the backward pass
+  // of a module that saw it multiplies that 0 by the NaN. So this looks for a suspect tensor in the
+  // forward pass of the module whose backward pass gave the first non-finite gradient.
+  std::int32_t masked_fault(const Event& gradient, std::int32_t consumer, std::int32_t end) const {
+    const Layer* user = gradient.origin < 0 ? gradient.entry->layer() : nullptr;
+    while (user != nullptr && user->last_step < trace_.step.global) user = user->parent;
+    for (auto scope = static_cast<std::int32_t>(trace_.calls.size()); scope-- > 0;) {
+      if (scope != consumer && call(scope).layer != user) continue;
+      if (const std::int32_t received = latest_suspect(scope, end); received >= 0) return received;
+      for (std::int32_t i = call(scope).first_event; i < end; ++i) {
+        if (event(i).call == scope && !event(i).is_gradient() && is_suspect(i)) return i;
+        if (event(i).call >= 0 && !is_within(event(i).call, scope)) break;
+      }
+    }
+    return -1;
   }
 
   // Returns the innermost call that took the tensor, or else the outermost one it was returned to.
@@ -145,6 +201,19 @@ std::int32_t CauseSearch::latest_suspect_output(std::int32_t end) const {
   return -1;
 }
 
+bool CauseSearch::saw_model_call(std::int32_t end) const {
+  return std::ranges::any_of(trace_.calls, [&](const TracedCall& one) {
+    return one.first_event <= end && one.layer->is_root && !one.layer->is_loss;
+  });
+}
+
+std::optional<Cause> CauseSearch::blame_second_backward(std::int32_t gradient) const {
+  const auto first = trace_.first_of_second_backward;
+  if (!first || std::cmp_less(gradient, *first)) return std::nullopt;
+  return Cause{
+      .phase = Phase::unknown, .evidence = &event(gradient), .unseen = Unseen::second_backward};
+}
+
 bool CauseSearch::is_suspect(std::int32_t index) const {
   const Event& event = trace_.events[index];
   const Summary& summary = event.summary;
@@ -170,9 +239,15 @@ bool CauseSearch::is_suspect(std::int32_t index) const {
 
 bool CauseSearch::is_suspect_state(const Event& event) const {
   if (event.kind() == TensorKind::parameter) return !event.is_finite();
-  // A buffer may hold a mask. In training it also follows the batch, as BatchNorm's statistics do,
-  // so there a NaN in it is an effect and not a cause.
-  return event.kind() == TensorKind::buffer && event.summary.nans > 0 && !trains(trace_.step.mode);
+  // In training, BatchNorm's statistics follow the batch, so there a NaN in them is an effect and
+  // not a cause. The same may hold for any buffer that was read only after later steps.
+  return is_spoiled_buffer(event) &&
+         !(trains(trace_.step.mode) && (is_running_statistic(event) || event.is_late));
+}
+
+bool is_spoiled_buffer(const Event& event) {
+  return event.kind() == TensorKind::buffer &&
+         (event.summary.nans > 0 || (event.summary.infs > 0 && is_running_statistic(event)));
 }
 
 Cause find_cause(const std::deque<Trace>& traces, std::size_t trace, std::size_t alarm) {

@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "tensortap/base/finding.h"
+#include "tensortap/recorder/setup.h"
 #include "tensortap/recorder/trace.h"
 
 namespace tensortap::detail {
@@ -22,7 +23,21 @@ struct Cause {
   bool is_exact = true;
   const Event* last_finite = nullptr;  ///< The last finite tensor that it read before `evidence`.
   bool parameters_are_unread = false;
+
+  /// What the watch did not see, so that it cannot know the place exactly.
+  enum class Unseen : std::uint8_t {
+    nothing,
+    model_call,       ///< The call of the model itself. It saw at most its layers' calls.
+    earlier_code,     ///< The code that computed the input of an outermost call.
+    later_calls,      ///< The calls after the trace became full.
+    second_backward,  ///< The backward pass through the graph of another backward pass.
+  };
+  Unseen unseen = Unseen::nothing;
+  std::int64_t skipped_updates = 0;  ///< By a scaler, in a row, if that is what raised the alarm.
 };
+
+/// Whether it is a buffer with a NaN, or with an Inf that cannot be a mask.
+bool is_spoiled_buffer(const Event& event);
 
 /// What the searches of both watches ask of the trace that raised the alarm.
 class CauseSearch {
@@ -40,6 +55,11 @@ class CauseSearch {
   bool is_suspect_state(const Event& event) const;
   /// Returns the latest suspect output of an outermost call before event `end`, or -1.
   std::int32_t latest_suspect_output(std::int32_t end) const;
+  /// Whether a model's own call, and not only those of its layers, began before event `end`.
+  bool saw_model_call(std::int32_t end) const;
+  /// A gradient penalty reaches the layers by ways that no hook follows, so such a gradient is not
+  /// blamed on any of them. It returns nothing for an ordinary gradient.
+  std::optional<Cause> blame_second_backward(std::int32_t gradient) const;
 
   const std::deque<Trace>& traces_;
   std::size_t index_;
@@ -55,6 +75,6 @@ Cause find_light_cause(const std::deque<Trace>& traces, std::size_t trace, std::
 
 /// Puts the cause into words. The message names the `worker`, unless that is empty.
 Finding diagnose(const std::deque<Trace>& traces, std::size_t trace, const Cause& cause,
-                 const std::string& worker);
+                 const Setup& setup, const std::string& worker);
 
 }  // namespace tensortap::detail

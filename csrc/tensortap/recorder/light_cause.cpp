@@ -123,6 +123,7 @@ class Search : public CauseSearch {
     const bool follows_model = in_loss_module ? scope < 0 : here.entry->is_loss();
     if ((in_loss_module && scope >= 0) || (follows_model && model_outputs_were_read(index))) {
       cause.phase = Phase::loss;
+      if (!in_loss_module && !saw_model_call(index)) cause.unseen = Cause::Unseen::model_call;
       return cause;
     }
     if (const Event* parameter = suspect_state_of(in_loss_module ? nullptr : cause.layer)) {
@@ -183,6 +184,7 @@ class Search : public CauseSearch {
     std::int32_t end = alarm;
     while (begin > 0 && event(begin - 1).is_gradient()) --begin;
     while (end < std::ssize(trace_.events) && event(end).is_gradient()) ++end;
+    if (const auto cause = blame_second_backward(alarm)) return *cause;
     const auto gradients = std::span(trace_.events).subspan(begin, end - begin);
     const auto user = [](const Event& gradient) { return first_user(*gradient.entry->source()); };
 

@@ -11,15 +11,7 @@ namespace {
 // Raw values are handed over soon, while they are still in the cache.
 constexpr std::size_t largest_batch_bytes = std::size_t{1} << 20;
 // An empty step is written this often, so that a reader sees how far a live run has come.
-constexpr double progress_interval_seconds = 0.5;
-
-// Whether it belongs to the model, and not to this rank's batch.
-bool is_of_model(const TensorEntry& entry) {
-  using enum TensorKind;
-  const TensorKind kind = entry.kind();
-  return kind == parameter || kind == buffer || kind == gradient || kind == optimizer_state ||
-         kind == update;
-}
+constexpr auto progress_interval = std::chrono::milliseconds(500);
 
 }  // namespace
 
@@ -50,10 +42,13 @@ void RunSink::place(TensorEntry& entry, const ShardPlace* shard) {
                                      "full_tensor() to save_tensor."));
   } else if (shard != nullptr && shard->placement) {
     // If the mesh does not span all ranks, the others hold the same part of other batches.
-    const bool is_certain = shard->spans_all_ranks || is_of_model(entry);
+    const bool is_certain = shard->spans_all_ranks || is_of_model(entry.kind());
     Catalog::place(entry, is_certain ? *shard->placement : unknown);
+  } else if (has_other_ranks_ && is_of_model(entry.kind()) &&
+             entry.layer()->root->parallelism.is_replicated) {
+    Catalog::place(entry, Placement{.parts = 1});
   } else if (has_other_ranks_) {
-    const bool may_be_shared = shares_activations_ || is_of_model(entry);
+    const bool may_be_shared = shares_activations_ || is_of_model(entry.kind());
     Catalog::place(entry, may_be_shared ? std::optional(unknown) : std::nullopt);
   }
 }
@@ -94,14 +89,38 @@ void RunSink::add_kept(const Step& step, TensorEntry& entry, std::uint64_t order
 void RunSink::add_latest(TensorEntry& entry, std::uint64_t order, Measurement measurement) {
   Latest& latest = latest_[&entry];
   if (latest.entry == nullptr) latest_of_open_.push_back(&latest);
-  latest = {&entry, order, std::move(measurement)};
+  auto used = latest.is_used ? std::move(latest.measurement) : std::move(latest.used);
+  latest = {&entry, order, std::move(measurement), false, std::move(used)};
 }
 
-void RunSink::release_latest(TensorEntry& entry) { latest_[&entry].measurement.raw.reset(); }
+void RunSink::mark_used(const TensorEntry& entry) {
+  if (!has_latest(entry)) return;
+  Latest& latest = latest_[&entry];
+  latest.is_used = true;
+  latest.used.reset();
+}
+
+void RunSink::release_latest(TensorEntry& entry) {
+  if (Latest& latest = latest_[&entry]; !latest.is_used) latest.measurement.raw.reset();
+}
 
 void RunSink::add(const FindingRecord& record) {
   const Finding& finding = record.finding;
   batch_of({finding.mode, finding.step, record.global_step}).findings.push_back(record);
+}
+
+void RunSink::write_open_step(const std::optional<Measurement>& loss_scale) {
+  const Step step = open_->step;
+  for (const Latest* latest : latest_of_open_) {
+    add_kept(step, *latest->entry, latest->order, latest->used.value_or(latest->measurement));
+  }
+  Batch batch = std::exchange(*open_, Batch{step});
+  batch.ends_step = true;
+  batch.wall_time = wall_time();
+  batch.loss_scale = loss_scale;
+  open_bytes_ = 0;
+  open_is_partly_written_ = false;
+  hand_over(std::move(batch));
 }
 
 void RunSink::end_step(std::optional<Measurement> loss_scale) {
@@ -109,8 +128,8 @@ void RunSink::end_step(std::optional<Measurement> loss_scale) {
   // Of two parameters with one name, the one that was registered first keeps the plain name.
   std::ranges::sort(latest_of_open_, {}, [](const Latest* one) { return one->entry->number(); });
   for (Latest* latest : latest_of_open_) {
-    add(step, *std::exchange(latest->entry, nullptr), latest->order,
-        std::move(latest->measurement));
+    auto [entry, order, measurement, is_used, used] = std::exchange(*latest, {});
+    add(step, *entry, order, std::move(used ? *used : measurement));
   }
   latest_of_open_.clear();
 
@@ -122,13 +141,13 @@ void RunSink::end_step(std::optional<Measurement> loss_scale) {
   const bool is_empty =
       !open_is_partly_written_ && batch.values.empty() && batch.findings.empty() && late_.empty();
   open_is_partly_written_ = false;
-  if (is_empty && !must_write_open_ &&
-      batch.wall_time - last_write_time_ < progress_interval_seconds) {
+  const auto now = std::chrono::steady_clock::now();
+  if (is_empty && !must_write_open_ && now - last_write_time_ < progress_interval) {
     start_copies_();
     skipped_ = std::move(batch);
     return;
   }
-  last_write_time_ = batch.wall_time;
+  last_write_time_ = now;
   hand_over(std::move(batch));
   hand_over_ended_steps();
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -54,9 +55,20 @@ class RunSink {
   void add_kept(const Step& step, TensorEntry& entry, std::uint64_t order, Measurement measurement);
   /// Adds a value to the open step when that ends, unless a later value of the entry replaces it.
   void add_latest(TensorEntry& entry, std::uint64_t order, Measurement measurement);
+  bool has_latest(const TensorEntry& entry) const {
+    const auto found = latest_.find(&entry);
+    return found != latest_.end() && found->second.entry != nullptr;
+  }
+  /// Says that an optimizer has used the entry's latest value. That one is then added, and later
+  /// ones are not, unless the optimizer uses one of them too.
+  void mark_used(const TensorEntry& entry);
   /// Frees the raw copy in the value that `add_latest` holds, to make room for its replacement.
   void release_latest(TensorEntry& entry);
   void add(const FindingRecord& finding);
+  /// Makes what the open step has so far readable, in case the job does not live to end it.
+  void write_open_step(const std::optional<Measurement>& loss_scale);
+  /// Whether values for earlier steps must wait until the open step ends or is written.
+  bool holds_back_earlier_steps() const { return open_is_partly_written_; }
   void end_step(std::optional<Measurement> loss_scale);
 
   /// Says that a device has failed or hangs, so that nothing waits for it again.
@@ -70,6 +82,8 @@ class RunSink {
     TensorEntry* entry = nullptr;  // It is null unless the open step has a value.
     std::uint64_t order = 0;
     Measurement measurement;
+    bool is_used = false;
+    std::optional<Measurement> used;  // The value that `measurement` replaced, if that was used.
   };
 
   Batch& batch_of(const Step& step);
@@ -96,7 +110,7 @@ class RunSink {
   // end, because the blocks of two steps must not interleave in the file.
   std::map<std::int64_t, Batch> late_;
   std::optional<Batch> skipped_;  // The last step, if it was not written because it was empty.
-  double last_write_time_ = 0;
+  std::chrono::steady_clock::time_point last_write_time_;
 };
 
 }  // namespace tensortap::detail

@@ -170,6 +170,10 @@ bool Selection::may_save(TensorKind kind) const {
   });
 }
 
+bool Selection::has_patterns() const {
+  return std::ranges::any_of(entries_, [](const Entry& entry) { return !entry.patterns.empty(); });
+}
+
 bool Selection::asks_for_optimizer() const {
   return contains(included_, "optimizer_state") || contains(included_, "updates");
 }
@@ -183,23 +187,27 @@ std::vector<std::string> Selection::empty_collections() const {
   return empty;
 }
 
-bool Selection::is_due_by_hook(const Step& step) const {
-  return schedule_.is_due(step, step.number % default_interval == 0);
+bool Selection::is_due(const Entry& entry, Step step) const {
+  const bool follows_skip = step.mode == Mode::TRAIN && step.number == skipped_.second;
+  for (const auto first = follows_skip ? skipped_.first : step.number; step.number >= first;
+       --step.number) {
+    const bool by_hook = schedule_.is_due(step, step.number % default_interval == 0);
+    if (entry.schedule ? entry.schedule->is_due(step, by_hook) : by_hook) return true;
+  }
+  return false;
 }
 
 Kinds Selection::due_kinds(const Step& step) const {
-  const bool by_hook = is_due_by_hook(step);
   Kinds kinds = 0;
   for (const Entry& entry : entries_) {
-    if (entry.is_due(step, by_hook)) kinds |= entry.possible_kinds();
+    if (entry.enabled && is_due(entry, step)) kinds |= entry.possible_kinds();
   }
   return kinds & policy_->kinds();
 }
 
 void Selection::begin_step(const Step& step) {
-  const bool by_hook = is_due_by_hook(step);
   for (Entry& entry : entries_) {
-    entry.due = entry.is_due(step, by_hook);
+    entry.due = is_due(entry, step);
     if (entry.built_in && entry.config.name == "losses") {
       losses_ = {.due = entry.due || !entry.schedule, .raw = true};
     }

@@ -104,12 +104,17 @@ class Selection {
 
   /// Whether any step may save a tensor of this kind.
   bool may_save(TensorKind kind) const;
+  bool has_patterns() const;
   /// Whether `include_collections` names a collection that only an optimizer can fill.
   bool asks_for_optimizer() const;
   /// The user's own enabled collections that no tensor has joined.
   std::vector<std::string> empty_collections() const;
   /// The kinds of tensor that a step saves. It need not have begun.
   Kinds due_kinds(const Step& step) const;
+
+  /// Says that the TRAIN steps from `first` up to `next` have no iteration of their own. What was
+  /// due at any of them is then due at `next`.
+  void skip(std::int64_t first, std::int64_t next) { skipped_ = {first, next}; }
 
   /// The methods below are about the step that was last given here.
   void begin_step(const Step& step);
@@ -132,13 +137,10 @@ class Selection {
     std::optional<Schedule> schedule;
 
     Kinds possible_kinds() const { return !enabled ? 0 : patterns.empty() ? kinds : ~Kinds{0}; }
-    bool is_due(const Step& step, bool by_hook) const {
-      return schedule ? schedule->is_due(step, by_hook) : by_hook;
-    }
     bool holds_by_kind(const TensorInfo& info, const Traits& traits) const;
   };
 
-  bool is_due_by_hook(const Step& step) const;
+  bool is_due(const Entry& entry, Step step) const;
   Entry& find_or_add(const std::string& name);
   std::vector<std::string> names() const;
   SaveSpec combine(const std::vector<std::size_t>& due, bool of_activation_layer) const;
@@ -154,6 +156,7 @@ class Selection {
   std::map<Key, SaveSpec> specs_;
   std::uint64_t version_ = 1;
   std::uint64_t step_ = 1;  // It counts the calls of `begin_step`.
+  std::pair<std::int64_t, std::int64_t> skipped_;
   Kinds due_kinds_ = 0;
   std::optional<SaveSpec> losses_;
 };

@@ -1,9 +1,11 @@
 #include "tensortap/recorder/setup.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "tensortap/base/text.h"
 #include "tensortap/recorder/checks.h"
@@ -26,6 +28,24 @@ std::int64_t from_environment(const char* name, std::int64_t otherwise) {
   return number < 0 ? otherwise : number;  // Launchers set -1 for a job that is not distributed.
 }
 
+// Returns the names of the variables that hold the rank and the world size. torchrun may run within
+// mpirun, and both within a SLURM job, so the innermost launcher comes first.
+std::pair<const char*, const char*> variables_of_launcher() {
+  constexpr std::array<std::pair<const char*, const char*>, 6> launchers{
+      {{"RANK", "WORLD_SIZE"},
+       {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+       {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"},
+       {"PMI_RANK", "PMI_SIZE"},
+       {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
+       {"SLURM_PROCID", "SLURM_NTASKS"}}};
+  if (from_environment("RANK", -1) >= 0) return launchers[0];
+  const auto is_set = [](const auto& names) {
+    return from_environment(names.first, -1) >= 0 && from_environment(names.second, -1) >= 0;
+  };
+  const auto* found = std::ranges::find_if(launchers, is_set);
+  return found != launchers.end() ? *found : launchers[0];
+}
+
 }  // namespace
 
 Setup checked(Setup setup) {
@@ -36,8 +56,11 @@ Setup checked(Setup setup) {
     fail(Error::Kind::argument, "out_dir ", quote(folder),
          " is a URL. Name a local or mounted folder.");
   }
-  if (!setup.rank) setup.rank = from_environment("RANK", 0);
-  if (!setup.world_size) setup.world_size = from_environment("WORLD_SIZE", 1);
+  if (!setup.rank || !setup.world_size) {
+    const auto [rank, size] = variables_of_launcher();
+    if (!setup.rank) setup.rank = from_environment(rank, 0);
+    if (!setup.world_size) setup.world_size = from_environment(size, 1);
+  }
   setup.world_size = std::max(*setup.world_size, *setup.rank + 1);
   return setup;
 }

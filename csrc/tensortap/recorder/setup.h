@@ -20,7 +20,7 @@ struct WriterOptions;
 struct Setup {
   std::filesystem::path out_dir;
   Options options;
-  /// By default they come from the variables RANK and WORLD_SIZE, or else are 0 and 1.
+  /// By default they come from the variables of torchrun, MPI or SLURM, or else are 0 and 1.
   std::optional<std::int64_t> rank;
   std::optional<std::int64_t> world_size;
 
@@ -28,6 +28,8 @@ struct Setup {
   std::shared_ptr<const StepPolicy> step_policy = std::make_shared<StepPolicy>();
   std::shared_ptr<const SavePolicy> save_policy = std::make_shared<SavePolicy>();
 
+  /// Whether advice should be written for a program in Python, and not for one in C++.
+  bool is_python = false;
   /// Completes "If they do run, ..." in the warning about tensors that were selected but never
   /// recorded. A frontend that gives no advice gets no such warning.
   std::optional<std::string> advice_for_unseen_modules;

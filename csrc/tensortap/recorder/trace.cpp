@@ -36,13 +36,32 @@ bool Event::has_counts() const { return request == &plain_request(); }
 void Trace::restart(const Step& next, bool light) {
   step = next;
   is_light = light;
+  clear_events();
+  saved.clear();
+  loss_scale.reset();
+}
+
+void Trace::clear_events() {
   checked = 0;
   events.clear();
   calls.clear();
   inputs.clear();
   sizes.clear();
-  saved.clear();
-  loss_scale.reset();
+  first_unfollowed = first_of_second_backward = std::nullopt;
+  has_graph_of_gradients = false;
+}
+
+void Trace::on_backward(bool creates_graph) {
+  if (!creates_graph && has_graph_of_gradients && !first_of_second_backward) {
+    first_of_second_backward = events.size();
+  }
+  has_graph_of_gradients |= creates_graph;
+}
+
+void Trace::mark_used(std::unordered_set<const TensorEntry*> gradients) {
+  for (auto event = events.rbegin(); event != events.rend() && !gradients.empty(); ++event) {
+    if (gradients.erase(event->entry) > 0) event->is_used = true;
+  }
 }
 
 std::int32_t Trace::add_call(Layer& layer, std::int64_t index, std::int32_t parent) {
@@ -67,6 +86,13 @@ void Trace::set_shape(Event& event, DType dtype, std::span<const std::int64_t> s
 Event& Trace::add(Event event, DType dtype, std::span<const std::int64_t> shape) {
   set_shape(event, dtype, shape);
   return events.emplace_back(std::move(event));
+}
+
+void Trace::add(Event event, DType dtype, std::span<const std::int64_t> shape,
+                const Summary& summary) {
+  Event& added = add(std::move(event), dtype, shape);
+  added.summary = summary;
+  added.request = &plain_request();
 }
 
 Event& Trace::add(Event event, const Measurement& measurement) {

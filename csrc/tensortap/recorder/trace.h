@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <unordered_set>
 #include <vector>
 
 #include "tensortap/recorder/catalog.h"
@@ -28,6 +29,10 @@ struct Event {
   bool reduced = false;         ///< It is a gradient that other ranks have added to.
   bool needs_gradient = false;  ///< The tensor requires a gradient. Only the light watch sets it.
   bool postponed = false;       ///< The tensor will be read later in the step.
+  bool is_computed = false;     ///< It is an input that autograd has seen being computed.
+  bool is_used = false;         ///< It is a gradient that an optimizer has stepped with.
+  bool is_late = false;         ///< It is a buffer that was read only after the step.
+  bool is_written = false;
 
   // A Measurement would be several times as large, and each step writes hundreds of events.
   DType dtype = DType::unknown;
@@ -84,14 +89,28 @@ struct Trace {
   std::optional<Measurement> loss_scale;
   std::vector<const TensorEntry*> saved;  ///< The tensors that the run has at this step already.
   std::size_t checked = 0;                ///< How many of the events the watch has checked.
+  /// The first event after the trace became full. From there on it has only the tensors that can
+  /// raise the alarm, and they belong to no call.
+  std::optional<std::size_t> first_unfollowed;
+  /// Whether a backward pass has run with `create_graph`, and the first event of a later pass.
+  bool has_graph_of_gradients = false;
+  std::optional<std::size_t> first_of_second_backward;
 
   /// Empties the trace for another step, and keeps its memory.
   void restart(const Step& next, bool light);
+  /// Forgets the calls and events, but not what the run has of the step.
+  void clear_events();
+  /// Says that a gradient arrives, in a backward pass that may be creating a graph of its own.
+  void on_backward(bool creates_graph);
+  /// Marks the latest event of each of these gradients as the one that an optimizer has used.
+  void mark_used(std::unordered_set<const TensorEntry*> gradients);
   /// Returns the call's index.
   std::int32_t add_call(Layer& layer, std::int64_t index, std::int32_t parent);
   /// Makes an event the next input of a call, which must be the latest one to have inputs.
   void add_input(std::int32_t call, std::int32_t event);
   Event& add(Event event, DType dtype, std::span<const std::int64_t> shape);
+  /// The summary must have the ten statistics.
+  void add(Event event, DType dtype, std::span<const std::int64_t> shape, const Summary& summary);
   Event& add(Event event, const Measurement& measurement);
   void set_shape(Event& event, DType dtype, std::span<const std::int64_t> shape);
   /// Adds the calls and events of another trace. The new events get copies of its pending

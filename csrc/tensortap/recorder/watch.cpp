@@ -18,12 +18,14 @@ constexpr auto sleep_time = std::chrono::microseconds(20);
 // While the watch waits, it asks the driver for an error and looks for Ctrl-C this often.
 constexpr auto poll_interval = std::chrono::milliseconds(50);
 
-bool does_harm(const Event& event) {
-  if (event.is_finite()) return false;
-  if (event.kind() == TensorKind::gradient) return !event.scaled;  // The scaler skips that update.
-  if (event.entry->is_loss()) return true;
-  return event.kind() == TensorKind::output && event.entry->layer()->is_root &&
-         event.summary.nans > 0;
+// A scaler that starts at 2^16 halves its scale 20 times to get here. No overflow is that large.
+constexpr double hopeless_scale = 0x1p-4;
+constexpr std::int64_t fewest_hopeless_skips = 8;
+constexpr std::int64_t most_skips = 64;  // This many are hopeless at any scale.
+
+bool can_do_harm(const TensorEntry& entry) {
+  return entry.kind() == TensorKind::gradient || entry.is_loss() ||
+         (entry.kind() == TensorKind::output && entry.layer()->is_root);
 }
 
 // The light watch compares all gradients of the backward pass that raised the alarm.
@@ -77,33 +79,82 @@ void Watch::begin_step(const Step& step, bool light) {
   }
   trace.restart(step, light);
   traces_.push_back(std::move(trace));
+  is_step_open_ = true;
   is_light_ = light;
   overflowed_ = false;
 }
 
-Trace* Watch::trace_with_room() {
-  Trace* open = trace();
-  if (open == nullptr || open->events.size() + open->calls.size() < max_events) return open;
+Trace* Watch::trace_for(const TensorEntry& entry) {
+  if (!on_ || (overflowed_ && !can_do_harm(entry))) return nullptr;
+  Trace& open = traces_.back();
+  // Gradients need no call, so only this limits them in a step that never ends.
+  if (open.events.size() < 2 * max_events) return &open;
   overflowed_ = true;
+  open.first_unfollowed = open.first_unfollowed.value_or(open.events.size());
+  if (open.events.size() < *open.first_unfollowed + max_events) return &open;
+  if (harm_ || !open.is_checked()) return nullptr;
+  open.sizes.resize(open.events[*open.first_unfollowed].first_size);
+  open.events.resize(open.checked = *open.first_unfollowed);
+  return &open;
+}
+
+Trace* Watch::trace_with_room() {
+  if (!on_ || overflowed_) return nullptr;
+  Trace& open = traces_.back();
+  // One forward pass adds all its calls and tensors to the light watch's trace at once.
+  if (open.events.size() + open.calls.size() < (is_light_ ? 5 : 1) * max_events) return &open;
+  overflowed_ = true;
+  open.first_unfollowed = open.events.size();
   warnings_.once("watch overflow",
                  concat("the watch follows only the first ", max_events,
-                        " calls and tensors of a step. End steps more often, with step()."));
+                        " calls and tensors of a step. After those it still finds a NaN, but not "
+                        "its layer. End steps more often, with step()."));
   return nullptr;
 }
 
-void Watch::end_step(const std::optional<Measurement>& loss_scale) {
+void Watch::make_room() {
+  if (!is_light() || harm_) return;
+  Trace& open = traces_.back();
+  if (open.events.size() + open.calls.size() < max_events || !open.is_checked()) return;
+  open.clear_events();
+  overflowed_ = false;
+}
+
+void Watch::end_step() {
   if (!on_) return;
   Trace& trace = traces_.back();
-  trace.loss_scale = loss_scale;
+  is_step_open_ = false;
   // If the backward pass threw, these gradients were never read.
   for (Event& event : trace.events | std::views::drop(trace.checked)) event.postponed = false;
   check();
-  write_if_harmed();
+  end_if_harmed();
 }
 
 void Watch::finish() {
   wait(setup_.patience);
-  write_if_harmed();
+  end_if_harmed();
+}
+
+bool Watch::does_harm(const Trace& trace, const Event& event) {
+  if (event.is_finite() || !can_do_harm(*event.entry)) return false;
+  if (event.kind() == TensorKind::gradient) return !event.scaled || scaler_is_stuck(trace);
+  return event.entry->is_loss() || event.summary.nans > 0;
+}
+
+// A scaler skips the update and lowers its scale, which cures an overflow but no other fault.
+bool Watch::scaler_is_stuck(const Trace& trace) {
+  const std::int64_t last = std::exchange(last_skipped_step_, trace.step.number);
+  if (last != trace.step.number) {
+    skipped_updates_ = last + 1 == trace.step.number ? skipped_updates_ + 1 : 1;
+  }
+  if (skipped_updates_ < fewest_hopeless_skips) return false;
+  const auto had_hopeless_scale = [&](const Trace& earlier) {
+    Event scale;
+    if (earlier.loss_scale) scale.take(*earlier.loss_scale);
+    return earlier.step.global < trace.step.global && scale.settle() && scale.was_read() &&
+           scale.summary.max <= hopeless_scale;
+  };
+  return skipped_updates_ >= most_skips || std::ranges::any_of(traces_, had_hopeless_scale);
 }
 
 void Watch::check() {
@@ -111,7 +162,7 @@ void Watch::check() {
     Trace& trace = traces_[t];
     for (; trace.checked < trace.events.size(); ++trace.checked) {
       Event& event = trace.events[trace.checked];
-      if (event.settle() && !does_harm(event)) continue;
+      if (event.settle() && !does_harm(trace, event)) continue;
       if (!event.pending && !event.postponed && has_whole_backward_pass(trace)) {
         harm_ = {t, trace.checked};
         return;
@@ -137,23 +188,47 @@ std::shared_ptr<const Transfer> Watch::awaited() const {
   return nullptr;
 }
 
-void Watch::wait(std::optional<std::chrono::milliseconds> patience) {
+Watch::Waited Watch::await(const Transfer& transfer,
+                           std::optional<std::chrono::milliseconds> patience) const {
   using Clock = std::chrono::steady_clock;
+  // This counts polls instead of time, so that a suspended job is not taken for a hung device.
+  std::chrono::milliseconds waited{};
+  for (auto polled = Clock::now(); !transfer.ready(); std::this_thread::sleep_for(sleep_time)) {
+    if (Clock::now() - polled < poll_interval) continue;
+    polled = Clock::now();
+    waited += poll_interval;
+    transfer.ask_for_error();
+    if (!transfer.error().empty()) break;
+    if (patience && waited >= *patience) return Waited::hung;
+    if (setup_.interrupted && setup_.interrupted()) return Waited::interrupted;
+  }
+  return Waited::ended;
+}
+
+void Watch::wait(std::optional<std::chrono::milliseconds> patience) {
   for (check(); on_ && !harm_; check()) {
     const auto transfer = awaited();
     if (!transfer) return check();
-    // This counts polls instead of time, so that a suspended job is not taken for a hung device.
-    std::chrono::milliseconds waited{};
-    for (auto polled = Clock::now(); !transfer->ready(); std::this_thread::sleep_for(sleep_time)) {
-      if (Clock::now() - polled < poll_interval) continue;
-      polled = Clock::now();
-      waited += poll_interval;
-      transfer->ask_for_error();
-      if (!transfer->error().empty()) break;
-      if (patience && waited >= *patience) return give_up(transfer->describe_hang(waited));
-      if (setup_.interrupted && setup_.interrupted()) return;
-    }
+    const Waited waited = await(*transfer, patience);
+    if (waited == Waited::hung)
+      give_up(transfer->describe_hang(patience.value_or(setup_.patience)));
+    if (waited != Waited::ended) return;
   }
+}
+
+void Watch::add_buffer(TensorEntry& entry, const Measurement& measurement) {
+  while (const auto transfer = measurement.pending ? measurement.pending->awaited() : nullptr) {
+    // The finding matters more than the buffers, so it does not wait long for a device that hangs.
+    if (std::exchange(device_is_slow_, true)) return;
+    if (await(*transfer, std::chrono::seconds(5)) != Waited::ended || !transfer->ready()) return;
+    device_is_slow_ = false;
+  }
+  const bool is_late = !harm_is_in_open_step();
+  const Event event{.entry = &entry,
+                    .order = run_.next_order(Section::state),
+                    .is_late = is_late,
+                    .is_written = is_late};
+  traces_[harm_->trace].add(event, measurement).settle();
 }
 
 void Watch::give_up(const std::string& cause) {
@@ -165,17 +240,19 @@ void Watch::give_up(const std::string& cause) {
 void Watch::diagnose_harm() {
   const auto [index, event] = *harm_;
   const Trace& trace = traces_[index];
-  const Cause cause = (trace.is_light ? find_light_cause : find_cause)(traces_, index, event);
+  Cause cause = (trace.is_light ? find_light_cause : find_cause)(traces_, index, event);
+  if (trace.events[event].scaled) cause.skipped_updates = skipped_updates_;
   const std::string worker = worker_name(*setup_.rank);
   const bool has_peers = run_.has_other_ranks();
   const bool received = has_peers && came_from_another_rank(trace, cause);
-  Finding finding = diagnose(traces_, index, cause, has_peers ? worker : "");
+  Finding finding = diagnose(traces_, index, cause, setup_, has_peers ? worker : "");
   finding.worker = worker;
   if (received || (has_peers && cause.phase == Cause::Phase::parameter)) {
     finding.message += " It may have come from another rank.";
   }
   if (run_.is_writing()) {
     finding.message += " See: tensortap report " + shell_word(setup_.out_dir.string());
+    if (!setup_.is_python) finding.message += " (a command of the Python package)";
   }
   // All ranks run the same program, so the one that met the fault earliest in the step made it.
   const std::uint64_t precedence = (received ? std::uint64_t{1} << 40 : 0) + cause.evidence->order;
@@ -187,15 +264,22 @@ std::optional<Finding> Watch::take_alarm() {
   return has_alarm_.exchange(false) ? std::optional(finding_->finding) : std::nullopt;
 }
 
-void Watch::write_if_harmed() {
+void Watch::end_if_harmed() {
   if (!on_ || !harm_) return;
   if (needs_diagnosis()) diagnose_harm();
-  on_ = false;
+  write_kept_steps();
+}
+
+bool Watch::write_kept_steps() {
+  if (!on_) return false;
   // A device that lags leaves more steps here, both before the alarm's step and after it.
-  traces_.resize(harm_->trace + 1);
-  while (traces_.size() > kept_steps) traces_.pop_front();
-  for (Trace& trace : std::exchange(traces_, {})) write(trace);
-  run_.add(*finding_);
+  const std::size_t end = harm_->trace + 1;
+  for (std::size_t t = end - std::min(end, kept_steps); t < end; ++t) write(traces_[t]);
+  if (!std::exchange(finding_is_written_, true)) run_.add(*finding_);
+  if (harm_is_in_open_step()) return true;
+  on_ = false;
+  traces_.clear();
+  return false;
 }
 
 // A summary that is still on a device is passed on as it is, and the writer thread waits for it.
@@ -205,14 +289,21 @@ void Watch::write(Trace& trace) {
   if (trace.loss_scale) scale.take(*trace.loss_scale);
   const bool has_scale = scale.settle() && scale.was_read();
   std::unordered_set<const TensorEntry*> written(trace.saved.begin(), trace.saved.end());
+  std::unordered_set<const TensorEntry*> used;
+  for (const Event& event : trace.events) {
+    if (event.is_used) used.insert(event.entry);
+    if (event.is_written && event.kind() != TensorKind::gradient) written.insert(event.entry);
+  }
   // Going backwards keeps the last of the gradients that several backward passes gave a tensor.
   for (Event& event : trace.events | std::views::reverse) {
+    if (event.postponed || (!event.is_used && used.contains(event.entry))) continue;
     const bool has_arrived = event.settle();
     // The device may yet skip the light watch's other reads, if the loss turns out to be finite.
     const bool will_arrive = !trace.is_light || event.kind() == TensorKind::gradient;
     if (!(has_arrived ? event.was_read() : will_arrive) || !written.insert(event.entry).second) {
       continue;
     }
+    if (std::exchange(event.is_written, true)) continue;
     Measurement summary =
         has_arrived ? Measurement{event.dtype, {}, unowned(*event.request), {event.summary}}
                     : *event.pending;

@@ -91,6 +91,13 @@ Request::Request(std::span<const std::string> names) {
   }
 }
 
+bool Request::can_repeat() const {
+  // The extras that no factor changes are shares of the channels, which stay the same.
+  return std::ranges::all_of(extras_, [](const Reduction& extra) {
+    return extra.kind->scaling == ReductionKind::Scaling::unchanged;
+  });
+}
+
 bool Request::can_divide() const {
   return std::ranges::none_of(extras_, [](const Reduction& extra) {
     return extra.kind->scaling == ReductionKind::Scaling::recomputed;

@@ -59,6 +59,8 @@ class Request {
   /// Whether `divide` can turn the result for a tensor into the result for that tensor divided by
   /// a number. If it cannot, the caller must divide the tensor itself.
   bool can_divide() const;
+  /// The same for `repeat`, and a tensor that is expanded along some dimensions.
+  bool can_repeat() const;
 
  private:
   std::vector<Reduction> reductions_;

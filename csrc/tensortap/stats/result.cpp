@@ -47,6 +47,21 @@ void divide(Result& result, const Request& request, double divisor) {
   }
 }
 
+void repeat(Result& result, std::int64_t times) {
+  const auto factor = static_cast<double>(times);
+  for (Summary* summary : {&result.summary, result.abs_summary ? &*result.abs_summary : nullptr}) {
+    if (summary == nullptr) continue;
+    for (auto* count : {&summary->finite, &summary->nans, &summary->infs, &summary->zeros}) {
+      *count *= times;
+    }
+    for (double* sum : {&summary->sum, &summary->l1}) *sum *= factor;
+    for (double* root : {&summary->l2, &summary->spread}) *root *= std::sqrt(factor);
+  }
+  for (Histogram* histogram : {&result.histogram, &result.abs_histogram}) {
+    for (std::int64_t& count : histogram->counts) count *= times;
+  }
+}
+
 Number statistic(const Result& result, const Reduction& reduction) {
   const ReductionKind& kind = *reduction.kind;
   if (kind.op != Reduction::Op::statistic) {

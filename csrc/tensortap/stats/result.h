@@ -24,6 +24,9 @@ struct Result {
 /// hold. If the divisor is not positive and finite, every element counts as NaN.
 void divide(Result& result, const Request& request, double divisor);
 
+/// Updates `result` as if each element occurred `times` times. `request.can_repeat()` must hold.
+void repeat(Result& result, std::int64_t times);
+
 /// The value of a reduction. Counts are integers.
 using Number = std::variant<double, std::int64_t>;
 

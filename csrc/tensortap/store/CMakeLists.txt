@@ -1,7 +1,7 @@
 tensortap_library(store
   answers.cpp codec.cpp crc32c.cpp file_system.cpp frame.cpp layout.cpp log_writer.cpp records.cpp
-  run_reader.cpp segment.cpp segment_index.cpp step_table.cpp tensor_reader.cpp worker_log.cpp
-  writer.cpp
+  run_reader.cpp segment.cpp segment_folder.cpp segment_index.cpp step_table.cpp
+  tensor_reader.cpp termination.cpp worker_log.cpp writer.cpp
   smdebug/folder.cpp smdebug/json_files.cpp smdebug/names.cpp smdebug/steps.cpp
   tensorboard/events.cpp tensorboard/export.cpp tensorboard/live_export.cpp)
 tensortap_add_proto(tensortap_store run)

@@ -103,6 +103,9 @@ void encode(const Header& header, proto::Header& out) {
   out.set_attempt(header.attempt);
   out.set_first_global_step(header.first_global_step);
   out.set_start_time(header.start_time);
+  out.set_is_resumed(header.resumed_from.has_value());
+  out.set_first_train_step(header.resumed_from.value_or(0));
+  out.set_overwritten_writers(header.overwritten_writers);
   out.set_producer("tensortap " TENSORTAP_VERSION);
 }
 
@@ -185,9 +188,15 @@ Header decode(const proto::Header& header, const std::filesystem::path& file) {
          header.format_version(), ", from ", quote(header.producer()),
          ", and this release reads up to version ", format_version, ". Upgrade tensortap.");
   }
-  return {header.segment_id(), header.rank(),    header.world_size(),
-          header.writers(),    header.attempt(), count(header.first_global_step()),
-          header.start_time()};
+  return {header.segment_id(),
+          header.rank(),
+          header.world_size(),
+          header.writers(),
+          header.attempt(),
+          count(header.first_global_step()),
+          header.start_time(),
+          header.is_resumed() ? std::optional(count(header.first_train_step())) : std::nullopt,
+          header.overwritten_writers()};
 }
 
 std::optional<FindingRecord> decode(const proto::Finding& in) {

@@ -46,6 +46,14 @@ class RealFile final : public OutputFile {
     if (failed && errno != EINVAL && errno != ENOSYS && errno != ENOTSUP) file_.fail_to("sync");
   }
 
+  bool is_at_its_path() const override {
+    struct stat named{};
+    struct stat open{};
+    if (::stat(file_.path().c_str(), &named) < 0) return errno != ENOENT && errno != ENOTDIR;
+    // Some FUSE file systems change a file's inode number, so the size must differ too.
+    return ::fstat(file_.get(), &open) < 0 || named.st_ino == open.st_ino || named.st_size == size_;
+  }
+
  private:
   static constexpr off_t cache_window = off_t{8} << 20;
 

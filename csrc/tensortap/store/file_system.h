@@ -43,6 +43,8 @@ class OutputFile {
   virtual std::size_t write_some(std::string_view bytes) = 0;
   /// Waits until the written bytes are on the disk.
   virtual void sync() = 0;
+  /// Returns false if the file, or a folder above it, is known to have been removed or moved.
+  virtual bool is_at_its_path() const { return true; }
 
   void write(std::string_view bytes) {
     while (!bytes.empty()) bytes.remove_prefix(write_some(bytes));
@@ -69,6 +71,7 @@ class Descriptor {
   ~Descriptor();
 
   int get() const { return number_; }
+  const std::filesystem::path& path() const { return path_; }
   /// Throws the error "cannot <action> <path>", with the current `errno` as the cause.
   [[noreturn]] void fail_to(std::string_view action) const;
 

@@ -50,6 +50,7 @@ class FrameWriter {
   void flush();
   /// Flushes, and waits until the file is on the disk.
   void sync();
+  const OutputFile& file() const { return *file_; }
 
  private:
   void write(std::string_view bytes);

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "tensortap/base/text.h"
+#include "tensortap/store/attempts.h"
 #include "tensortap/store/codec.h"
 #include "tensortap/store/worker_log.h"
 
@@ -30,6 +31,16 @@ std::uint64_t random_id() {
 std::string_view payload_of(const Measurement& measurement) {
   if (!measurement.raw) return {};
   return {reinterpret_cast<const char*>(measurement.raw->data.get()), measurement.raw->size};
+}
+
+// A run must be replaceable even if it cannot be read, as when a later release has written it.
+std::vector<Header> readable_headers(const WorkerFiles& files,
+                                     const std::set<std::int64_t>& numbers) {
+  try {
+    return read_headers(files, numbers);
+  } catch (const Error&) {
+    return {};
+  }
 }
 
 WorkerLock lock_worker(const WorkerFiles& files) {
@@ -102,7 +113,10 @@ class SegmentWriter {
     return true;
   }
 
-  void flush() { frames_.flush(); }
+  void flush() {
+    frames_.flush();
+    check_file_is_in_place();
+  }
 
   bool is_full(const SegmentLimits& limits) const {
     return frames_.offset() >= limits.bytes || values_ >= limits.values ||
@@ -116,10 +130,7 @@ class SegmentWriter {
     index_.end_segment(reason, frames_.offset());
     append(record, no_limit);
     frames_.sync();
-    if (!path_exists(files_.segment(number_))) {
-      fail(Error::Kind::storage, quote(files_.segment(number_).string()),
-           " was removed or moved while it was written.");
-    }
+    check_file_is_in_place();
 
     FrameWriter index_file(disk_.create(files_.index(number_)));
     write_index(index_, frames_.offset(), index_file);
@@ -127,6 +138,13 @@ class SegmentWriter {
   }
 
  private:
+  // Writing to a file that has been deleted succeeds, although nobody can read it.
+  void check_file_is_in_place() const {
+    if (frames_.file().is_at_its_path()) return;
+    fail(Error::Kind::storage, quote(files_.segment(number_).string()),
+         " was removed or moved while it was written.");
+  }
+
   bool write_new_definitions(const Batch& batch, std::uint64_t room) {
     proto::Record record;
     for (const auto& value : batch.values) {
@@ -187,7 +205,8 @@ LogWriter::LogWriter(LogOptions options, std::function<void()> on_progress)
       // The job may change its working directory later.
       files_{std::filesystem::absolute(options_.folder), options_.header.rank},
       lock_(lock_worker(files_)) {
-  const auto segments = list_files(files_.folder, FileKind::segment)[files_.rank];
+  auto all_segments = list_files(files_.folder, FileKind::segment);
+  const auto& segments = all_segments[files_.rank];
   const auto indexes = list_files(files_.folder, FileKind::index)[files_.rank];
   if (!segments.empty() && !options_.overwrite && !options_.resume_from_step) {
     throw EarlierRunError(concat(quote(options_.folder.string()), " already holds a run of ",
@@ -206,7 +225,15 @@ LogWriter::LogWriter(LogOptions options, std::function<void()> on_progress)
       resume(*step);
       next_number_ = std::max(*segments.rbegin(), indexes.empty() ? 0 : *indexes.rbegin()) + 1;
     }
+    if (files_.rank != 0) continue_from_rank_0(*step, segments, all_segments[0]);
     options_.header.first_global_step = first_steps_[index_of(Mode::GLOBAL)];
+    options_.header.resumed_from = step;
+  } else if (files_.rank == 0 && !segments.empty()) {
+    // The ranks of the earlier run that this job lacks cannot remove their own files.
+    auto& writers = options_.header.overwritten_writers;
+    for (const Header& earlier : readable_headers(files_, segments)) {
+      writers = std::max({writers, earlier.writers, earlier.overwritten_writers});
+    }
   }
 }
 
@@ -221,6 +248,20 @@ void LogWriter::resume(std::int64_t step) {
     const auto bytes = std::filesystem::file_size(path, error);
     sealed_bytes_ += error ? 0 : bytes;
   }
+}
+
+// A rank that joins the job, or returns to it, has missed evaluations that rank 0 has counted.
+void LogWriter::continue_from_rank_0(std::int64_t step, const std::set<std::int64_t>& own,
+                                     const std::set<std::int64_t>& of_rank_0) {
+  const WorkerFiles first{files_.folder, 0};
+  if (const auto headers = read_headers(files_, own); !headers.empty()) {
+    const auto attempts = read_headers(first, of_rank_0);
+    const auto later = attempts_after(headers.back(), attempts);
+    const auto lacks_us = [&](const Header& one) { return one.writers <= files_.rank; };
+    if (!later || std::ranges::none_of(*later, lacks_us)) return;
+  }
+  first_steps_ =
+      open_log(first, std::make_shared<Warnings>()).steps().counts_before_train_step(step);
 }
 
 void LogWriter::start() {

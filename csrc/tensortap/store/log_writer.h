@@ -49,13 +49,16 @@ class LogWriter {
   /// Writes a batch that has no pending measurement. Returns false, and leaves the step unfinished,
   /// if the run would exceed `max_bytes`. Other files count `bytes_elsewhere` towards that limit.
   bool write(const Batch& batch, std::uint64_t bytes_elsewhere = 0);
-  /// Hands all buffered records to the operating system.
+  /// Hands all buffered records to the operating system. Throws if the file has been removed or
+  /// moved.
   void flush();
   /// Ends the last segment and writes its index. Nothing may be written after this.
   void finish(SegmentEnd reason);
 
  private:
   void resume(std::int64_t step);
+  void continue_from_rank_0(std::int64_t step, const std::set<std::int64_t>& own,
+                            const std::set<std::int64_t>& of_rank_0);
   void start_segment();
 
   LogOptions options_;

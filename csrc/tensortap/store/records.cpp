@@ -65,7 +65,28 @@ class PendingDivision final : public Pending {
   Measurement divisor_;
 };
 
+class PendingRepeat final : public Pending {
+ public:
+  PendingRepeat(std::shared_ptr<const Pending> once, std::int64_t times)
+      : once_(std::move(once)), times_(times) {}
+
+  std::shared_ptr<const Transfer> awaited() const override { return once_->awaited(); }
+  void finish(Measurement& measurement) const override {
+    once_->finish(measurement);
+    repeat(measurement.result, times_);
+  }
+
+ private:
+  std::shared_ptr<const Pending> once_;
+  std::int64_t times_;
+};
+
 }  // namespace
+
+void repeat(Measurement& measurement, std::int64_t times) {
+  if (!measurement.pending) return repeat(measurement.result, times);
+  measurement.pending = std::make_shared<PendingRepeat>(std::move(measurement.pending), times);
+}
 
 Measurement divided(Measurement measurement, Measurement divisor) {
   if (!measurement.pending) return measurement;  // The tensor is empty, or was not read.

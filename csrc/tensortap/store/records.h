@@ -39,6 +39,8 @@ struct Header {
   std::int64_t attempt = 0;
   std::int64_t first_global_step = 0;
   double start_time = 0;
+  std::optional<std::int64_t> resumed_from;  ///< A TRAIN step.
+  std::int64_t overwritten_writers = 0;
 };
 
 /// One tensor at one step, as the writer takes it.
@@ -86,5 +88,9 @@ void settle(Measurement& measurement);
 /// `divisor` measured. The results are divided on the host, which saves a copy of the tensor.
 /// `Request::can_divide` must hold for the measurement's request.
 Measurement divided(Measurement measurement, Measurement divisor);
+
+/// Makes the results of `measurement` those of a tensor that has each of its elements `times`
+/// times. `Request::can_repeat` must hold.
+void repeat(Measurement& measurement, std::int64_t times);
 
 }  // namespace tensortap::detail

@@ -9,64 +9,13 @@
 #include "tensortap/base/collections.h"
 #include "tensortap/base/pattern.h"
 #include "tensortap/base/text.h"
+#include "tensortap/store/segment_folder.h"
 #include "tensortap/store/smdebug/folder.h"
 
 namespace tensortap::detail {
 namespace {
 
 constexpr auto not_found = Error::Kind::not_found;
-
-// A run in tensortap's own format.
-class SegmentFolder final : public RunFolder {
- public:
-  SegmentFolder(std::filesystem::path folder, std::shared_ptr<Warnings> warnings)
-      : folder_(std::move(folder)), warnings_(std::move(warnings)) {}
-
-  RunState refresh(WorkerLogs& logs) override {
-    const bool awaits_workers =
-        !logs.empty() && std::ssize(logs) < logs.begin()->second.header().writers;
-    if (state_ == RunState::finished && !awaits_workers) return state_;
-    auto listed = list_files(folder_, FileKind::segment);
-    for (const auto rank : listed | std::views::keys) {
-      logs.try_emplace(rank, WorkerFiles{folder_, rank}, warnings_);
-    }
-    RunState state = RunState::finished;
-    for (auto& [rank, worker] : logs) {
-      worker.refresh(listed[rank]);
-      state = std::max(state, worker.state());
-    }
-    state_ = state;
-    warn_of_stale_workers(logs);
-    return state_;
-  }
-
- private:
-  void warn_of_stale_workers(const WorkerLogs& logs) {
-    const Header* newest = nullptr;
-    for (const auto& worker : logs | std::views::values) {
-      if (newest == nullptr || worker.header().start_time > newest->start_time) {
-        newest = &worker.header();
-      }
-    }
-    std::vector<std::string> stale;
-    for (const auto& worker : logs | std::views::values) {
-      const Header& header = worker.header();
-      if (worker.state() != RunState::live && header.segment_id != 0 &&
-          (header.world_size != newest->world_size || header.writers != newest->writers ||
-           header.attempt < newest->attempt)) {
-        stale.push_back(worker.name());
-      }
-    }
-    if (stale.empty()) return;
-    warnings_->once("stale workers",
-                    concat("the files of ", quote_some(stale), " in ", quote(folder_.string()),
-                           " are left from an older attempt. Remove them if they do not belong."));
-  }
-
-  std::filesystem::path folder_;
-  std::shared_ptr<Warnings> warnings_;
-  RunState state_ = RunState::live;
-};
 
 // Returns a hint for the error message, because users often give the folder above their runs or
 // mistype a run's name.
@@ -110,6 +59,10 @@ RunReader::RunReader(const std::filesystem::path& folder) {
 void RunReader::refresh() {
   if (in_use_ != nullptr) std::exchange(in_use_, nullptr)->release();
   state_ = format_->refresh(workers_);
+}
+
+void RunReader::refresh_if_restarted() {
+  if (format_->may_have_restarted()) refresh();
 }
 
 RunState RunReader::state() {

@@ -26,8 +26,8 @@ struct NameFilter {
 };
 
 /// Reads a finished or a live run. A method that lists things first reads what a live run has
-/// added. A method that looks one thing up does so only if it does not find it. It is not
-/// thread-safe.
+/// added. A method that looks one thing up does so only if it does not find it, or if the run may
+/// have been resumed. It is not thread-safe.
 class RunReader {
  public:
   /// Opens the run in whichever format the folder has. Throws if the folder holds no run.
@@ -76,6 +76,7 @@ class RunReader {
  private:
   friend class TensorReader;
 
+  void refresh_if_restarted();
   void check_collection(const std::string& name);
   bool has_saved(Mode mode) const;
   Mode mode_or_default(std::optional<Mode> mode) const;

@@ -1,5 +1,7 @@
 #include "tensortap/store/segment.h"
 
+#include <algorithm>
+#include <system_error>
 #include <utility>
 
 #include "tensortap/base/text.h"
@@ -24,6 +26,10 @@ bool Segment::refresh() {
   FrameReader file(path_);
   const auto header = read_header(file);
   if (scanned_ > 0 && (id_of(header) != id_of(index_.header) || file.size() < size_)) return false;
+  const auto is_whole = [&](std::uint64_t at) {
+    return file.read(at).state == Frame::State::whole;
+  };
+  if (std::ranges::any_of(damaged_, is_whole)) return false;
   if (file.size() == size_) return true;
   release();
 
@@ -38,6 +44,16 @@ bool Segment::refresh() {
   }
   size_ = file.size();
   return true;
+}
+
+bool Segment::has_changed() const {
+  std::error_code ignored;
+  return std::filesystem::file_size(path_, ignored) != size_;
+}
+
+std::optional<Header> Segment::read_header() {
+  FrameReader file(path_);
+  return read_header(file);
 }
 
 std::span<const std::uint64_t> Segment::offsets(std::uint32_t tensor) {
@@ -122,6 +138,10 @@ std::uint64_t Segment::scan(FrameReader& file, std::uint64_t from, std::uint64_t
       if (damage) report_damage(*std::exchange(damage, std::nullopt), offset, into);
       offset = frame.end;
       continue;
+    }
+    if (!damage && frame.state != Frame::State::whole && &into == &index_ &&
+        (damaged_.empty() || damaged_.back() != offset)) {
+      damaged_.push_back(offset);
     }
     damage = damage.value_or(offset);
     const bool length_known = frame.state != Frame::State::damaged_header;

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "tensortap/base/warnings.h"
 #include "tensortap/store/frame.h"
@@ -25,8 +26,13 @@ class Segment final : public Source {
   ~Segment() override;
 
   /// Indexes the records that were added since the last call. Returns false if the file has been
-  /// replaced by another.
+  /// replaced by another, or if bytes that seemed damaged can now be read.
   bool refresh();
+
+  /// Whether the file's size is not what the last `refresh` found.
+  bool has_changed() const;
+  /// Reads only the header.
+  std::optional<Header> read_header();
 
   const SegmentIndex& index() const override { return index_; }
   std::span<const std::uint64_t> offsets(std::uint32_t tensor) override;
@@ -49,6 +55,8 @@ class Segment final : public Source {
   SegmentIndex index_;
   std::uint64_t scanned_ = 0;
   std::uint64_t size_ = 0;
+  // Where each damaged range begins. A shared file system may show a later page before an earlier.
+  std::vector<std::uint64_t> damaged_;
   std::optional<FrameReader> file_;
   std::unique_ptr<proto::Record> record_;  // Reused, to avoid allocations.
 };

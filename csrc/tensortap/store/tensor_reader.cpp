@@ -16,8 +16,8 @@ namespace {
 
 constexpr auto not_found = Error::Kind::not_found;
 
-/// Recognizes replicas by their shape and statistics, for tensors whose placement is not known.
-class ReplicaDetector {
+/// Recognizes equal tensors by their shape and statistics.
+class EqualTensors {
  public:
   /// Returns false if an equal tensor was added before.
   bool add(std::vector<std::int64_t> shape, const Summary& summary) {
@@ -125,6 +125,7 @@ std::vector<TensorReader::Found> TensorReader::look_up(std::int64_t step,
 
 // Returns one value. With the worker "all", it returns one for each distinct shard of the tensor.
 std::vector<TensorReader::Found> TensorReader::find(std::int64_t step, const Scope& scope) const {
+  run_->refresh_if_restarted();
   auto found = is_all(scope) ? std::vector<Found>{} : look_up(step, scope);
   if (found.empty()) {
     run_->refresh();
@@ -135,19 +136,71 @@ std::vector<TensorReader::Found> TensorReader::find(std::int64_t step, const Sco
          step, scope.worker && !is_all(scope) ? " by " + *scope.worker : "", ".",
          nearest_steps(steps(scope), step));
   }
-  if (found.size() == 1) return found;
-  std::set<std::int64_t> parts;
-  ReplicaDetector contents;
+  if (is_all(scope)) warn_of_missing_workers(found);
+  if (found.size() > 1) drop_replicas(found);
+  return found;
+}
+
+void TensorReader::warn_of_missing_workers(const std::vector<Found>& found) const {
+  const Step& step = found.front().location.end.step;
+  const std::int64_t writers = found.front().worker->writers_at(found.front().location);
+  if (std::ssize(found) >= writers) return;
+  constexpr std::size_t most_names = 1000;  // A damaged header may give any number of writers.
+  std::vector<std::string> missing;
+  for (std::int64_t rank = 0; rank < writers && missing.size() < most_names; ++rank) {
+    const auto log = run_->workers_.find(rank);
+    // A rank without the tensor is no omission: it may be another stage of a pipeline.
+    const auto* tensor = log != run_->workers_.end() ? log->second.tensor(info_.name) : nullptr;
+    const bool is_behind = tensor != nullptr && tensor->in_mode[index_of(step.mode)] &&
+                           !log->second.steps().find(step.mode, step.number);
+    if (log == run_->workers_.end() || log->second.names().empty() || is_behind) {
+      missing.push_back(worker_name(rank));
+    }
+  }
+  if (missing.empty()) return;
+  run_->warnings().once(
+      "missing " + quote_some(missing),
+      concat("worker='all' leaves out ", quote_some(missing), " at ", name_of(step.mode), " step ",
+             step.number,
+             ": their files are missing, or end before that step. The result covers "
+             "only the other workers."));
+}
+
+void TensorReader::drop_replicas(std::vector<Found>& found) const {
+  std::map<std::int64_t, EqualTensors> parts;
+  std::set<std::vector<std::int64_t>> shapes;
+  bool replicas_differ = false;
+  bool has_guessed = false;
   std::erase_if(found, [&](const Found& one) {
     const auto& placement = one.worker->placement_of(one.location);
     if (!placement) return false;
-    if (placement->parts > 0) return !parts.insert(placement->part).second;
     const auto stored = read(one, false);
     const bool only_raw = stored->raw && !stored->request;
-    return !contents.add(stored->shape, only_raw ? computed_answer(*read(one, true), {}).summary
-                                                 : stored->result.summary);
+    const Summary summary =
+        only_raw ? computed_answer(*read(one, true), {}).summary : stored->result.summary;
+    const auto [part, is_new_part] = parts.try_emplace(placement->part);
+    const bool differs = part->second.add(stored->shape, summary);
+    const bool has_new_shape = shapes.insert(stored->shape).second;
+    // Each rank updates its own copy of a buffer, such as BatchNorm's statistics.
+    if (placement->parts > 0 || (info_.kind == TensorKind::buffer && !has_new_shape)) {
+      replicas_differ |= differs && !is_new_part;
+      return !is_new_part;
+    }
+    has_guessed |= differs && !has_new_shape && is_of_model(info_.kind);
+    return !differs;
   });
-  return found;
+  if (replicas_differ) {
+    run_->warnings().once("replicas", concat("the ranks' copies of ", quote(info_.name),
+                                             " differ, so worker='all' gives that of the lowest "
+                                             "rank. Name a worker to read its own copy."));
+  }
+  if (has_guessed) {
+    run_->warnings().once(
+        "shards", concat(quote(info_.name),
+                         " differs between ranks, and the run does not say whether they hold "
+                         "shards of it or copies that have diverged. worker='all' takes them for "
+                         "shards. If they are copies, name one worker."));
+  }
 }
 
 std::vector<std::string> TensorReader::workers(std::int64_t step, std::optional<Mode> mode) const {

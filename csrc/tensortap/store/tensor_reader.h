@@ -65,6 +65,8 @@ class TensorReader {
   std::vector<WorkerLog*> workers_of(const Scope& scope) const;
   std::vector<Found> look_up(std::int64_t step, const Scope& scope) const;
   std::vector<Found> find(std::int64_t step, const Scope& scope) const;
+  void warn_of_missing_workers(const std::vector<Found>& found) const;
+  void drop_replicas(std::vector<Found>& found) const;
   std::string describe_damage(const Found& found) const;
   std::unique_ptr<StoredValue> read(const Found& found, bool with_raw) const;
   Result reduce_part(const Found& part, const StoredValue& stored, std::int64_t step,

@@ -1,15 +1,15 @@
 #include "tensortap/store/worker_log.h"
 
 #include <algorithm>
-#include <limits>
+#include <ranges>
+#include <tuple>
 #include <utility>
 
 #include "tensortap/base/text.h"
+#include "tensortap/store/attempts.h"
 
 namespace tensortap::detail {
 namespace {
-
-constexpr auto nothing_hidden = std::numeric_limits<std::int64_t>::max();
 
 void add_missing(std::vector<std::string>& to, const std::vector<std::string>& from) {
   if (to == from) return;
@@ -38,13 +38,62 @@ void WorkerLog::refresh(const std::set<std::int64_t>& numbers) {
     view_ = {};
     header_ = {};
   }
+  // An index is written after its segment, so one without a segment shows that a file was lost.
+  const std::int64_t next_number = parts_.empty() ? 0 : parts_.back().number + 1;
+  const auto next = files_.segment(next_number);
+  if (!held && path_exists(files_.index(next_number)) && !path_exists(next)) warn_of_missing(next);
   const auto end = parts_.empty() ? std::nullopt : parts_.back().source->index().end;
   if (end && end != SegmentEnd::sealed) {
     update_from_sources(RunState::finished);
   } else {
-    const auto next = files_.segment(parts_.empty() ? 0 : parts_.back().number + 1);
     update_from_sources(held || path_exists(next) ? RunState::live : RunState::dead);
   }
+}
+
+bool WorkerLog::has_changed() const {
+  return parts_.empty() || last_segment_->has_changed() ||
+         path_exists(files_.segment(parts_.back().number + 1));
+}
+
+std::vector<Header> WorkerLog::attempts() const {
+  std::vector<Header> headers;
+  for (const Part& part : parts_) {
+    const auto& header = part.source->index().header;
+    if (header && (headers.empty() || headers.back().attempt != header->attempt)) {
+      headers.push_back(*header);
+    }
+  }
+  return headers;
+}
+
+void WorkerLog::hide_abandoned_steps(std::span<const Header> of_rank_0) {
+  bool has_changed = false;
+  for (Part& part : parts_) {
+    const auto& header = part.source->index().header;
+    const auto step = header ? first_abandoned_step(*header, of_rank_0) : std::nullopt;
+    has_changed |= std::exchange(part.abandoned_from, step) != step;
+  }
+  if (!has_changed) return;
+  std::int64_t global = nothing_hidden;
+  std::int64_t attempt = 0;
+  for (Part& part : parts_) {
+    const SegmentIndex& index = part.source->index();
+    if (index.header && std::exchange(attempt, index.header->attempt) != index.header->attempt) {
+      global = nothing_hidden;
+    }
+    const std::int64_t first = part.abandoned_from.value_or(nothing_hidden);
+    if (first < 0) global = 0;
+    // That very step may have no block, but the first step after each change of mode has one.
+    for (const Block& block : index.blocks) {
+      const Step& step = block.end.step;
+      if (step.mode == Mode::TRAIN && step.number >= first) {
+        global = std::min(global, step.global - (step.number - first));
+      }
+    }
+    part.abandoned_from_global = global;
+  }
+  clear_view();
+  update_from_sources(state_);
 }
 
 void WorkerLog::update_from_sources(RunState state) {
@@ -68,10 +117,7 @@ bool WorkerLog::refresh_parts(const std::set<std::int64_t>& numbers) {
   for (const auto number : numbers) {
     const std::int64_t expected = parts_.empty() ? 0 : parts_.back().number + 1;
     if (number < expected) continue;
-    if (number > expected) {
-      const auto missing = files_.segment(expected).string();
-      warnings_->once(missing, quote(missing) + " is missing, and with it the steps that it held.");
-    }
+    if (number > expected) warn_of_missing(files_.segment(expected));
     auto segment = std::make_shared<Segment>(files_, number, warnings_);
     segment->refresh();
     parts_.push_back({number, segment, nothing_hidden});
@@ -81,13 +127,22 @@ bool WorkerLog::refresh_parts(const std::set<std::int64_t>& numbers) {
   return true;
 }
 
+void WorkerLog::warn_of_missing(const std::filesystem::path& segment) {
+  warnings_->once(segment.string(),
+                  quote(segment.string()) + " is missing, and with it the steps that it held.");
+}
+
 // The last segment starts a resumed attempt, which replaces the steps from `global_step` on.
 void WorkerLog::hide_from(std::int64_t global_step) {
-  view_ = {};
   for (Part& part : parts_) {
     if (&part != &parts_.back()) part.hidden_from = std::min(part.hidden_from, global_step);
-    part.blocks_added = part.orders_added = 0;
   }
+  clear_view();
+}
+
+void WorkerLog::clear_view() {
+  view_ = {};
+  for (Part& part : parts_) part.blocks_added = part.orders_added = 0;
 }
 
 void WorkerLog::add_new_blocks(std::uint32_t segment) {
@@ -95,14 +150,14 @@ void WorkerLog::add_new_blocks(std::uint32_t segment) {
   const SegmentIndex& index = part.source->index();
   for (; part.blocks_added < index.blocks.size(); ++part.blocks_added) {
     const Block& block = index.blocks[part.blocks_added];
-    if (block.end.step.global >= part.hidden_from) continue;
+    if (part.hides(block.end.step.global)) continue;
     view_.steps.add(
         {block.end.step, segment, static_cast<std::uint32_t>(part.blocks_added), block.has_values});
   }
   for (; part.orders_added < index.orders.size(); ++part.orders_added) {
     const auto& order = index.orders[part.orders_added];
     const Step& step = index.blocks[order.block].end.step;
-    if (step.global >= part.hidden_from) continue;
+    if (part.hides(step.global)) continue;
     std::vector<std::string_view> names;
     for (const auto id : order.tensors) {
       add_tensor(segment, id, step.mode);
@@ -125,6 +180,22 @@ void WorkerLog::add_tensor(std::uint32_t segment, std::uint32_t id, Mode mode) {
 }
 
 const WorkerLog::Tensor* WorkerLog::tensor(const std::string& name) const {
+  if (const Tensor* found = find_by_name_or_alias(name)) return found;
+  // A module with many paths lists its aliases only for call 0, so "b_7/output_0" is found through
+  // "b_0/output_0".
+  for (auto slash = name.find('/'); slash != std::string::npos; slash = name.find('/', slash + 1)) {
+    const auto call = slash == 0 ? 0 : name.find_last_not_of("0123456789", slash - 1) + 1;
+    const std::string key = name.substr(slash);
+    const Tensor* first = find_by_name_or_alias(name.substr(0, call) + "0" + key);
+    if (call == slash || first == nullptr || !first->info.name.ends_with("_0" + key)) continue;
+    const std::string& known = first->info.name;
+    return find_by_name_or_alias(known.substr(0, known.size() - key.size() - 1) +
+                                 name.substr(call));
+  }
+  return nullptr;
+}
+
+const WorkerLog::Tensor* WorkerLog::find_by_name_or_alias(const std::string& name) const {
   if (const auto found = view_.tensors.find(name); found != view_.tensors.end()) {
     return &found->second;
   }
@@ -149,8 +220,7 @@ std::vector<FindingRecord> WorkerLog::findings() const {
   std::vector<FindingRecord> visible;
   for (const Part& part : parts_) {
     for (const auto& record : part.source->index().findings) {
-      if (record.global_step < part.hidden_from)
-        visible.emplace_back(record).finding.worker = name_;
+      if (!part.hides(record.global_step)) visible.emplace_back(record).finding.worker = name_;
     }
   }
   return visible;
@@ -165,7 +235,7 @@ void WorkerLog::for_each_location(const Tensor& tensor, Mode mode,
       while (block != blocks.end() && block->end_offset <= offset) ++block;
       if (block == blocks.end()) break;
       const Step& step = block->end.step;
-      if (step.is_in(mode) && step.global < parts_[segment].hidden_from) {
+      if (step.is_in(mode) && !parts_[segment].hides(step.global)) {
         visit({block->end, segment, id, offset});
       }
     }
@@ -184,13 +254,18 @@ void WorkerLog::for_each_step(const Tensor& tensor, Mode mode,
 
   std::vector<Location> locations;
   for_each_location(tensor, mode, [&](const Location& location) { locations.push_back(location); });
-  std::ranges::stable_sort(locations, {}, global);
-  locations.erase(std::ranges::unique(locations, {}, global).begin(), locations.end());
-  std::ranges::for_each(locations, visit);
+  std::ranges::sort(locations, {}, [&](const Location& one) {
+    return std::tuple(global(one), one.segment, one.offset);
+  });
+  for (std::size_t i = 0; i < locations.size(); ++i) {
+    if (i + 1 == locations.size() || global(locations[i + 1]) != global(locations[i])) {
+      visit(locations[i]);
+    }
+  }
 }
 
 std::optional<WorkerLog::Location> WorkerLog::find(const Tensor& tensor, const Step& step) {
-  for (const auto& entry : view_.steps.blocks_of(step)) {
+  for (const auto& entry : view_.steps.blocks_of(step) | std::views::reverse) {
     Source& segment = open(entry.segment);
     const auto& blocks = segment.index().blocks;
     const std::uint64_t start = entry.block == 0 ? 0 : blocks[entry.block - 1].end_offset;
@@ -227,6 +302,15 @@ Source& WorkerLog::open(std::uint32_t segment) {
   if (open_segment_ != segment) release();
   open_segment_ = segment;
   return *parts_[segment].source;
+}
+
+std::vector<Header> read_headers(const WorkerFiles& files, const std::set<std::int64_t>& numbers) {
+  std::vector<Header> headers;
+  for (const auto number : numbers) {
+    Segment segment(files, number, std::make_shared<Warnings>());
+    if (const auto header = segment.read_header()) headers.push_back(*header);
+  }
+  return headers;
 }
 
 WorkerLog open_log(const WorkerFiles& run, std::shared_ptr<Warnings> warnings) {

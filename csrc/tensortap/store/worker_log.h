@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <limits>
 #include <list>
 #include <map>
 #include <memory>
@@ -75,12 +77,19 @@ class WorkerLog {
 
   /// Reads what the writer has added. `numbers` lists the worker's segments that now exist.
   void refresh(const std::set<std::int64_t>& numbers);
+  /// Whether a `refresh` would find more. It asks the file system twice.
+  bool has_changed() const;
+  /// Hides the steps that rank 0's later attempts have replaced. Call it after each `refresh`. See
+  /// Note [Attempts on other numbers of ranks].
+  void hide_abandoned_steps(std::span<const Header> of_rank_0);
   /// Adds the sources' new blocks to the steps and tensors of this log, and sets its state.
   void update_from_sources(RunState state);
 
   const std::string& name() const { return name_; }
   /// Returns the header of the latest attempt.
   const Header& header() const { return header_; }
+  /// Returns a header of each attempt, the earliest first.
+  std::vector<Header> attempts() const;
   RunState state() const { return state_; }
   const StepTable& steps() const { return view_.steps; }
   const std::list<std::string>& names() const { return view_.order.names(); }
@@ -93,7 +102,8 @@ class WorkerLog {
   /// Visits the tensor's values in file order. A step may appear twice, or after a later step.
   void for_each_location(const Tensor& tensor, Mode mode,
                          const std::function<void(const Location&)>& visit);
-  /// Visits each of the tensor's steps once, in the order they ran.
+  /// Visits each of the tensor's steps once, in the order they ran. Here and in `find`, a step's
+  /// last value counts, since a gradient that was written at an alarm may have grown afterwards.
   void for_each_step(const Tensor& tensor, Mode mode,
                      const std::function<void(const Location&)>& visit);
   std::optional<Location> find(const Tensor& tensor, const Step& step);
@@ -109,16 +119,28 @@ class WorkerLog {
   const std::optional<Placement>& placement_of(const Location& location) const {
     return parts_[location.segment].source->index().tensors.at(location.id).info->placement;
   }
+  /// Returns how many ranks were writing when this value was saved.
+  std::int64_t writers_at(const Location& location) const {
+    return parts_[location.segment].source->index().header.value_or(Header{}).writers;
+  }
   /// Closes the file that reading left open.
   void release();
 
  private:
+  static constexpr auto nothing_hidden = std::numeric_limits<std::int64_t>::max();
+
   struct Part {
     std::int64_t number;
     std::shared_ptr<Source> source;
     std::int64_t hidden_from;  // A global step.
     std::size_t blocks_added = 0;
     std::size_t orders_added = 0;
+    std::optional<std::int64_t> abandoned_from;  // A TRAIN step.
+    std::int64_t abandoned_from_global = nothing_hidden;
+
+    bool hides(std::int64_t global) const {
+      return global >= std::min(hidden_from, abandoned_from_global);
+    }
   };
   struct View {
     StepTable steps{true};
@@ -129,6 +151,9 @@ class WorkerLog {
 
   bool refresh_parts(const std::set<std::int64_t>& numbers);
   void hide_from(std::int64_t global_step);
+  void clear_view();
+  void warn_of_missing(const std::filesystem::path& segment);
+  const Tensor* find_by_name_or_alias(const std::string& name) const;
   void add_new_blocks(std::uint32_t segment);
   void add_tensor(std::uint32_t segment, std::uint32_t id, Mode mode);
   Source& open(std::uint32_t segment);
@@ -147,6 +172,9 @@ class WorkerLog {
 /// Opens the log of one worker, with the steps that its files now hold.
 WorkerLog open_log(const WorkerFiles& run, std::shared_ptr<Warnings> warnings);
 
+/// Reads the header of each of a worker's segments, and nothing else.
+std::vector<Header> read_headers(const WorkerFiles& files, const std::set<std::int64_t>& numbers);
+
 /// The logs of a run's workers, by rank.
 using WorkerLogs = std::map<std::int64_t, WorkerLog>;
 
@@ -157,6 +185,8 @@ class RunFolder {
   /// Brings `logs` up to date with the files, and returns the state of the run. Every call must get
   /// the same `logs`, to which nothing else adds or removes a worker.
   virtual RunState refresh(WorkerLogs& logs) = 0;
+  /// Whether a job may have resumed or overwritten the run since the last `refresh`. It is cheap.
+  virtual bool may_have_restarted() const { return false; }
   /// Whether the files define a collection of this name, even though no tensor may belong to it.
   virtual bool declares_collection(const std::string& /*name*/) const { return false; }
 };

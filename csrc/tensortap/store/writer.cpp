@@ -1,11 +1,8 @@
 #include "tensortap/store/writer.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
-#include <csignal>
 #include <deque>
 #include <mutex>
 #include <utility>
@@ -22,6 +19,8 @@ using Clock = std::chrono::steady_clock;
 constexpr auto longest_sleep = std::chrono::milliseconds(250);
 constexpr std::size_t bytes_worth_waking = std::size_t{1} << 20;
 constexpr auto poll_interval = std::chrono::milliseconds(50);
+// A scheduler usually kills a job ten seconds or more after its SIGTERM.
+constexpr auto longest_last_flush = std::chrono::seconds(5);
 constexpr auto device_poll_interval = std::chrono::milliseconds(1);
 
 std::size_t bytes_held(const Batch& batch) {
@@ -41,15 +40,6 @@ bool is_storable(const Value& value, Warnings& warnings) {
   warnings.once(cause, concat(quote(value.tensor->name),
                               ", and any like it, is not saved: it has over ", cause));
   return false;
-}
-
-// Signals are left to the job's own threads. Blocking SIGXFSZ also makes a write past the file size
-// limit fail with an error.
-void block_signals() {
-  sigset_t signals;
-  sigfillset(&signals);
-  for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigdelset(&signals, fault);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
 }
 
 }  // namespace
@@ -211,6 +201,14 @@ void Writer::start() {
   shared_->log->start();
   thread_ = std::thread([shared = shared_] { shared->run(); });
   started_ = true;
+  at_termination_.emplace([&shared = *shared_] {
+    std::unique_lock lock(shared.mutex);
+    const std::uint64_t goal = shared.pushed;
+    shared.urgent = true;
+    shared.work.notify_one();
+    shared.changed.wait_for(lock, longest_last_flush,
+                            [&] { return shared.stopped || shared.flushed >= goal; });
+  });
 }
 
 bool Writer::stopped() const { return shared_->stopped; }
@@ -257,6 +255,7 @@ void Writer::close(SegmentEnd reason) {
   const auto fault = shared.fault;
   lock.unlock();
   exited ? thread_.join() : thread_.detach();
+  at_termination_.reset();
   if (fault) throw Error(*fault);
 }
 

@@ -10,6 +10,7 @@
 
 #include "tensortap/base/warnings.h"
 #include "tensortap/store/log_writer.h"
+#include "tensortap/store/termination.h"
 
 namespace tensortap::detail {
 
@@ -63,6 +64,7 @@ class Writer {
   StepCounts first_steps_;
   bool started_ = false;
   std::thread thread_;
+  std::optional<FlushAtTermination> at_termination_;
 };
 
 }  // namespace tensortap::detail

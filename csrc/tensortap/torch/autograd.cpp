@@ -40,30 +40,27 @@ class LeafHook final : public ag::FunctionPostHook {
                                const ag::variable_list& gradients) override {
     if (!gradients.front().defined()) return outputs;
     // No lock is held during a callback, which takes the lock under which `add` is called.
-    for (std::size_t i = 0;; ++i) {
-      std::unique_lock lock(mutex_);
-      if (i >= callbacks_.size()) return outputs;
-      const auto callback = callbacks_[i].second;
-      lock.unlock();
-      (*callback)(gradients.front());
+    std::unique_lock lock(mutex_);
+    const auto callbacks = callbacks_;
+    lock.unlock();
+    for (const auto& weak : callbacks) {
+      if (const auto callback = weak.lock()) (*callback)(gradients.front());
     }
+    return outputs;
   }
   void compiled_args(CompiledArgs& /*args*/) const override {}
 
-  void add(const void* owner, GradientCallback callback) {
+  void add(const std::shared_ptr<GradientCallback>& callback) {
     const std::scoped_lock lock(mutex_);
-    callbacks_.emplace_back(owner, std::make_shared<GradientCallback>(std::move(callback)));
-  }
-  void remove(const void* owner) {
-    const std::scoped_lock lock(mutex_);
-    const auto is_owners = [&](const auto& entry) { return entry.first == owner; };
-    callbacks_.erase(std::remove_if(callbacks_.begin(), callbacks_.end(), is_owners),
+    const auto is_gone = [](const auto& weak) { return weak.expired(); };
+    callbacks_.erase(std::remove_if(callbacks_.begin(), callbacks_.end(), is_gone),
                      callbacks_.end());
+    callbacks_.emplace_back(callback);
   }
 
  private:
   std::mutex mutex_;
-  c10::SmallVector<std::pair<const void*, std::shared_ptr<GradientCallback>>, 1> callbacks_;
+  c10::SmallVector<std::weak_ptr<GradientCallback>, 1> callbacks_;
 };
 
 void hook_node_of(const at::TensorBase& tensor, GradientCallback callback) {
@@ -116,12 +113,13 @@ void on_gradient(const at::Tensor& tensor, GradientCallback callback) {
 
 struct LeafHooks::State {
   // A leaf holds its node weakly. Unless we hold the node, the forward pass would make a new one.
-  std::vector<std::pair<ag::Edge, LeafHook*>> held;
+  std::vector<std::pair<ag::Edge, std::shared_ptr<GradientCallback>>> held;
+  std::size_t first_unreleased = 0;
 };
 
 LeafHooks::LeafHooks() : state_(std::make_unique<State>()) {}
 
-LeafHooks::~LeafHooks() { clear(); }
+LeafHooks::~LeafHooks() = default;
 
 void LeafHooks::add(const at::Tensor& leaf, GradientCallback callback) {
   ag::Edge edge(ag::impl::grad_accumulator(leaf), 0);
@@ -134,8 +132,23 @@ void LeafHooks::add(const at::Tensor& leaf, GradientCallback callback) {
     hook = created.get();
     edge.function->add_post_hook(std::move(created));
   }
-  hook->add(this, std::move(callback));
-  state_->held.emplace_back(std::move(edge), hook);
+  auto shared = std::make_shared<GradientCallback>(std::move(callback));
+  hook->add(shared);
+  state_->held.emplace_back(std::move(edge), std::move(shared));
+}
+
+void LeafHooks::release(std::size_t place) { state_->held[place].first = {}; }
+
+void LeafHooks::release_all() {
+  for (auto& place = state_->first_unreleased; place < state_->held.size(); ++place) release(place);
+}
+
+void LeafHooks::release_those_in_graphs() {
+  auto& [held, first] = *state_;
+  for (std::size_t place = first; place < held.size(); ++place) {
+    if (held[place].first.function.use_count() > 1) release(place);
+    if (place == first && !held[place].first.function) ++first;
+  }
 }
 
 bool LeafHooks::is_current(std::size_t place, const at::Tensor& leaf) const {
@@ -143,15 +156,15 @@ bool LeafHooks::is_current(std::size_t place, const at::Tensor& leaf) const {
   if (!leaf.is_cpu() || leaf.is_nested()) return false;
   const auto& node = state_->held[place].first.function;
   // `swap_tensors` leaves a pre-hook that raises on any node which outlives it.
-  return ag::impl::try_get_grad_accumulator(leaf) == node && node->pre_hooks().empty() &&
+  return node && ag::impl::try_get_grad_accumulator(leaf) == node && node->pre_hooks().empty() &&
          node->input_metadata(0).is_same_shape(leaf);
 }
 
 bool LeafHooks::empty() const { return state_->held.empty(); }
 
 void LeafHooks::clear(std::size_t kept) {
-  for (auto& held = state_->held; held.size() > kept; held.pop_back())
-    held.back().second->remove(this);
+  state_->held.resize(std::min(kept, state_->held.size()));
+  state_->first_unreleased = std::min(kept, state_->first_unreleased);
 }
 
 bool is_in_a_graph(const at::Tensor& leaf) {

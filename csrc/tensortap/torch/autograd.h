@@ -26,8 +26,12 @@ class LeafHooks {
   ~LeafHooks();
 
   /// Calls back after each backward pass has added to `.grad`, with the gradient of that pass
-  /// alone. Keeps the leaf alive until `clear`.
+  /// alone. Keeps the leaf alive until it is released or cleared.
   void add(const at::Tensor& leaf, GradientCallback callback);
+  /// Stops keeping leaves alive. Their callbacks still run for the graphs that exist already.
+  void release(std::size_t place);
+  void release_all();
+  void release_those_in_graphs();
   /// Whether the callback that was added as number `place` can serve another forward pass. It
   /// cannot if the leaf has been moved, resized or swapped since.
   bool is_current(std::size_t place, const at::Tensor& leaf) const;

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
 #include <ranges>
 
 #include "tensortap/torch/proxy_tensor.h"
@@ -67,8 +68,9 @@ void Gradients::attach(const at::Tensor& tensor, AwaitedGradient awaited) {
   if (!awaited.spec.due && awaited.index < 0) return;
   if (!has_elements(tensor) && !tensor.is_meta() && !observer_.has_readable_shard(tensor)) return;
   GradientCallback callback = report_to(listener_, std::move(awaited));
-  tensor.is_leaf() ? leaf_hooks_.add(tensor, std::move(callback))
-                   : detail::on_gradient(tensor, std::move(callback));
+  if (!tensor.is_leaf()) return detail::on_gradient(tensor, std::move(callback));
+  release_activations();
+  activation_hooks_.add(tensor, std::move(callback));
 }
 
 void Gradients::follow_parameter(TensorEntry& entry, const at::Tensor& parameter) {
@@ -76,7 +78,7 @@ void Gradients::follow_parameter(TensorEntry& entry, const at::Tensor& parameter
   TensorEntry& gradient = catalog_.gradient_of(entry);
   if (!Catalog::visit_once(gradient, observer_.step().global)) return;
   const bool is_due = observer_.spec_if_due(gradient) != nullptr;
-  if (!is_due && !observer_.watches_all()) return;
+  if (!is_due && !observer_.watches_gradients()) return;
   if (is_due) omissions_.expect(gradient);
   follows_subclasses_ |= has_python_dispatch(parameter);
 
@@ -101,13 +103,25 @@ void Gradients::follow_gathered(TensorEntry& entry, const at::Tensor& whole) {
   TensorEntry* gradient = entry.gradient();
   if (gradient != nullptr && gradient->visited_step() == observer_.step().global &&
       whole.requires_grad() && gathered_.insert(gradient).second) {
-    leaf_hooks_.add(whole, report_to(listener_, {Of::gathered_parameter, gradient}));
+    gathered_hooks_.add(whole, report_to(listener_, {Of::gathered_parameter, gradient}));
   }
 }
 
 void Gradients::release_parameters() {
   parameters_.resize(followed_);
   parameter_hooks_.clear(followed_);
+}
+
+void Gradients::release_model(const Layer& root) {
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    const TensorEntry& parameter = *parameters_[i].entry->source();
+    const auto is_of_root = [&](const auto& place) { return place.first->root == &root; };
+    if (parameter.layer()->root != &root || !std::ranges::all_of(parameter.tied(), is_of_root)) {
+      continue;
+    }
+    parameters_[i].tensor = nullptr;
+    parameter_hooks_.release(i);
+  }
 }
 
 void Gradients::on_gradient(const AwaitedGradient& awaited, const at::Tensor& gradient,
@@ -123,12 +137,13 @@ void Gradients::on_gradient(const AwaitedGradient& awaited, const at::Tensor& gr
                        .origin = awaited.index},
                       gradient);
   } else if (awaited.of == Of::gathered_parameter) {
-    if (!open || !observer_.watches_all()) return;
+    if (!open || !observer_.watches_gradients()) return;
     observer_.observe(
         {.entry = awaited.entry, .order = observer_.next_order(Section::flow), .watch = true},
         gradient);
   } else if (std::cmp_less(awaited.index, followed_) &&
-             parameters_[awaited.index].entry == awaited.entry) {
+             parameters_[awaited.index].entry == awaited.entry &&
+             parameters_[awaited.index].tensor != nullptr) {
     // The check is needed because another thread may have ended the step since the hook began.
     on_parameter_gradient(parameters_[awaited.index], gradient);
   }
@@ -149,7 +164,16 @@ void Gradients::on_parameter_gradient(Parameter& parameter, const at::Tensor& of
   }
   Observation observation =
       saves_now ? observation_of(parameter, false) : Observation{parameter.entry, parameter.order};
-  observation.watch = observer_.watches_all();
+  observation.watch = observer_.watches_gradients();
+  // The watch keeps what the optimizer will use. With several ranks it gets that at the end of the
+  // pass, since a collective may be writing `.grad` now. A NaN in the sum may be left over from an
+  // earlier run, so then this pass's own gradient counts.
+  const bool reads_sum =
+      !saves_now && !observer_.has_other_ranks() && !has_python_dispatch(of_this_pass);
+  if (reads_sum && observation.watch &&
+      observer_.watch_if_finite(observation, parameter.tensor->grad())) {
+    return;
+  }
   observer_.observe(observation, of_this_pass);
 }
 
@@ -158,7 +182,7 @@ void Gradients::observe_given(TensorEntry& entry, const at::Tensor& gradient) {
   observer_.observe({.entry = &given,
                      .order = observer_.next_order(Section::flow),
                      .save = observer_.spec_if_due(given),
-                     .watch = observer_.watches_all()},
+                     .watch = observer_.watches_gradients()},
                     gradient);
 }
 
@@ -171,16 +195,26 @@ Observation Gradients::observation_of(Parameter& parameter, bool reduced) {
           .order = parameter.order,
           .save = parameter.is_due ? observer_.spec_if_due(*parameter.entry) : nullptr,
           .is_replaceable = true,
-          .watch = reserved >= 0 || (reduced && observer_.watches_all()),
+          .watch = reserved >= 0 ||
+                   (observer_.watches_gradients() && (reduced || !observer_.watches_all())),
           .reduced = reduced,
           .reserved = reserved};
 }
 
+void Gradients::await_backward(std::span<const KeyedTensor> outputs) {
+  for (const auto& [key, tensor] : outputs) {
+    if (!tensor.requires_grad() || tensor.is_leaf()) continue;
+    detail::on_gradient(tensor, report_to(listener_, {Of::light_watch}));
+  }
+}
+
 void Gradients::end_backward(bool is_reducing) {
+  activation_hooks_.release_all();
   was_reducing_ = is_reducing;
   if (is_reducing) return;
   // The first layer's gradient came last, and may still be in the cache, so it is read first.
   for (Parameter& parameter : parameters_ | std::views::take(followed_)) {
+    if (parameter.tensor == nullptr) continue;
     const at::Tensor& gradient = parameter.tensor->grad();
     // Some wrappers set `.grad` themselves, so that no hook runs. FSDP also adds to it in a way
     // that leaves its version unchanged.
@@ -189,7 +223,8 @@ void Gradients::end_backward(bool is_reducing) {
         gathered_.contains(parameter.entry);
     const bool hook_has_run = std::exchange(parameter.hook_has_run, false);
     if (gradient.defined() && (hook_has_run ? !saves_last_pass_ : changed)) {
-      observer_.queue(observation_of(parameter, /*reduced=*/!hook_has_run), gradient);
+      const bool reduced = !hook_has_run || observer_.has_other_ranks();
+      observer_.queue(observation_of(parameter, reduced), gradient);
     }
   }
   observer_.observe_queued();
@@ -198,7 +233,7 @@ void Gradients::end_backward(bool is_reducing) {
 bool Gradients::before_update() {
   bool found = false;
   for (Parameter& parameter : parameters_ | std::views::take(followed_)) {
-    if (parameter.order != 0 && !was_reducing_) continue;
+    if (parameter.tensor == nullptr || (parameter.order != 0 && !was_reducing_)) continue;
     const at::Tensor& gradient = parameter.tensor->grad();
     if (gradient.defined() && (was_reducing_ || parameter.seen != identity_of(gradient))) {
       found = true;
@@ -213,7 +248,8 @@ bool Gradients::before_update() {
 void Gradients::end_step() {
   followed_ = 0;
   follows_subclasses_ = was_reducing_ = false;
-  leaf_hooks_.clear();
+  activation_hooks_.clear();
+  gathered_hooks_.clear();
   deferred_.clear();
   gathered_.clear();
 }

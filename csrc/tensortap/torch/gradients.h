@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
@@ -21,7 +22,7 @@ struct AwaitedGradient {
     activation,
     parameter,
     gathered_parameter,  ///< The whole parameter that FSDP uses in place of a shard.
-    light_watch,         ///< A tensor that tells the light watch of a backward pass.
+    light_watch,         ///< A tensor that tells of a backward pass, mainly for the light watch.
   };
 
   Of of = Of::activation;
@@ -67,6 +68,11 @@ class Gradients {
   /// The hooks on parameters outlast their step, since making them anew would be our largest cost.
   /// This removes those that `follow_parameter` has not asked for again since the step ended.
   void release_parameters();
+  /// Lets go of the parameters of a model that the program has dropped.
+  void release_model(const Layer& root);
+  /// Call it at the end of a forward pass. A hook on an activation that is a leaf, as a frozen
+  /// embedding's output is under checkpointing, keeps that alive until a graph has taken it over.
+  void release_activations() { activation_hooks_.release_those_in_graphs(); }
   /// Whether the methods below need the shards of the parameters' gradients.
   bool follows_subclasses() const { return follows_subclasses_; }
 
@@ -77,6 +83,10 @@ class Gradients {
   void observe_given(TensorEntry& entry, const at::Tensor& gradient);
   /// Reads the parameters' `.grad`, unless a collective is still writing them.
   void end_backward(bool is_reducing);
+  /// Whether the last pass ended too early for its gradients to be read.
+  bool awaits_reduction() const { return was_reducing_; }
+  /// Has the end of the backward pass reported, even if no other hook runs in it.
+  void await_backward(std::span<const KeyedTensor> outputs);
   /// Reads each `.grad` that was set outside the backward passes that our hooks saw. Returns
   /// whether there was one.
   bool before_update();
@@ -85,7 +95,7 @@ class Gradients {
  private:
   struct Parameter {
     TensorEntry* entry;       // That of its gradient.
-    c10::TensorImpl* tensor;  // `parameter_hooks_` keeps it alive.
+    c10::TensorImpl* tensor;  // `parameter_hooks_` keeps it alive. It is null once released.
     // The address and the version that `.grad` had when we last looked.
     std::pair<const void*, std::int64_t> seen;
     bool is_due = false;
@@ -115,12 +125,13 @@ class Gradients {
   std::weak_ptr<BackwardListener> listener_;
   bool saves_last_pass_;
 
-  LeafHooks leaf_hooks_;
+  LeafHooks activation_hooks_;
+  LeafHooks gathered_hooks_;
   LeafHooks parameter_hooks_;
   std::vector<Parameter> parameters_;
   std::size_t followed_ = 0;  // How many of `parameters_` belong to the open step.
   bool follows_subclasses_ = false;
-  bool was_reducing_ = false;  // The last pass ended too early for its gradients to be read.
+  bool was_reducing_ = false;
   std::unordered_map<const Layer*, std::vector<Deferred>> deferred_;
   std::unordered_set<const TensorEntry*> gathered_;
 };

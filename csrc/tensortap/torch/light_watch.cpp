@@ -360,9 +360,7 @@ void LightWatch::read(Trace& trace, const Event& flags, const Named& tensors, co
   std::vector<TensorEntry*> entries;
   for (const auto& [entry, whole] : tensors) {
     if (const auto summary = reducer_.summarize_on_host(whole)) {
-      Event& event = trace.add(event_of(entry), dtype_of(whole.scalar_type()), sizes_of(whole));
-      event.summary = *summary;
-      event.request = &plain_request();
+      trace.add(event_of(entry), dtype_of(whole.scalar_type()), sizes_of(whole), *summary);
     } else if (at::Tensor tensor = readable(whole); !tensor.defined()) {
       continue;
     } else if (reducer_.is_on_host(tensor)) {

@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "tensortap/store/answers.h"
+
 namespace tensortap::detail {
 
 void ModelState::update(const Snapshot& snapshot) {
@@ -17,6 +19,7 @@ void ModelState::update(const Snapshot& snapshot) {
   };
   accelerator_.reset();
   parameter_bytes_ = 0;
+  has_subclasses_ = false;
   for (const auto& [layer, kind, key, tensor] : snapshot.state) {
     const auto* identity = tensor.unsafeGetTensorImpl();
     // As long as each tensor is where it was the last time, no entry needs to be looked up.
@@ -31,6 +34,7 @@ void ModelState::update(const Snapshot& snapshot) {
     const Place& place = places_[count++];
     if (!place.is_first) continue;
     tensors_.push_back({place.entry, &tensor});
+    has_subclasses_ |= has_python_dispatch(tensor);
     if (!is_on_accelerator(tensor)) continue;
     if (!accelerator_) accelerator_ = tensor.device();
     const at::Tensor part = observer_.readable_part(tensor);
@@ -103,12 +107,29 @@ void ModelState::queue(TensorEntry& entry, const at::Tensor& tensor) {
                   tensor);
 }
 
-void ModelState::show_to_watch() {
+void ModelState::show_parameters_to_watch() {
   for (const auto& [entry, tensor] : tensors_) {
-    if (!tensor->is_cpu()) continue;
+    if (!tensor->is_cpu() || entry->kind() != TensorKind::parameter) continue;
     observer_.observe(
         {.entry = entry, .order = observer_.next_order(Section::state), .watch = true}, *tensor);
   }
+}
+
+void ModelState::show_buffers_to(Watch& watch) {
+  std::vector<TensorEntry*> entries;
+  std::vector<at::Tensor> parts;
+  for (const auto& [entry, tensor] : tensors_) {
+    if (entry->kind() != TensorKind::buffer || !can_be_nonfinite(*tensor)) continue;
+    if (at::Tensor part = observer_.readable_part(*tensor); part.defined()) {
+      entries.push_back(entry);
+      parts.push_back(std::move(part));
+    }
+  }
+  observer_.if_memory_allows([&] {
+    const auto summaries = observer_.reducer().measure(parts, unowned(plain_request()), false);
+    observer_.reducer().commit();
+    for (std::size_t i = 0; i < entries.size(); ++i) watch.add_buffer(*entries[i], summaries[i]);
+  });
 }
 
 }  // namespace tensortap::detail

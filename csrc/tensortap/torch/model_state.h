@@ -33,6 +33,8 @@ class ModelState {
   TensorEntry* entry_of(const at::Tensor& tensor) const;
   /// The device of the first tensor on an accelerator, if there is one.
   const std::optional<c10::Device>& accelerator() const { return accelerator_; }
+  /// Whether a parameter is a subclass such as DTensor, whose gradient may come with no hook.
+  bool has_subclasses() const { return has_subclasses_; }
   /// The size of this rank's parameters, if some are on an accelerator.
   std::int64_t parameter_bytes() const { return parameter_bytes_; }
 
@@ -48,8 +50,10 @@ class ModelState {
   void observe(bool at_end_of_call);
   /// For a step without module calls: observes the tensors and the parameters' `.grad` as they are.
   void observe_with_gradients();
-  /// Gives the watch the tensors on the CPU, to search them for the cause of an alarm.
-  void show_to_watch();
+  /// Gives the watch the parameters on the CPU, to search them for the cause of an alarm.
+  void show_parameters_to_watch();
+  /// The same for the buffers, on any device.
+  void show_buffers_to(Watch& watch);
 
  private:
   // Where the last snapshot had a tensor.
@@ -73,6 +77,7 @@ class ModelState {
   std::vector<NamedTensor> tensors_;
   std::optional<c10::Device> accelerator_;
   std::int64_t parameter_bytes_ = 0;
+  bool has_subclasses_ = false;
 
   bool saves_ = false;
   std::int64_t first_step_of_mode_ = 0;

@@ -4,12 +4,16 @@
 #include <ranges>
 #include <utility>
 
+#include "tensortap/torch/proxy_tensor.h"
+
 namespace tensortap::detail {
 
 void ModuleCalls::begin_step(bool is_writing) {
   using enum TensorKind;
   const auto due = [&](TensorKind kind) { return is_writing && selection_.is_due(kind); };
   is_writing_ = is_writing;
+  calls_in_step_ = 0;
+  has_stopped_ = false;
   saves_outputs_ = due(output) || due(activation_gradient);
   saves_inputs_ = due(input) || (due(activation_gradient) && selection_.may_save(input));
   saves_model_ = saves_inputs_ || saves_outputs_ || due(parameter) || due(buffer) || due(gradient);
@@ -26,6 +30,10 @@ const ModuleCalls::Call* ModuleCalls::innermost(const Layer* layer) const {
     if (call.thread == thread && (layer == nullptr || call.layer == layer)) return &call;
   }
   return nullptr;
+}
+
+bool ModuleCalls::is_within_model() const {
+  return std::ranges::any_of(running_, [](const Call& call) { return call.layer->is_root.load(); });
 }
 
 // It also ends the calls within that one, which must have thrown.
@@ -62,7 +70,10 @@ void ModuleCalls::on_call(Layer& layer, Phase phase, const CallTensors& tensors)
 ModuleCalls::Call ModuleCalls::begin_call(Layer& layer, const CallTensors& tensors) {
   const std::int64_t step = observer_.step().global;
   if (std::exchange(layer.last_step, step) != step) layer.call_count = 0;
-  Call call{&layer, step, layer.call_count++, -1, std::this_thread::get_id()};
+  // Once nothing is saved, all further calls of a layer share one number, and so their names.
+  Call call{&layer, step, layer.call_count, -1, std::this_thread::get_id()};
+  if (!has_stopped_) ++layer.call_count;
+  ++calls_in_step_;
   if (!follows_all_) return call;
 
   if (Trace* trace = watch_.is_full() ? watch_.trace_with_room() : nullptr) {
@@ -86,21 +97,28 @@ void ModuleCalls::observe(const Call& call, TensorKind kind, const KeyedTensor& 
                           bool watched) {
   const auto& [key, tensor] = keyed;
   const bool is_loss = kind == TensorKind::output && call.layer->gives_loss(key);
-  const bool may_save = kind == TensorKind::input ? saves_inputs_ : saves_outputs_;
-  if (!watched && !is_loss && !may_save) return;
+  const bool may_save =
+      !has_stopped_ && (kind == TensorKind::input ? saves_inputs_ : saves_outputs_);
+  const bool may_do_harm = kind == TensorKind::output && (is_loss || call.layer->is_root);
+  const bool is_checked = watched || (may_do_harm && watch_.has_overflowed());
+  if (!is_checked && !is_loss && !may_save) return;
 
   TensorEntry& entry = catalog_.of_call(*call.layer, call.index, kind, key);
   const SaveSpec* spec =
       is_loss && is_single(tensor) ? selection_.spec_of_single_losses() : nullptr;
   if (spec == nullptr && (is_loss || may_save)) spec = observer_.spec_if_due(entry);
+  const bool is_saved = is_writing_ && !has_stopped_ && spec != nullptr && spec->due;
   const std::int32_t event =
       observer_.observe({.entry = &entry,
                          .order = observer_.next_order(Section::flow),
-                         .save = is_writing_ && spec != nullptr && spec->due ? spec : nullptr,
-                         .watch = watched,
-                         .call = call.traced},
+                         .save = is_saved ? spec : nullptr,
+                         .watch = is_checked,
+                         .call = call.traced,
+                         .is_computed = kind == TensorKind::input && tensor.requires_grad() &&
+                                        !tensor.is_leaf() && !is_proxy(tensor)},
                         tensor);
-  if (watched || (may_save && selection_.is_due(TensorKind::activation_gradient))) {
+  if ((watched && !has_stopped_) ||
+      (may_save && selection_.is_due(TensorKind::activation_gradient))) {
     gradients_.follow_activation(entry, keyed, event);
   }
 }

@@ -53,6 +53,12 @@ class ModuleCalls {
   /// Whether this thread is within a call of the layer, or with null, of any layer. A call that has
   /// thrown may still count, until one of its callers ends or `abandon` is called.
   bool is_running(const Layer* layer = nullptr) const { return innermost(layer) != nullptr; }
+  /// Whether any thread is within a call of a model.
+  bool is_within_model() const;
+  /// Saves no more inputs or outputs in the open step, since that seems never to end. Each call
+  /// gets names of its own, which would fill the memory.
+  void stop_saving() { has_stopped_ = true; }
+  std::int64_t calls_in_step() const { return calls_in_step_; }
   /// Ends all of this thread's calls of the layer, and those within them.
   void abandon(const Layer& layer);
 
@@ -76,6 +82,8 @@ class ModuleCalls {
   Observer& observer_;
   Gradients& gradients_;
   std::vector<Call> running_;  // Those of all threads.
+  std::int64_t calls_in_step_ = 0;
+  bool has_stopped_ = false;
   bool is_writing_ = false;
   bool saves_inputs_ = false;
   bool saves_outputs_ = false;

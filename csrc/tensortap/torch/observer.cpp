@@ -11,7 +11,8 @@
 namespace tensortap::detail {
 namespace {
 
-constexpr std::uint32_t suspicious_repeats = 1000;
+constexpr std::size_t suspicious_repeats = 1000;
+constexpr std::size_t most_repeats = 10'000;
 
 bool has_summary(const Measurement& measurement) {
   return measurement.raw ? is_single(measurement) : measurement.request != nullptr;
@@ -61,6 +62,14 @@ std::int32_t Observer::observe(const Observation& observation, const at::Tensor&
   }
   to_run(observation, std::move(saved));
   return event;
+}
+
+bool Observer::watch_if_finite(const Observation& observation, const at::Tensor& tensor) {
+  Trace* trace = watch_.trace_for(*observation.entry);
+  const auto summary = trace != nullptr ? reducer_.summarize_on_host(tensor) : std::nullopt;
+  if (!summary || summary->nans > 0 || summary->infs > 0) return false;
+  trace->add(event_of(observation), dtype_of(tensor.scalar_type()), sizes_of(tensor), *summary);
+  return true;
 }
 
 void Observer::queue(Observation observation, const at::Tensor& tensor) {
@@ -213,17 +222,15 @@ Event Observer::event_of(const Observation& observation) {
           .call = observation.call,
           .origin = observation.origin,
           .scaled = is_scaled(*observation.entry),
-          .reduced = observation.reduced};
+          .reduced = observation.reduced,
+          .is_computed = observation.is_computed};
 }
 
 std::int32_t Observer::to_watch(const Observation& observation, const at::Tensor& tensor,
                                 const Measurement* saved) {
-  Trace* trace =
-      observation.watch && observation.earlier_step == nullptr ? watch_.trace() : nullptr;
-  // Gradients need no call, so only this limits them in a step that never ends.
-  if (trace == nullptr || !can_be_nonfinite(tensor) || trace->events.size() >= 2 * max_events) {
-    return -1;
-  }
+  const bool is_wanted = observation.watch && observation.earlier_step == nullptr;
+  Trace* trace = is_wanted ? watch_.trace_for(*observation.entry) : nullptr;
+  if (trace == nullptr || !can_be_nonfinite(tensor)) return -1;
   const auto index = static_cast<std::int32_t>(trace->events.size());
   Event event = event_of(observation);
 
@@ -240,9 +247,7 @@ std::int32_t Observer::to_watch(const Observation& observation, const at::Tensor
   if (saved != nullptr) {
     add_event(observation, *saved, /*divided=*/true);
   } else if (const auto summary = reducer_.summarize_on_host(tensor)) {
-    Event& added = trace->add(std::move(event), dtype_of(tensor.scalar_type()), sizes_of(tensor));
-    added.summary = *summary;
-    added.request = &plain_request();
+    trace->add(std::move(event), dtype_of(tensor.scalar_type()), sizes_of(tensor), *summary);
   } else if (const std::int32_t base = may_be_known ? recent_.find_view(tensor) : -1; base >= 0) {
     // A loss module is often given a view of the logits, which are a model's largest tensor.
     const Event& known = trace->events[base];
@@ -255,14 +260,15 @@ std::int32_t Observer::to_watch(const Observation& observation, const at::Tensor
     return -1;
   }
 
-  if (observation.call < 0) return -1;
+  if (observation.call < 0 || trace->first_unfollowed) return -1;
   recent_.add(tensor, index);
   if (observation.entry->kind() == TensorKind::input) trace->add_input(observation.call, index);
   return index;
 }
 
 void Observer::add_event(const Observation& observation, const Measurement& summary, bool divided) {
-  if (!watch_.is_on()) return;
+  if (!watch_.is_on() || (observation.reserved < 0 && !watch_.trace_for(*observation.entry)))
+    return;
   Trace& trace = watch_.open_trace();
   Event& event =
       observation.reserved >= 0 ? trace.events[observation.reserved] : trace.events.emplace_back();
@@ -293,34 +299,42 @@ void Observer::to_run(const Observation& observation, Measurement measurement) {
   if (observation.earlier_step != nullptr) {
     return run_.add(*observation.earlier_step, entry, observation.order, std::move(measurement));
   }
-  if (watch_.is_on()) watch_.open_trace().saved.push_back(&entry);
-  if (observation.is_replaceable) {
-    return run_.add_latest(entry, observation.order, std::move(measurement));
+  const std::size_t earlier = entry.last_step() == step_.global ? entry.times_saved() : 0;
+  if (earlier == 0 && watch_.is_on() && !run_.has_latest(entry)) {
+    watch_.open_trace().saved.push_back(&entry);
   }
-  run_.add(step_, entry, observation.order, std::move(measurement));
-  if (entry.times_saved() == suspicious_repeats + 1 && !entry.layer()) warn_of_repeats(entry);
+  if (observation.is_replaceable) {
+    run_.add_latest(entry, observation.order, std::move(measurement));
+  } else if (has_room_for_repeat(entry, earlier)) {
+    run_.add(step_, entry, observation.order, std::move(measurement));
+  }
 }
 
-void Observer::keep_for_next_step(TensorEntry& entry, const SaveSpec& spec,
+bool Observer::keep_for_next_step(TensorEntry& entry, const SaveSpec& spec,
                                   const at::Tensor& tensor) {
+  if (!has_room_for_repeat(entry, kept_counts_[&entry]++)) return false;
   kept_.push_back({&entry, reduce(entry, part_to_save(entry, tensor), spec),
                    entry.is_loss() && watch_.is_on() ? summarize(tensor) : std::nullopt});
-  if (kept_.size() % suspicious_repeats == 1 &&
-      std::cmp_greater(std::ranges::count(kept_, &entry, &Kept::entry), suspicious_repeats)) {
-    warn_of_repeats(entry);
-  }
+  const auto& loss = kept_.back().summary;
+  return loss && loss->result.summary.nans + loss->result.summary.infs > 0;
 }
 
 void Observer::add_kept_values() {
+  kept_counts_.clear();
   for (auto& [entry, value, summary] : std::exchange(kept_, {})) {
     if (summary) add_event({entry}, *summary, /*divided=*/false);
     to_run({entry, next_order(Section::flow)}, std::move(value));
   }
 }
 
-void Observer::warn_of_repeats(const TensorEntry& entry) {
-  warnings_.once("repeats", concat(quote(entry.name()), " was saved over ", suspicious_repeats,
-                                   " times in one step. End each iteration with step()."));
+// Each repeat gets a name of its own, which would fill the memory in a step that never ends.
+bool Observer::has_room_for_repeat(const TensorEntry& entry, std::size_t earlier_values) {
+  if (earlier_values == (entry.layer() == nullptr ? suspicious_repeats : most_repeats)) {
+    warnings_.once("repeats", concat(quote(entry.name()), " was saved over ", suspicious_repeats,
+                                     " times in one step, and only the first ", most_repeats,
+                                     " values are kept. End each iteration with step()."));
+  }
+  return earlier_values < most_repeats;
 }
 
 }  // namespace tensortap::detail

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -30,6 +31,7 @@ struct Observation {
   std::int32_t call = -1;      ///< See Event.
   std::int32_t origin = -1;    ///< See Event.
   bool reduced = false;        ///< See Event.
+  bool is_computed = false;    ///< See Event.
   std::int32_t reserved = -1;  ///< An event from `reserve_event`, to fill instead of adding one.
 };
 
@@ -50,6 +52,8 @@ class Observer {
 
   /// Whether the watch wants every tensor of the open step.
   bool watches_all() const { return watch_.is_full(); }
+  /// Whether it wants each parameter's gradient as soon as that is computed.
+  bool watches_gradients() const { return watch_.is_full() || watch_.has_overflowed(); }
   /// Returns what to save of the entry in the open step, or null if it is not to be saved.
   const SaveSpec* spec_if_due(TensorEntry& entry) {
     const SaveSpec* spec = run_.is_writing() ? &catalog_.spec(entry) : nullptr;
@@ -58,8 +62,10 @@ class Observer {
 
   /// Returns the index of the watch's event if the watch also wants the tensor's gradient, or -1.
   std::int32_t observe(const Observation& observation, const at::Tensor& tensor);
-  /// The same, except that a tensor on a device may wait for `observe_queued`, so that many tensors
-  /// share their kernel launches.
+  /// Gives the watch a CPU tensor that has no NaN or Inf. For any other it returns false.
+  bool watch_if_finite(const Observation& observation, const at::Tensor& tensor);
+  /// Like `observe`, except that a tensor on a device may wait for `observe_queued`, so that many
+  /// tensors share their kernel launches.
   void queue(Observation observation, const at::Tensor& tensor);
   void observe_queued();
   /// Keeps a gradient's place among the watch's events until the gradient is observed.
@@ -70,7 +76,8 @@ class Observer {
   bool recognize_input(std::int32_t call, const at::Tensor& tensor, bool was_returned);
 
   /// Copies a value that the user saves now, and writes it in `add_kept_values`.
-  void keep_for_next_step(TensorEntry& entry, const SaveSpec& spec, const at::Tensor& tensor);
+  /// Returns whether it is a loss that is already known to be non-finite.
+  bool keep_for_next_step(TensorEntry& entry, const SaveSpec& spec, const at::Tensor& tensor);
   void add_kept_values();
 
   /// Under the light watch: the summary that was just saved of this input or output, if any.
@@ -135,7 +142,7 @@ class Observer {
   void add_event(const Observation& observation, const Measurement& summary, bool divided);
   void to_run(const Observation& observation, Measurement measurement);
   void warn_of_memory();
-  void warn_of_repeats(const TensorEntry& entry);
+  bool has_room_for_repeat(const TensorEntry& entry, std::size_t earlier_values);
 
   Catalog& catalog_;
   RunSink& run_;
@@ -147,6 +154,7 @@ class Observer {
   RecentTensors recent_;
   std::map<std::shared_ptr<const Request>, Queued> queued_;
   std::vector<Kept> kept_;
+  std::unordered_map<const TensorEntry*, std::size_t> kept_counts_;
   std::vector<std::pair<const c10::TensorImpl*, Measurement>> saved_summaries_;
   at::Tensor latest_scale_;
   at::Tensor scale_;

@@ -255,11 +255,12 @@ void OnDevice::queue_custom(const at::Tensor& tensor, const Request& request,
 void OnDevice::queue_copy(const at::Tensor& tensor,
                           const std::shared_ptr<const Request>& reduced_on_host, bool raw,
                           StagedMeasurement& pending) {
-  pending.add(send(tensor), [size = tensor.nbytes(), request = reduced_on_host, raw](
-                                const HostBytes& bytes, Measurement& out) {
-    if (request) out.result = reduce({bytes.get(), out.dtype, out.shape}, *request);
-    if (raw) out.raw = Bytes{copy_if_small(bytes, size), size};
-  });
+  pending.add(send(tensor),
+              [size = tensor.nbytes(), shape = tensor.sizes().vec(), request = reduced_on_host,
+               raw](const HostBytes& bytes, Measurement& out) {
+                if (request) out.result = reduce({bytes.get(), out.dtype, shape}, *request);
+                if (raw) out.raw = Bytes{copy_if_small(bytes, size), size};
+              });
 }
 
 Staged OnDevice::send(const at::Tensor& tensor) {

@@ -34,7 +34,9 @@ void Snapshot::read_missing() {
   }
   for (std::size_t i = 0; (parts & scalers) && i < program.optimizers.size(); ++i) {
     if (!loss_scale.defined()) loss_scale = program.optimizers[i]->loss_scale();
-    if (program.optimizers[i]->take_scaler_update()) scaler_updates.push_back(i);
+    if (const auto was_given = program.optimizers[i]->take_scaler_update()) {
+      scaler_updates.emplace_back(i, *was_given);
+    }
   }
   if (parts & (parameters | buffers)) read_state(parts & buffers);
   if (parts & reducing) {

@@ -60,8 +60,9 @@ class OptimizerSource {
   virtual bool has_scaler() const { return false; }
   /// The scaler's present factor. It is undefined if the scaler is disabled or not yet in use.
   virtual at::Tensor loss_scale() { return {}; }
-  /// Whether the scaler has finished an iteration, with or without an update, since the last call.
-  virtual bool take_scaler_update() { return false; }
+  /// If the scaler has finished an iteration since the last call, with or without an update, it
+  /// returns whether the scaler is known to have been given this optimizer.
+  virtual std::optional<bool> take_scaler_update() { return std::nullopt; }
 };
 
 /// The ordinary tensor within a subclass such as DTensor: this rank's part of it.
@@ -134,7 +135,8 @@ class Snapshot {
 
   bool is_training = true;
   at::Tensor loss_scale;
-  std::vector<std::size_t> scaler_updates;  ///< The optimizers whose scaler has ended an iteration.
+  /// The optimizers whose scaler has ended an iteration, each with what `take_scaler_update` gave.
+  std::vector<std::pair<std::size_t, bool>> scaler_updates;
   std::vector<StateTensor> state;
   bool is_reducing_gradients = false;
   bool is_reentered = false;

@@ -128,7 +128,7 @@ std::vector<std::string> Recorder::take_warnings() {
 
 std::optional<Finding> Recorder::take_alarm() {
   if (fork_.in_child() || !recording_->has_alarm() || is_locked_by_this_thread()) return {};
-  report(&Recording::end_step_if_raising);
+  report(&Recording::write_alarm);
   const Lock lock(*this);
   return recording_->take_alarm();
 }
@@ -154,6 +154,10 @@ void Recorder::close() {
     throw;
   }
   if (close_files(SegmentEnd::closed) && fault_) fail(Error::Kind::internal, *fault_);
+}
+
+void Recorder::abandon() {
+  if (!fork_.in_child()) close_files(SegmentEnd::stopped);
 }
 
 // Returns false if another call has closed them already.

@@ -60,16 +60,22 @@ class Recorder final : public BackwardListener {
   bool flush();
   /// It may be called twice.
   void close();
+  /// Closes a recorder that has not started, and leaves the folder's earlier run as it is.
+  void abandon();
 
   // These take no lock, and cost a few nanoseconds.
   CallNeeds needs_of(const Layer& layer, Phase phase) const {
     return is_active() ? recording_->needs_of(layer, phase) : CallNeeds{};
   }
   /// Whether the open step needs only the calls of roots and loss modules.
-  bool is_idle() const { return !is_active() || !recording_->needs_of_layers().call; }
+  bool is_idle() const {
+    return !is_active() ||
+           !(recording_->needs_of_layers().call || recording_->needs_direct_calls());
+  }
   /// Whether only the light watch needs the other calls.
   bool only_watches_lightly() const {
-    return is_active() && recording_->needs_of_layers().is_shallow;
+    return is_active() && recording_->needs_of_layers().is_shallow &&
+           !recording_->needs_direct_calls();
   }
   bool is_capturing() const { return recording_->is_capturing(); }
   const Options& options() const { return recording_->setup().options; }

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <unordered_set>
 #include <utility>
 
 #include "tensortap/base/text.h"
@@ -10,7 +11,8 @@
 namespace tensortap::detail {
 namespace {
 
-constexpr std::int64_t suspicious_forwards = 1000;
+// Each of these reads the parameters of all models, which for many would take quadratic time.
+constexpr int most_reads_for_other_roots = 16;
 
 std::optional<c10::Device> accelerator_of(std::span<const KeyedTensor> tensors) {
   for (const auto& [key, tensor] : tensors) {
@@ -42,7 +44,12 @@ Recording::Recording(Setup setup, const Frontend& frontend,
       calls_(catalog_, selection_, watch_, observer_, gradients_),
       model_(catalog_, selection_.policy(), observer_, gradients_),
       optimizers_(catalog_, model_, observer_),
-      light_(catalog_, model_, observer_, listener) {
+      light_(catalog_, model_, observer_, listener),
+      long_step_(setup_, steps_, model_, calls_, observer_, warnings_) {
+  if (!frontend.starts_late) start_if_ready();
+}
+
+void Recording::start_if_ready() {
   if (selection_.knows_all_names()) start();
 }
 
@@ -74,6 +81,15 @@ std::vector<Layer*> Recording::add_model(const ModelSpec& spec,
   return layers;
 }
 
+void Recording::claim_names() {
+  if (program_->models.size() <= most_reads_for_other_roots) need_state(/*with_buffers=*/true);
+}
+
+void Recording::release_model(const Layer& root) {
+  gradients_.release_model(root);
+  if (&root == program_->first_root) light_.remove_parameter_hook();
+}
+
 std::size_t Recording::add_optimizer(const std::shared_ptr<OptimizerSource>& source) {
   Program program = *program_;
   program.has_scaler |= source->has_scaler();
@@ -99,8 +115,8 @@ void Recording::use(Snapshot& snapshot) {
   observer_.use(snapshot);
   if (snapshot.has(Snapshot::training)) steps_.set_training(snapshot.is_training);
   if (snapshot.has(Snapshot::scalers)) observer_.set_loss_scale(snapshot.loss_scale);
-  for (const std::size_t optimizer : std::exchange(snapshot.scaler_updates, {})) {
-    steps_.on_optimizer_done(optimizer);
+  for (const auto& [optimizer, was_given] : std::exchange(snapshot.scaler_updates, {})) {
+    steps_.on_scaler_update(optimizer, was_given);
   }
   model_.update(snapshot);
 }
@@ -153,9 +169,13 @@ void Recording::catch_up() {
     if (!need_optimizer(optimizers_to_copy_.back())) return;
     optimizers_.before_update(optimizers_to_copy_.back(), snapshot_->optimizer_state);
   }
-  if (watch_.needs_diagnosis() && (!watch_.harm_is_in_open_step() || need_state(true))) {
-    diagnose_harm();
+  if (has_marked_gradients_ && !mark_used_gradients()) return;
+  if (long_step_.needs_weights()) {
+    if (!need_state()) return;
+    long_step_.read_weights();
   }
+  if (watch_.needs_diagnosis() && need_state(/*with_buffers=*/true)) diagnose_harm();
+  needs_direct_calls_.store(steps_.needs_direct_calls(), std::memory_order_relaxed);
 }
 
 // Steps
@@ -169,8 +189,12 @@ void Recording::on_step_begin(const Step& step, bool mode_changed) {
   watch_.begin_step(step, setup_.options.watch.is_light(on_accelerator));
   observer_.begin_step(step);
   calls_.begin_step(run_.is_writing());
-  model_.begin_step(calls_.saves_model(), mode_changed ? step.global : steps_.first_step_of_mode());
+  model_.begin_step(
+      calls_.saves_model(),
+      mode_changed ? step.global : std::max(steps_.first_step_of_mode(), first_step_after_update_));
   light_.restart();
+  long_step_.begin_step();
+  calls_of_other_roots_ = 0;
   saw_call_ = false;
 
   const bool watches = watch_.is_on();
@@ -189,7 +213,8 @@ void Recording::on_step_end(const Step& step) {
   }
   watch_.check();
   if (watch_.needs_diagnosis()) diagnose_harm();
-  watch_.end_step(observer_.loss_scale());
+  watch_.set_loss_scale(observer_.loss_scale());
+  watch_.end_step();
   run_.end_step(observer_.loss_scale());
   if (calls_.saves_model() && saw_call_) omissions_.after_saved_step(step.mode, saw_backward_);
 
@@ -201,6 +226,8 @@ void Recording::on_step_end(const Step& step) {
   saw_backward_ = false;
   state_read_ = StateRead::none;
   optimizers_to_copy_.clear();
+  unmarked_updates_.clear();
+  has_marked_gradients_ = false;
   releases_parameters_ = true;
   needs_ = needs_everything;
 }
@@ -218,8 +245,22 @@ void Recording::step() {
     light_.set_expects_gradients(false);
   }
   observer_.add_kept_values();
-  observe_state_without_calls();
+  if (reads_state_at_step_end_) observe_state_without_calls();
   steps_.end();
+}
+
+void Recording::advance_to(std::int64_t number) {
+  const bool is_open = steps_.open() && steps_.open()->mode == Mode::TRAIN;
+  if (is_open) step();
+  if (snapshot_->is_incomplete() || !need_to_end_step()) return;
+  const std::int64_t first = steps_.next(Mode::TRAIN).number;
+  if (first >= number) return;
+  steps_.end();
+  while (steps_.next(Mode::TRAIN).number < number) {
+    steps_.ensure_open(Mode::TRAIN);
+    steps_.end();
+  }
+  selection_.skip(first, number);
 }
 
 void Recording::end_evaluation() {
@@ -228,7 +269,7 @@ void Recording::end_evaluation() {
 
 void Recording::begin_iteration() {
   if (!need_to_end_step()) return;
-  steps_.expect_forwards();
+  steps_.expect_iterations();
   steps_.on_forward(/*of_first_root=*/true, steps_.coming_mode());
   saw_call_ = true;
   if (calls_.follows_all()) state_read_ = StateRead::during_call;
@@ -252,7 +293,7 @@ CallNeeds Recording::needs_of(const Layer& layer, Phase phase) const {
   const bool is_root = layer.is_root.load(std::memory_order_relaxed);
   if (is_root && phase == Phase::before) return {.call = true, .inputs = true};
   const bool may_give_loss = is_root || layer.is_loss.load(std::memory_order_relaxed);
-  const CallNeeds all = needs_of_layers();
+  const CallNeeds all = needs_direct_calls() ? needs_everything : needs_of_layers();
   return {may_give_loss || all.call, all.inputs,
           phase == Phase::after && (may_give_loss || all.outputs),
           all.is_shallow && !may_give_loss};
@@ -260,7 +301,8 @@ CallNeeds Recording::needs_of(const Layer& layer, Phase phase) const {
 
 bool Recording::need_for_call(const Layer& layer, Phase phase, const CallTensors& tensors) {
   const bool enters_root = layer.is_root && phase == Phase::before;
-  if (enters_root && !layer.is_loss) {
+  const auto direct = as_direct_call(layer, phase);
+  if ((enters_root && !layer.is_loss) || (direct && steps_.may_end_step(*direct))) {
     need_to_end_step();
   } else if (!steps_.open()) {
     need_to_begin_step();
@@ -270,14 +312,29 @@ bool Recording::need_for_call(const Layer& layer, Phase phase, const CallTensors
     need(Snapshot::reentry);
   }
   // The light watch reads tensors only in roots, in loss modules, and when a forward pass ends.
-  const bool may_be_light = watch_.is_light() || is_capturing() || !steps_.open();
+  const bool may_begin_step = !steps_.open() || (direct && steps_.may_end_step(*direct));
+  const bool may_be_light = watch_.is_light() || is_capturing() || may_begin_step;
   const bool ends_forward = phase == Phase::after && may_be_light && light_.is_outermost(layer);
-  if (ends_forward && !layer.is_loss && watch_.is_on() && accelerator_of(tensors.outputs)) {
+  if (ends_forward && !layer.is_loss && watch_.is_on() && accelerator_of(tensors.outputs) &&
+      calls_of_other_roots_ <= most_reads_for_other_roots) {
     need_state();
   }
-  if (!needs_of_layers().is_shallow || layer.is_root || layer.is_loss || ends_forward)
+  if (!needs_of_layers().is_shallow || layer.is_root || layer.is_loss || ends_forward ||
+      may_begin_step) {
     need(tensors);
+  }
   return !snapshot_->is_incomplete();
+}
+
+std::optional<DirectCall> Recording::as_direct_call(const Layer& layer, Phase phase) const {
+  const bool is_entry =
+      layer.is_root || layer.has_children ? phase == Phase::before : phase != Phase::aborted;
+  if (!is_entry || layer.is_loss || &layer == program_->first_root || calls_.is_within_model()) {
+    return std::nullopt;
+  }
+  return DirectCall{&layer, phase == Phase::before,
+                    !layer.is_root && layer.root == program_->first_root,
+                    c10::GradMode::is_enabled()};
 }
 
 void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
@@ -301,11 +358,23 @@ void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
     return light_.abandon_call(layer);
   }
   const bool may_give_loss = layer.is_root || layer.is_loss;
-  const bool only_light = needs_of_layers().is_shallow;
+  const bool was_open = steps_.open().has_value();
+  if (const auto direct = as_direct_call(layer, phase)) {
+    if (!was_open || steps_.may_end_step(*direct)) {
+      has_inputs_on_accelerator_ = accelerator_of(tensors.inputs).has_value();
+    }
+    if (!layer.is_root || was_open) steps_.on_direct_call(*direct);
+  }
+  const bool only_light = was_open && needs_of_layers().is_shallow;
   if (enters_root || !steps_.open()) begin_forward(layer, enters_root, tensors);
   saw_call_ = true;
   if (!only_light || may_give_loss) calls_.on_call(layer, phase, tensors);
   const bool at_end = phase == Phase::after && !calls_.is_running();
+  if (at_end) gradients_.release_activations();
+  if (at_end && calls_.saves_model() && model_.has_subclasses() && !watch_.is_on()) {
+    gradients_.await_backward(tensors.outputs);
+  }
+  long_step_.count(/*is_backward=*/false);
   if (calls_.follows_all() && model_.needs_observing(at_end)) {
     state_read_ = at_end ? StateRead::at_end_of_call : StateRead::during_call;
   }
@@ -334,16 +403,12 @@ void Recording::begin_forward(Layer& layer, bool enters_root, const CallTensors&
 
   const bool is_first = &layer == program_->first_root;
   steps_.on_forward(is_first, steps_.coming_mode());
-  model_.set_stale(true);
-  if (is_first && steps_.forwards() == suspicious_forwards + 1) {
-    warnings_.once("long step",
-                   concat("one step has passed ", suspicious_forwards,
-                          " forwards. It ends only when every registered optimizer has stepped, or "
-                          "at step(). Call step(), or put the model in eval mode to evaluate."));
-  }
+  calls_of_other_roots_ = is_first ? 0 : calls_of_other_roots_ + 1;
+  if (calls_of_other_roots_ <= most_reads_for_other_roots) model_.set_stale(true);
 }
 
 void Recording::watch_call_lightly(Layer& layer, Phase phase, const CallTensors& tensors) {
+  if (!layer.is_loss && !is_capturing() && !light_.is_within_call()) watch_.make_room();
   Trace* trace = phase == Phase::aborted ? nullptr : light_trace();
   const bool was_read = trace != nullptr && observer_.if_memory_allows([&] {
     phase == Phase::before ? light_.begin_call(layer, tensors)
@@ -354,8 +419,7 @@ void Recording::watch_call_lightly(Layer& layer, Phase phase, const CallTensors&
 }
 
 void Recording::observe_state_without_calls() {
-  if (!reads_state_at_step_end_ || saw_call_ || !needs_of_layers().call || !model_.is_stale())
-    return;
+  if (saw_call_ || !needs_of_layers().call || !model_.is_stale()) return;
   if (trains(steps_.open()->mode)) read_gradients_lightly();
   if (calls_.follows_all()) model_.observe_with_gradients();
   model_.set_stale(false);
@@ -370,7 +434,8 @@ void Recording::on_gathered(const at::Tensor& parameter, const at::Tensor& whole
 
 void Recording::on_gradient(const AwaitedGradient& awaited, const at::Tensor& gradient) {
   snapshot_->ask(gradient, program_);
-  if (!need_loss_scale() || snapshot_->is_incomplete()) return;
+  if (!need_loss_scale() || !mark_used_gradients() || snapshot_->is_incomplete()) return;
+  if (watch_.is_on() && steps_.open()) watch_.open_trace().on_backward(c10::GradMode::is_enabled());
   if (awaited.of != AwaitedGradient::Of::light_watch) {
     await_backward_end();
     return gradients_.on_gradient(awaited, gradient, steps_.open());
@@ -397,6 +462,7 @@ void Recording::on_given_gradient(Layer& layer, const std::string& key,
 
 void Recording::await_backward_end() {
   saw_backward_ = true;
+  steps_.on_backward();
   const int pass = current_backward();
   if (pass < 0 || !backward_passes_.insert(pass).second) return;
   at_backward_end([listener = listener_, pass] {
@@ -418,13 +484,25 @@ void Recording::on_backward_end(int pass) {
   light_.remove_parameter_hook();
   if (reads_lightly && !snapshot_->is_reducing_gradients) read_gradients_lightly();
   observer_.end_backward();
+  if (steps_.open()) long_step_.count(/*is_backward=*/true);
+  // A GAN may now unfreeze the parameters of its other part.
+  if (saw_call_) model_.set_stale(true);
+  calls_of_other_roots_ = 0;
   // With a registered optimizer, its own hook comes later and still before the update.
   if (!is_capturing()) check_watch(!steps_.has_optimizers() || steps_.any_stepping());
 }
 
-void Recording::on_optimizer(std::size_t optimizer, Phase phase) {
+// Updates
+
+void Recording::on_optimizer(std::size_t optimizer, Phase phase, bool has_closure) {
   const bool is_before = phase == Phase::before;
-  const bool reads_state = is_before && reads_state_at_step_end_ && !(steps_.open() && saw_call_);
+  const bool is_evaluating = steps_.open() && !trains(steps_.open()->mode);
+  if (is_evaluating || (is_before && steps_.may_begin_step(optimizer))) {
+    if (!need_to_end_step()) return;
+  }
+  const bool begins_step = is_before && !has_closure && steps_.update_would_begin_step(optimizer);
+  const bool reads_state =
+      begins_step || (is_before && reads_state_at_step_end_ && !(steps_.open() && saw_call_));
   const bool saves =
       !is_before && steps_.open() && run_.is_writing() &&
       (selection_.is_due(TensorKind::optimizer_state) || optimizers_.has_copies(optimizer));
@@ -439,19 +517,61 @@ void Recording::on_optimizer(std::size_t optimizer, Phase phase) {
     if (!is_before) capturing_.load()->optimizers.push_back(optimizer);
     return;
   }
+  if (begins_step) steps_.end();
   if (reads_state) steps_.ensure_open(steps_.coming_mode());
   if (!steps_.open()) return;
-  if (!is_before) {
-    steps_.on_optimizer_done(optimizer);
-    if (saves) optimizers_.after_update(optimizer, snapshot_->optimizer_state);
-    return;
+  is_before ? before_update(optimizer, reads_state) : after_update(optimizer, saves);
+}
+
+void Recording::before_update(std::size_t optimizer, bool reads_state) {
+  if (reads_state) observe_state_without_calls();
+  // A GradScaler may have unscaled the gradients by now, and it skips any update with a NaN. ZeRO
+  // has them only now, and unscales them within its step.
+  const bool reads_lightly = has_unread_gradients();
+  if (!observer_.has_scaler() || gradients_.awaits_reduction()) {
+    saw_backward_ |= gradients_.before_update();
   }
-  observe_state_without_calls();
-  // A scaler may have unscaled the gradients by now, and it skips any update with a NaN.
-  if (!observer_.has_scaler()) saw_backward_ |= gradients_.before_update();
-  if (has_unread_gradients()) read_gradients_lightly();
+  if (reads_lightly) read_gradients_lightly();
+  observer_.end_backward();
   check_watch(/*before_update=*/true);
   if (run_.is_writing() && selection_.is_due(TensorKind::update)) optimizers_to_copy_ = {optimizer};
+}
+
+void Recording::after_update(std::size_t optimizer, bool saves) {
+  const Step& step = *steps_.open();
+  steps_.on_update(optimizer);
+  first_step_after_update_ = step.global + 1;
+  if (saves) optimizers_.after_update(optimizer, snapshot_->optimizer_state);
+  if (saw_call_) model_.set_stale(true);
+  // An optimizer that steps within the backward pass drops its gradient itself.
+  if (current_backward() < 0 && std::ranges::count(unmarked_updates_, optimizer) == 0) {
+    unmarked_updates_.push_back(optimizer);
+  }
+  if (!trains(step.mode) && !trains(steps_.coming_mode())) {
+    warnings_.once("update in eval mode",
+                   concat("an optimizer has stepped in ", name_of(step.mode), " step ", step.number,
+                          ". If the model was left in eval mode after a validation, call its "
+                          "train(). If you train in eval mode on purpose, set the hook's mode to "
+                          "TRAIN with set_mode."));
+  }
+}
+
+// In a GAN, the generator's backward pass adds to the discriminator's `.grad` after its optimizer
+// has stepped. Most steps have no pass after an update, so this waits until one comes.
+bool Recording::mark_used_gradients() {
+  for (; !unmarked_updates_.empty(); unmarked_updates_.pop_back()) {
+    if (!need_optimizer(unmarked_updates_.back())) return false;
+    std::unordered_set<const TensorEntry*> gradients;
+    for (const auto& [key, tensor] : snapshot_->optimizer_state) {
+      const TensorEntry* parameter = key.empty() ? model_.entry_of(tensor) : nullptr;
+      if (parameter == nullptr || parameter->gradient() == nullptr) continue;
+      run_.mark_used(*parameter->gradient());
+      gradients.insert(parameter->gradient());
+    }
+    if (watch_.is_on()) watch_.open_trace().mark_used(std::move(gradients));
+    has_marked_gradients_ = true;
+  }
+  return true;
 }
 
 // The watch
@@ -469,7 +589,7 @@ Event Recording::gradient_flags() {
 // Whether the light watch has seen a forward pass, but not the end of its backward pass.
 bool Recording::has_unread_gradients() const {
   return light_.expects_gradients() && steps_.open() && trains(steps_.open()->mode) &&
-         !observer_.has_scaler();
+         (!observer_.has_scaler() || gradients_.awaits_reduction());
 }
 
 void Recording::read_gradients_lightly() {
@@ -491,17 +611,22 @@ void Recording::check_watch(bool before_update) {
 void Recording::diagnose_harm() {
   // A device's parameters are in the trace already, since an update may have changed them by now.
   if (watch_.harm_is_in_open_step() && snapshot_->has(Snapshot::parameters)) {
-    model_.show_to_watch();
+    model_.show_parameters_to_watch();
     Trace& trace = watch_.open_trace();
     if (trace.is_light && watch_.guards_weights()) light_.read_parameters_and_wait(trace);
   }
+  if (!is_capturing()) model_.show_buffers_to(watch_);
   watch_.diagnose_harm();
 }
 
-// The exception cuts this step short, and whoever catches it will want to read the run.
-void Recording::end_step_if_raising() {
-  if (!raises(setup_.options)) return;
-  steps_.end();
+// A job usually dies of its NaN soon, so the finding must be in the files before the user has it.
+void Recording::write_alarm() {
+  // The exception cuts this step short.
+  if (raises(setup_.options)) steps_.end();
+  watch_.set_loss_scale(observer_.loss_scale());
+  if (watch_.write_kept_steps() || run_.holds_back_earlier_steps()) {
+    run_.write_open_step(observer_.loss_scale());
+  }
   run_.flush();
 }
 
@@ -513,8 +638,12 @@ void Recording::save(TensorKind kind, const std::string& name, const at::Tensor&
   if (!need_to_begin_step() || snapshot_->is_incomplete()) return;
   TensorEntry& entry = catalog_.saved(kind, name, collections);
   const SaveSpec spec{.due = true, .raw = run_.is_writing()};
-  if (steps_.on_saved_value(entry.name(), kind))
-    return observer_.keep_for_next_step(entry, spec, value);
+  if (steps_.on_saved_value(entry.name(), kind)) {
+    // The job may not live to begin the next step, and the alarm needs one.
+    if (!observer_.keep_for_next_step(entry, spec, value) || steps_.open()) return;
+    steps_.begin_early();
+    return watch_.check();
+  }
   observer_.observe({.entry = &entry,
                      .order = observer_.next_order(Section::flow),
                      .save = &spec,
@@ -585,7 +714,7 @@ void Recording::on_replay(std::uint64_t number) {
                                         : steps_.ensure_open(mode);
   saw_call_ = false;  // Otherwise the layers in the graph would be reported as never called.
   add_results_of(graph);
-  for (const std::size_t optimizer : graph.optimizers) steps_.on_optimizer_done(optimizer);
+  for (const std::size_t optimizer : graph.optimizers) steps_.on_update(optimizer);
   if (calls_.saves_model() && graph.forward) {
     warnings_.once("replay", concat("step ", steps_.open()->number,
                                     " is one to save, but it ran as a CUDA graph, so "
@@ -600,6 +729,7 @@ void Recording::on_replay(std::uint64_t number) {
 }
 
 void Recording::add_results_of(const CapturedGraph& graph) {
+  watch_.make_room();
   Trace* trace = watch_.trace_with_room();
   if (trace == nullptr) return;
   trace->is_light = true;  // A graph has only the light watch, whatever the option says.

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "tensortap/torch/light_watch.h"
+#include "tensortap/torch/long_step.h"
 #include "tensortap/torch/optimizer_state.h"
 
 namespace tensortap::detail {
@@ -21,6 +22,8 @@ struct Frontend {
   ParameterGradient saved_gradient = ParameterGradient::accumulated;
   /// In a step without any module call, read the parameters and gradients as `step()` finds them.
   bool reads_state_at_step_end = false;
+  /// The run's files are created only by Recording::start_if_ready, or else by the first step.
+  bool starts_late = false;
   /// The frontend cannot report the replays of CUDA graphs, so `step()` looks for their results.
   bool looks_for_replays = false;
 
@@ -88,9 +91,13 @@ class Recording final : private StepTracker::Listener {
   /// What the open step needs of the modules that are neither roots nor losses.
   CallNeeds needs_of_layers() const { return needs_.load(std::memory_order_relaxed); }
   CallNeeds needs_of(const Layer& layer, Phase phase) const;
+  /// Whether the call of any layer may begin a step, so that no hook may be suspended.
+  bool needs_direct_calls() const { return needs_direct_calls_.load(std::memory_order_relaxed); }
 
   // These are for Recorder::configure.
 
+  /// Creates the run's files, unless `include_collections` names one that is yet to be added.
+  void start_if_ready();
   /// Hold this while registering, so that no source is destroyed under the lock.
   std::shared_ptr<const Program> program() const { return program_; }
   /// `state` lists the model's parameters and buffers.
@@ -109,14 +116,18 @@ class Recording final : private StepTracker::Listener {
   // These are for Recorder::report.
 
   /// Gives the parameters and buffers their names now, before the user can save a value under one.
-  void claim_names() { need_state(/*with_buffers=*/true); }
+  void claim_names();
+  /// The program has dropped this model.
+  void release_model(const Layer& root);
+  /// The program has dropped this optimizer, or has replaced it by another.
+  void stop_awaiting(std::size_t optimizer) { steps_.stop_awaiting(optimizer); }
   /// Finds out what the next forward pass needs, in training mode and in eval mode.
   void find_graph_needs(GraphNeeds& in_training, GraphNeeds& in_eval);
   /// The inputs come with Phase::before, or with Phase::after for a module that leaves the former
   /// out. The recorder follows the tensors' gradients by itself.
   void on_call(Layer& layer, Phase phase, const CallTensors& tensors);
   /// An optimizer's `step` begins or has returned.
-  void on_optimizer(std::size_t optimizer, Phase phase);
+  void on_optimizer(std::size_t optimizer, Phase phase, bool has_closure);
   /// The forward pass uses `whole` in place of the sharded `parameter`, as in FSDP.
   void on_gathered(const at::Tensor& parameter, const at::Tensor& whole);
   void on_gradient(const AwaitedGradient& awaited, const at::Tensor& gradient);
@@ -131,12 +142,15 @@ class Recording final : private StepTracker::Listener {
   /// For a framework other than torch: the gradient of the layer's parameter `key`.
   void on_given_gradient(Layer& layer, const std::string& key, const at::Tensor& gradient);
   /// Call it when there is an alarm, before the frontend takes that.
-  void end_step_if_raising();
+  void write_alarm();
 
   // These are for Recorder::command.
 
   void set_mode(Mode mode);
   void step();
+  /// Ends TRAIN steps until the next one has this number. If the steps in between were to be saved,
+  /// that one is saved in their place. It ends the open step first if that is a TRAIN step.
+  void advance_to(std::int64_t number);
   /// Like `step`, but only if the open step is one of EVAL or PREDICT.
   void end_evaluation();
   void save(TensorKind kind, const std::string& name, const at::Tensor& value,
@@ -176,6 +190,10 @@ class Recording final : private StepTracker::Listener {
   void begin_forward(Layer& layer, bool enters_root, const CallTensors& tensors);
   void watch_call_lightly(Layer& layer, Phase phase, const CallTensors& tensors);
   void observe_state_without_calls();
+  std::optional<DirectCall> as_direct_call(const Layer& layer, Phase phase) const;
+  void before_update(std::size_t optimizer, bool reads_state);
+  void after_update(std::size_t optimizer, bool saves);
+  bool mark_used_gradients();
   void await_backward_end();
   Trace* light_trace();
   Event gradient_flags();
@@ -207,11 +225,18 @@ class Recording final : private StepTracker::Listener {
   ModelState model_;
   OptimizerState optimizers_;
   LightWatch light_;
+  LongStep long_step_;
 
   bool started_ = false;
   // With no step open, a call begins one that may need everything.
   static constexpr CallNeeds needs_everything{true, true, true};
   std::atomic<CallNeeds> needs_ = needs_everything;
+  std::atomic<bool> needs_direct_calls_ = false;
+  std::int64_t first_step_after_update_ = 0;  // A global step.
+  int calls_of_other_roots_ = 0;              // Since the last backward pass.
+  // The optimizers that have stepped in the open step, and whose gradients are not yet marked.
+  std::vector<std::size_t> unmarked_updates_;
+  bool has_marked_gradients_ = false;
   bool has_inputs_on_accelerator_ = false;
   bool saw_call_ = false;
   bool saw_backward_ = false;

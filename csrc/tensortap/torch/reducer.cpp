@@ -85,8 +85,11 @@ Measurement Reducer::measure(const at::Tensor& tensor,
                              const std::shared_ptr<const Request>& request, bool raw) {
   std::vector<OnDevice::Task> tasks;
   Measurement out{dtype_of(tensor), shape_of(tensor), request};
-  state_->start(tensor, raw, out, tasks);
+  const std::int64_t times = request && !raw ? repeats_of(tensor) : 1;
+  const bool skips_repeats = times > 1 && request->can_repeat();
+  state_->start(skips_repeats ? without_repeats(tensor) : tensor, raw, out, tasks);
   state_->queue(tasks, request, raw);
+  if (skips_repeats) repeat(out, times);
   return out;
 }
 
@@ -105,7 +108,11 @@ std::vector<Measurement> Reducer::measure(std::span<const at::Tensor> tensors,
 
 std::optional<Summary> Reducer::summarize_on_host(const at::Tensor& tensor) const {
   if (state_->treats_cpu_as_device || !is_plain_cpu(tensor)) return std::nullopt;
-  return summarize(view_of(tensor), on_torch_threads);
+  const std::int64_t times = tensor.is_contiguous() ? 1 : repeats_of(tensor);
+  if (times == 1) return summarize(view_of(tensor), on_torch_threads);
+  Result result{summarize(view_of(without_repeats(tensor)), on_torch_threads)};
+  repeat(result, times);
+  return result.summary;
 }
 
 std::vector<Measurement> Reducer::check(std::span<const at::Tensor> tensors, const Check& check) {
@@ -113,11 +120,20 @@ std::vector<Measurement> Reducer::check(std::span<const at::Tensor> tensors, con
   std::vector<OnDevice::Task> tasks;
   std::vector<Measurement> out;
   out.reserve(tensors.size());  // The tasks point into it.
+  std::vector<std::pair<Measurement*, std::int64_t>> expanded;
   for (const at::Tensor& tensor : tensors) {
     out.push_back({dtype_of(tensor), shape_of(tensor)});
-    if (tensor.numel() > 0) tasks.push_back({plain_form(tensor), &out.back()});
+    const std::int64_t times = tensor.is_contiguous() ? 1 : repeats_of(tensor);
+    // `after_replay` takes only the measurements that a kernel fills directly.
+    if (times > 1 && !capture_on(tensor.device())) {
+      expanded.emplace_back(&out.back(), times);
+      tasks.push_back({plain_form(without_repeats(tensor)), &out.back()});
+    } else if (tensor.numel() > 0) {
+      tasks.push_back({plain_form(tensor), &out.back()});
+    }
   }
   state_->on_device.check(tasks, check);
+  for (const auto& [measurement, times] : expanded) repeat(*measurement, times);
   return out;
 }
 

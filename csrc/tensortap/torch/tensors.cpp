@@ -122,6 +122,25 @@ bool has_elements(const at::Tensor& tensor) {
          storage_is_whole(*tensor.unsafeGetTensorImpl());
 }
 
+std::int64_t repeats_of(const at::Tensor& tensor) {
+  constexpr std::int64_t fewest_elements = std::int64_t{1} << 16U;
+  if (tensor.layout() != at::kStrided || tensor.is_nested() || !has_elements(tensor) ||
+      tensor.numel() < fewest_elements) {
+    return 1;
+  }
+  std::int64_t times = 1;
+  for (std::int64_t i = 0; i < tensor.dim(); ++i)
+    times *= tensor.stride(i) == 0 ? tensor.size(i) : 1;
+  return times;
+}
+
+at::Tensor without_repeats(const at::Tensor& tensor) {
+  const Unobserved unobserved;
+  at::DimVector sizes(tensor.sizes());
+  for (std::int64_t i = 0; i < tensor.dim(); ++i) sizes[i] = tensor.stride(i) == 0 ? 1 : sizes[i];
+  return tensor.as_strided(sizes, tensor.strides());
+}
+
 at::Tensor plain_form(const at::Tensor& tensor) {
   if (tensor._is_zerotensor()) return at::zeros({}, tensor.options()).expand(tensor.sizes());
   if (tensor.is_nested()) return flatten_nested(tensor);

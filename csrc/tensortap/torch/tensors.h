@@ -63,6 +63,12 @@ bool is_sparse(const at::Tensor& tensor);
 /// Whether a strided tensor is dense, with dimension 1 running fastest.
 bool is_channels_last(const at::Tensor& tensor);
 
+/// How often a large tensor that was made by `expand` repeats each element of its memory. It is 1
+/// for any other tensor.
+std::int64_t repeats_of(const at::Tensor& tensor);
+/// Returns such a tensor with size 1 along the expanded dimensions.
+at::Tensor without_repeats(const at::Tensor& tensor);
+
 /// An ordinary strided tensor with the same elements, on the same device; the tensor itself if it
 /// is one. Call it under `Unobserved`.
 at::Tensor plain_form(const at::Tensor& tensor);

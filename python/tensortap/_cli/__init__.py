@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from tensortap import _store
-from tensortap._cli.terminal import note
+from tensortap._cli.terminal import note, write_to_stderr
 from tensortap._errors import TensortapError
 from tensortap._modes import modes
 
@@ -100,6 +100,9 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in ("stdout", "stderr"):
+        if getattr(sys, stream) is None:  # The caller has closed it, and wants only the status.
+            setattr(sys, stream, io.StringIO())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
@@ -126,5 +129,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         note(f"error: {error}")
     except Exception:
         # Python would exit with 1, which means a finding here.
-        traceback.print_exc()
+        write_to_stderr(traceback.format_exc())
     return 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import io
 import json
 import math
 import shutil
@@ -21,7 +22,15 @@ _ERASE_LINE = "\r\x1b[K"
 
 def note(message: str) -> None:
     erase = _ERASE_LINE if sys.stderr.isatty() else ""
-    print(f"{erase}tensortap: {printable(message)}", file=sys.stderr)
+    write_to_stderr(f"{erase}tensortap: {printable(message)}\n")
+
+
+def write_to_stderr(text: str) -> None:
+    """A message that cannot be written must not change the exit status."""
+    try:
+        print(text, end="", file=sys.stderr, flush=True)
+    except OSError:
+        sys.stderr = io.StringIO()  # Python's own flush at exit would fail too.
 
 
 def paragraph(text: str, indent: str = "") -> None:

@@ -8,9 +8,11 @@ from typing import Any
 import torch.distributed
 from torch import nn
 
-from tensortap._record import torch_internals
+from tensortap._record import flat_shards, torch_internals
 from tensortap._record.sources import ModelSource, Parallelism, Shard, StateTensor
 from tensortap._record.torch_internals import ShardedParameter
+
+_Managed = ShardedParameter | flat_shards.FlatParameter
 
 
 def is_distributed() -> bool:
@@ -24,45 +26,62 @@ def rank_and_world_size() -> tuple[int | None, int | None]:
     return None, None
 
 
-def has_flat_parameters(model: nn.Module) -> bool:
-    wrapper = "torch.distributed.fsdp", "FullyShardedDataParallel"
-    return any(torch_internals.is_instance(module, *wrapper) for module in model.modules())
-
-
 def describe_split(source: ModelSource, model: nn.Module, stage: Any) -> list[ShardedParameter]:
-    """Adds to `source` how the model is split. Returns the parameters that FSDP manages."""
+    """Adds to `source` how the model is split. Returns the parameters that FSDP2 manages."""
     sharded = list(torch_internals.sharded_parameters(model))
     shards = {id(parameter.shard()) for parameter in sharded}
     splits_layers = any(parameter.is_tensor_parallel for parameter in sharded) or any(
         torch_internals.is_dtensor(one) and id(one) not in shards for one in model.parameters()
     )
-    ends = () if stage is None else (not stage.is_first, not stage.is_last)
-    source.parallelism = Parallelism(splits_layers, *ends)
+    ends = (False, False) if stage is None else (not stage.is_first, not stage.is_last)
+    is_replicated = torch_internals.is_called_by_ddp() or any(
+        isinstance(module, nn.parallel.DistributedDataParallel) for module in model.modules()
+    )
+    # Megatron marks the plain parameters that it has split between ranks.
+    is_split = splits_layers or any(
+        getattr(one, "tensor_model_parallel", False) for one in model.parameters()
+    )
+    source.parallelism = Parallelism(splits_layers, *ends, is_replicated and not is_split)
     source.is_reducing_gradients = torch_internals.reduction_check(model)
-    if sharded:
-        modules, by_place = source.modules, {place: one for one in sharded for place in one.places}
-        source.read_state = lambda: _state_with_shards(modules, by_place)
+
+    managed: list[_Managed] = [*sharded, *flat_shards.fsdp_parameters(model)]
+    if (optimizer := flat_shards.zero_optimizer_of(model)) is not None:
+        managed += flat_shards.zero_parameters(model, optimizer)
+        source.is_reducing_gradients = lambda: True
+    by_module: dict[int, dict[str, _Managed]] = {}
+    for parameter in managed:
+        for module, key in parameter.places:
+            by_module.setdefault(module, {})[key] = parameter
+    if managed:
+        modules = source.modules
+        source.read_state = lambda: _state_with_shards(modules, by_module)
     return sharded
 
 
 def _state_with_shards(
-    modules: list[weakref.ref[nn.Module]], sharded: dict[tuple[int, str], ShardedParameter]
+    modules: list[weakref.ref[nn.Module]], by_module: dict[int, dict[str, _Managed]]
 ) -> list[StateTensor]:
     """FSDP swaps whole parameters into a module for its forward pass, but we record the shards."""
     state = []
     for index, module in enumerate(weak() for weak in modules):
-        tables = () if module is None else torch_internals.own_state(module)
-        for is_buffer, table in enumerate(tables):
-            for key, tensor in table.items():
-                if managed := sharded.get((id(module), key)):
-                    tensor = managed.shard()
-                if tensor is not None:
-                    state.append(StateTensor(index, bool(is_buffer), key, tensor))
+        if module is None:
+            continue
+        parameters, buffers = (dict(one.items()) for one in torch_internals.own_state(module))
+        parameters.pop("_flat_param", None)
+        parameters |= {key: one.shard() for key, one in by_module.get(id(module), {}).items()}
+        for is_buffer, table in ((False, parameters), (True, buffers)):
+            state += [
+                StateTensor(index, is_buffer, key, tensor)
+                for key, tensor in table.items()
+                if tensor is not None
+            ]
     return state
 
 
 def find_shard(tensor: Any) -> Shard | None:
     """This rank's part of a tensor subclass, or None for a subclass that we do not know."""
+    if isinstance(tensor, flat_shards.FlatShard):
+        return tensor.read_shard()
     if tensor.is_nested:
         values = torch_internals.jagged_values(tensor)
         return None if values is None else Shard(values)

@@ -6,7 +6,7 @@ import atexit
 import sys
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from tensortap import _arguments as check
@@ -44,6 +44,30 @@ class Hook:
     """
 
     def __init__(self, out_dir: check.PathLike, **options: Unpack[HookOptions]) -> None:
+        self._open(out_dir, options)
+        self._start()
+
+    @classmethod
+    def _with_models(
+        cls, out_dir: check.PathLike, options: HookOptions, register: Callable[[Hook], None]
+    ) -> Self:
+        """Make a hook that leaves an earlier run untouched unless `register` succeeds."""
+        hook = cls.__new__(cls)
+        hook._open(out_dir, options)
+        hook._start(register)
+        return hook
+
+    def _start(self, register: Callable[[Hook], None] = lambda _: None) -> None:
+        try:
+            register(self)
+            self._recorder.start()
+        except BaseException:
+            self._hooks.remove()
+            self._recorder.abandon()
+            raise
+        _open_hooks.add(self)
+
+    def _open(self, out_dir: check.PathLike, options: HookOptions) -> None:
         folder = check.path("out_dir", out_dir)
         self._folder = folder.absolute()
         self._options = parse_options(options)
@@ -67,7 +91,6 @@ class Hook:
             self._recorder, deliver, is_full=self._options.get("watch") == "full"
         )
         self._collections: dict[str, Collection] = {}
-        _open_hooks.add(self)
         if multiprocessing.parent_process():  # A forked child ends without running atexit.
             multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
 
@@ -110,7 +133,7 @@ class Hook:
         Example:
             >>> hook.register_optimizer(torch.optim.Adam(model.parameters()))
         """
-        self._hooks.add_optimizer(optimizer, scaler)
+        self._hooks.optimizers.add(optimizer, scaler)
 
     def set_mode(self, mode: ModeLike) -> None:
         """Set the mode of all later steps, whatever the model's `training` flag says.
@@ -289,24 +312,21 @@ def attach(
         ...     optimizer.step()
     """
     require_torch()
-    from tensortap._record import manager
+    from tensortap._record import manager, optimizer_hooks
 
-    # The arguments are checked first, since making the hook may overwrite a run.
+    # The arguments are checked first, so that a wrong one does not even create the folder.
     manager.check_module("model", model)
     if optimizer is not None:
-        manager.check_optimizer(optimizer, scaler)
+        optimizer_hooks.check_optimizer(optimizer, scaler)
     elif scaler is not None:
         raise ArgumentError("scaler needs the optimizer that it steps. Pass optimizer too.")
 
-    hook = Hook(out_dir, **options)
-    try:
+    def register(hook: Hook) -> None:
         hook.register_module(model)
         if optimizer is not None:
             hook.register_optimizer(optimizer, scaler)
-    except BaseException:
-        hook.close()
-        raise
-    return hook
+
+    return Hook._with_models(out_dir, options, register)
 
 
 @atexit.register

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import weakref
-from collections.abc import Callable, MutableMapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from dataclasses import dataclass, field
 
-import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensortap import _arguments as check
 from tensortap import _capture
-from tensortap._errors import ArgumentError, warn
-from tensortap._record import distributed, torch_internals
+from tensortap._errors import ArgumentError, TensortapError, warn
+from tensortap._record import torch_internals
 from tensortap._record.compiled import GraphChoice, TracedModule
 from tensortap._record.cuda_graphs import ReplayReporter
-from tensortap._record.module_hooks import HookEntry, HookSuspender, ModuleHooks
+from tensortap._record.module_hooks import (
+    HookEntry,
+    HookSuspender,
+    ModuleHooks,
+    remove_moved_hooks,
+)
 from tensortap._record.modules import class_name, expects_calls, keeps_values_finite, unwrap, walk
-from tensortap._record.sources import LayerSpec, ModelSource, Reporter
+from tensortap._record.optimizer_hooks import OptimizerHooks
+from tensortap._record.root import Root
+from tensortap._record.sources import LayerSpec, Reporter
 
 
 def check_module(name: str, module: object) -> None:
@@ -33,77 +38,15 @@ def check_module(name: str, module: object) -> None:
         )
 
 
-def check_optimizer(optimizer: object, scaler: object) -> None:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        check.refuse("optimizer", "a torch.optim.Optimizer", optimizer)
-    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
-        check.refuse("scaler", "a torch.amp.GradScaler", scaler)
-
-
-class _Root:
-    """Registers a model with the recorder, and reports the calls of its outermost module."""
-
-    def __init__(
-        self,
-        recorder: _capture.Recorder,
-        model: nn.Module,
-        name: str,
-        layers: list[LayerSpec],
-        modules: Sequence[nn.Module],
-        after_report: Callable[[], None],
-    ) -> None:
-        self._recorder = recorder
-        self._model = weakref.ref(model)  # It includes the wrappers, which may be what is sharded.
-        self._name = name
-        self._layers = layers
-        self._modules = [weakref.ref(module) for module in modules]
-        self._after_report = after_report
-        self._sharded: list[torch_internals.ShardedParameter] = []
-        self._was_called = False
-        self.reporters = self._register(stage=None)
-        if distributed.is_distributed() and distributed.has_flat_parameters(model):
-            warn(
-                "FullyShardedDataParallel hides the parameters' gradients, so they are not "
-                "recorded. Shard the model with fully_shard instead."
-            )
-
-    def before(self, args: object, kwargs: object) -> None:
-        if distributed.is_distributed():
-            stage, is_finding_shapes = torch_internals.calling_pipeline_stage()
-            self._recorder.pause(is_finding_shapes)
-            if not self._was_called:  # The model may have been sharded since it was registered.
-                self._was_called = True
-                self._register(stage)
-        self.reporters[0][0](args, kwargs)
-        self._after_report()
-
-    def after(self, args: object, kwargs: object, output: object) -> None:
-        self.reporters[0][1](args, kwargs, output)
-        for parameter in () if not self._sharded or self._recorder.is_idle() else self._sharded:
-            shard, whole = parameter.shard(), parameter.whole()
-            if shard is not None and whole is not None:
-                self._recorder.on_gathered(shard, whole)
-        self._after_report()
-
-    def _register(self, stage: object) -> list[tuple[Reporter, Reporter]]:
-        root = self._modules[0]
-        source = ModelSource(
-            self._modules, is_reentered=lambda: torch_internals.running_calls(root()) > 1
-        )
-        model = self._model() if self._model() is not None else root()
-        if distributed.is_distributed() and model is not None:
-            self._sharded = distributed.describe_split(source, model, stage)
-        return self._recorder.register_model(self._name, self._layers, source)
-
-
 @dataclass
 class _HookedModule:
     identity: int
     reporters: tuple[Reporter, Reporter] | None = None
     hooks: ModuleHooks | None = None
     traced: TracedModule | None = None
-    is_root: bool = False
+    root: Root | None = None
     is_always_needed: bool = False  # Roots and loss modules are reported at every step.
+    used_by: set[int] = field(default_factory=set)  # The identities of the roots that contain it.
 
 
 class HookManager:
@@ -116,13 +59,14 @@ class HookManager:
         self._deliver = deliver
         self._identities = itertools.count()
         self._modules: MutableMapping[nn.Module, _HookedModule] = WeakIdKeyDictionary()
-        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self._handles: list[RemovableHandle] = []
+        self._roots: dict[int, Root] = {}  # By identity.
+        self._checked_roots: set[int] = set()  # Those that were called since the last update.
+        self.optimizers = OptimizerHooks(recorder, self._parameters, self._after_optimizer)
         self._suspender = HookSuspender()
         self._replays = ReplayReporter(recorder, deliver)
         self._of_first_root = GraphChoice(not is_full, self.prepare_next_calls)
         self._of_other_roots = GraphChoice(not is_full, self.prepare_next_calls)
-        self._has_first_root = False
+        self._first_root: int | None = None
 
     def add_model(self, model: nn.Module, name: str | None, *, is_loss: bool) -> None:
         check_module("module", model)
@@ -137,68 +81,42 @@ class HookManager:
             )
             for path, module in zip(paths, modules, strict=True)
         ]
-        root = _Root(self._recorder, model, name or "", layers, modules, self.prepare_next_calls)
+        callbacks = self.prepare_next_calls, self.optimizers.follow_zero
+        root = Root(self._recorder, model, name or "", layers, modules, *callbacks)
         self._suspender.forget_entries()
-        choice = self._of_other_roots
-        if not self._has_first_root and not layers[0].is_loss:
-            self._has_first_root, choice = True, self._of_first_root
-            choice.first_root = self._of_other_roots.first_root = weakref.ref(modules[0])
+        identity = layers[0].identity
+        if earlier := self._roots.get(identity):
+            self._forget_removed_modules(earlier, root)
+        self._roots[identity] = root
+        if self._first_root is None and not layers[0].is_loss:
+            self._first_root = identity
+            self._of_first_root.first_root = self._of_other_roots.first_root = root.modules[0]
+        choice = self._of_first_root if identity == self._first_root else self._of_other_roots
         for module, layer, reporters in zip(modules, layers, root.reporters, strict=True):
-            if torch_internals.is_scripted(module):
-                continue
-            hooked = self._hooked(module)
-            hooked.traced = hooked.traced or TracedModule(
-                _capture.layer_handle(reporters[0]), choice
-            )
-            if module is modules[0]:
-                hooked.is_root = hooked.traced.is_root = True
-                hooked.reporters = root.before, root.after
-                _uninstall(hooked)
-            elif hooked.reporters is None:
-                hooked.reporters = reporters
-            hooked.is_always_needed |= hooked.is_root or layer.is_loss
-            if hooked.is_always_needed:
-                hooked.traced.report_after_graphs(*hooked.reporters)
-        self.update()
+            if not torch_internals.is_scripted(module):
+                self._connect(module, root, layer, reporters, choice)
+        self.update(modules)
         torch_internals.guard_on_hooks(self)
 
-    def add_optimizer(
-        self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None
-    ) -> None:
-        check_optimizer(optimizer, scaler)
-        optimizer = _innermost(optimizer)
-        if optimizer in self._optimizers:
-            raise ArgumentError("this optimizer is registered already. Register it once.")
-        number = self._recorder.register_optimizer(weakref.ref(optimizer), scaler)
-        self._optimizers.add(optimizer)
-
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def report(after: bool) -> None:
-            self._recorder.on_optimizer(number, after)
-            self._deliver()
-
-        self._handles += [
-            optimizer.register_step_pre_hook(lambda *_: report(False)),
-            optimizer.register_step_post_hook(lambda *_: report(True)),
-        ]
-
-    def update(self) -> None:
-        """Install the hooks that the collections now need."""
+    def update(self, modules: Iterable[nn.Module] | None = None) -> None:
+        """Install the hooks that the collections now need, on these modules or on all."""
         every_before = self._recorder.needs_every_before()
         every_call = self._recorder.needs_every_call()
         self._suspender.forget_entries()
-        for module, hooked in list(self._modules.items()):
+        for module in list(self._modules) if modules is None else modules:
+            hooked = self._modules[module]
             if hooked.reporters is None or hooked.traced is None:
                 continue
             hooked.traced.is_needed = every_call or hooked.is_always_needed
             hooked.traced.saves_inputs = every_before
-            with_before = every_before or hooked.is_root or bool(torch_internals.children(module))
+            with_before = every_before or bool(hooked.root or torch_internals.children(module))
             if hooked.hooks and hooked.hooks.has_before >= with_before:
                 continue
             _uninstall(hooked)
             before, after = hooked.reporters
+            on_enter = functools.partial(self._enter, hooked.identity) if hooked.root else None
             hooked.hooks = ModuleHooks(
-                module, before if with_before else None, after, hooked.traced
+                module, before if with_before else None, after, hooked.traced, on_enter
             )
         self._choose_graphs()
 
@@ -215,13 +133,85 @@ class HookManager:
         torch_internals.stop_guarding(self)
         self._suspender.stop()
         self._replays.stop()
+        self.optimizers.remove()
         for hooked in self._modules.values():
             _uninstall(hooked)
-        for handle in self._handles:
-            handle.remove()
+        for module in (one for model in self._models() for one in model.modules()):
+            remove_moved_hooks(module)
         self._suspender.forget_entries()
         self._modules.clear()
-        self._handles.clear()
+        self._roots.clear()
+
+    def _connect(
+        self,
+        module: nn.Module,
+        root: Root,
+        layer: LayerSpec,
+        reporters: tuple[Reporter, Reporter],
+        choice: GraphChoice,
+    ) -> None:
+        hooked, identity = self._hooked(module), root.layers[0].identity
+        hooked.used_by.add(identity)
+        remove_moved_hooks(module)
+        # A module that was moved within its model reports under another name from now on.
+        earlier = None if hooked.root else hooked.reporters
+        if earlier and not _capture.have_same_layer(earlier[0], reporters[0]):
+            _uninstall(hooked)
+            hooked.reporters = hooked.traced = None
+        hooked.traced = hooked.traced or TracedModule(_capture.layer_handle(reporters[0]), choice)
+        if layer.identity == identity:
+            if hooked.root is None:
+                _uninstall(hooked)
+                roots = self._roots  # The hooks stay when the root is registered again.
+                hooked.reporters = (
+                    lambda *call: roots[identity].before(*call) if identity in roots else None,
+                    lambda *call: roots[identity].after(*call) if identity in roots else None,
+                )
+            hooked.root, hooked.traced.is_root = root, True
+        hooked.reporters = hooked.reporters or reporters
+        hooked.is_always_needed |= hooked.root is not None or layer.is_loss
+        if hooked.is_always_needed:
+            hooked.traced.report_after_graphs(*hooked.reporters)
+
+    def _forget_removed_modules(self, earlier: Root, now: Root) -> None:
+        kept = {layer.identity for layer in now.layers}
+        for weak in earlier.modules:
+            module = weak()
+            hooked = None if module is None else self._modules.get(module)
+            if module is None or hooked is None or hooked.identity in kept:
+                continue
+            hooked.used_by.discard(now.layers[0].identity)
+            if not hooked.used_by:
+                _uninstall(self._modules.pop(module))
+
+    def _enter(self, identity: int, called: nn.Module) -> None:
+        self._follow_changes(identity)
+        self._checked_roots.add(identity)
+        if root := self._roots.get(identity):
+            root.note_caller(called)
+
+    def _after_optimizer(self, has_stepped: bool) -> None:
+        if has_stepped:
+            # No Python hook runs for a model that is compiled, or whose `forward` is called.
+            for identity in self._roots.keys() - self._checked_roots:
+                self._follow_changes(identity)
+            self._checked_roots.clear()
+        self._deliver()
+
+    def _follow_changes(self, identity: int) -> None:
+        root = self._roots.get(identity)
+        if root is None or not root.has_changed() or (model := root.model()) is None:
+            return
+        try:
+            self.add_model(model, root.name, is_loss=root.layers[0].is_loss)
+        except TensortapError as error:
+            warn(f"the model has changed, and its new modules are not recorded: {error}")
+
+    def _models(self) -> list[nn.Module]:
+        return [model for root in self._roots.values() if (model := root.model()) is not None]
+
+    def _parameters(self) -> Iterator[nn.Parameter]:
+        return (parameter for model in self._models() for parameter in model.parameters())
 
     def _choose_graphs(self) -> None:
         first, others = self._of_first_root, self._of_other_roots
@@ -253,9 +243,3 @@ def _uninstall(hooked: _HookedModule) -> None:
     if hooked.hooks:
         hooked.hooks.remove()
     hooked.hooks = None
-
-
-def _innermost(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """Accelerate, Lightning and ZeRO wrap the optimizer that has the hooks and the state."""
-    inner = getattr(optimizer, "optimizer", None) or getattr(optimizer, "optim", None)
-    return _innermost(inner) if isinstance(inner, torch.optim.Optimizer) else optimizer

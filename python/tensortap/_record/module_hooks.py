@@ -18,6 +18,7 @@ from tensortap._record.sources import Reporter
 # One of a module's dictionaries of hooks, with the key and the function of our hook in it.
 HookEntry = tuple[OrderedDict[int, Any], int, Callable[..., None]]
 _ListHooks = Callable[[], list[HookEntry]]
+_MOVED: Any = Ellipsis  # The last argument of a hook that torch has moved, and calls without it.
 
 
 class _ReduceWithoutOurs:
@@ -36,27 +37,62 @@ class _ReduceWithoutOurs:
         return OrderedDict, (), None, None, iter(items)
 
 
+def remove_moved_hooks(module: nn.Module) -> None:
+    """Remove those of our hooks that torch has moved to this module from one that it replaced.
+
+    Quantization and fusion move a hook without the mark that it takes keyword arguments.
+    """
+    for before in (False, True):
+        table, with_kwargs = torch_internals.hook_tables(module, before=before)
+        for key, hook in list(table.items()):
+            if getattr(hook, "__module__", None) == __name__ and key not in with_kwargs:
+                del table[key]
+
+
 class ModuleHooks:
-    """Reports the calls of one module. Without `before`, its inputs are reported after the call."""
+    """Reports the calls of one module. Without `before`, its inputs are reported after the call.
+
+    `on_enter` is given the module that is called, which may be a shallow copy of `module`.
+    """
 
     def __init__(
-        self, module: nn.Module, before: Reporter | None, after: Reporter, traced: TracedModule
+        self,
+        module: nn.Module,
+        before: Reporter | None,
+        after: Reporter,
+        traced: TracedModule,
+        on_enter: Callable[[nn.Module], None] | None = None,
     ) -> None:
-        def before_call(_module: nn.Module, args: object, kwargs: object) -> None:
+        def before_call(called: nn.Module, args: object, kwargs: object = _MOVED) -> None:
             if is_dynamo_compiling():
-                trace_call(traced, False, args, kwargs, None)
+                if kwargs is not _MOVED:
+                    trace_call(traced, False, args, kwargs, None)
+            elif kwargs is _MOVED:
+                remove_moved_hooks(called)
             elif before is not None:
+                if on_enter is not None:
+                    on_enter(called)
                 before(args, kwargs)
 
-        def after_call(_module: nn.Module, _args: object, _kwargs: object, output: object) -> None:
+        def after_call(
+            called: nn.Module, _args: object, _kwargs: object, output: object = _MOVED
+        ) -> None:
             if is_dynamo_compiling():
-                trace_call(traced, True, None, None, output)
+                if output is not _MOVED:
+                    trace_call(traced, True, None, None, output)
+            elif output is _MOVED:
+                remove_moved_hooks(called)
             else:
                 after(None, None, output)
 
-        def whole_call(_module: nn.Module, args: object, kwargs: object, output: object) -> None:
+        def whole_call(
+            called: nn.Module, args: object, kwargs: object, output: object = _MOVED
+        ) -> None:
             if is_dynamo_compiling():
-                trace_call(traced, True, args, kwargs, output)
+                if output is not _MOVED:
+                    trace_call(traced, True, args, kwargs, output)
+            elif output is _MOVED:
+                remove_moved_hooks(called)
             else:
                 after(args, kwargs, output)
 

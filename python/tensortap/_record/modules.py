@@ -1,10 +1,13 @@
 """Lists and classifies the modules of a model."""
 
-from collections.abc import Iterator
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from tensortap._capture import MOST_WALKS_OF_A_MODULE
 from tensortap._record.torch_internals import WRAPPED_MODULE, children
 
 # Lightning and torchmetrics may call other methods of these instead of `forward`.
@@ -17,7 +20,7 @@ _ALWAYS_FINITE = {
 
 def unwrap(module: nn.Module) -> nn.Module:
     for base in type(module).__mro__:
-        if base.__name__ in WRAPPED_MODULE and base.__module__.startswith("torch."):
+        if base.__name__ in WRAPPED_MODULE and base.__module__.startswith(("torch.", "deepspeed.")):
             return unwrap(getattr(module, WRAPPED_MODULE[base.__name__]))
     return module
 
@@ -32,17 +35,34 @@ def class_name(module: nn.Module) -> str:
     return own.__name__
 
 
-def walk(
-    module: nn.Module, path: str = "", parents: tuple[int, ...] = ()
-) -> Iterator[tuple[str, nn.Module]]:
+def walk(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Every path to every module, each parent before its children."""
-    module = unwrap(module)
-    if id(module) in parents:  # A child may refer back to its parent.
-        return
-    yield path, module
-    for name, child in children(module).items():
-        if child is not None:
-            yield from walk(child, f"{path}.{name}" if path else name, (*parents, id(module)))
+    visits: Counter[int] = Counter()
+    parents: set[int] = set()
+
+    def paths_from(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
+        module = unwrap(module)
+        if id(module) in parents:  # A child may refer back to its parent.
+            return
+        yield path, module
+        visits[id(module)] += 1
+        if visits[id(module)] > MOST_WALKS_OF_A_MODULE:
+            return
+        parents.add(id(module))
+        for name, child in children(module).items():
+            if child is not None:
+                yield from paths_from(child, f"{path}.{name}" if path else name)
+        parents.remove(id(module))
+
+    return paths_from(model, "")
+
+
+def structure_of(modules: Iterable[weakref.ref[nn.Module]]) -> list[int] | None:
+    """A value that changes if a module gains, loses or swaps a child. It keeps none alive."""
+    try:
+        return [id(child) for weak in modules for child in children(weak()).values()]  # type: ignore[arg-type]
+    except AttributeError:  # One of the modules is gone.
+        return None
 
 
 def expects_calls(module: nn.Module) -> bool:

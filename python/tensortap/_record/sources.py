@@ -36,6 +36,7 @@ class Parallelism(NamedTuple):
     splits_layers: bool = False  # The model uses tensor parallelism.
     receives_inputs: bool = False  # It is a pipeline stage other than the first.
     sends_outputs: bool = False  # It is a pipeline stage other than the last.
+    is_replicated: bool = False  # Each rank has a copy of all parameters, as under DDP.
 
 
 @dataclass

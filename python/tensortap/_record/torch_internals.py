@@ -8,10 +8,11 @@ from __future__ import annotations
 import functools
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,11 @@ from torch._library.effects import EffectType
 from torch.jit._script import RecursiveScriptModule
 from torch.nn.modules.loss import _Loss
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 Function = TypeVar("Function", bound=Callable[..., object])
+_OPTIMIZER_GLOBALS = vars(sys.modules["torch.optim.optimizer"])
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -42,6 +47,7 @@ WRAPPED_MODULE = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "DeepSpeedEngine": "module",
     "OptimizedModule": "_orig_mod",
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
@@ -72,13 +78,24 @@ def hook_tables(module: nn.Module, *, before: bool) -> list[dict[int, Any]]:
     return [module._forward_hooks, module._forward_hooks_with_kwargs]
 
 
+def is_shallow_copy(module: nn.Module, original: nn.Module) -> bool:
+    return module._parameters is original._parameters
+
+
+def is_called_by_ddp() -> bool:
+    return nn.parallel.DistributedDataParallel._active_ddp_module is not None
+
+
 def running_calls(module: nn.Module | None) -> int:
     """How many calls of the module this thread is in.
 
     Hooks do not run on KeyboardInterrupt, so only the stack shows whether a call has ended.
     """
-    calls = (frame for frame in _stack() if frame.f_code.co_name == "_call_impl")
-    return sum(frame.f_locals.get("self") is module for frame in calls)
+    return sum(caller is module for caller in calling_modules())
+
+
+def calling_modules() -> list[object]:
+    return [one.f_locals.get("self") for one in _stack() if one.f_code.co_name == "_call_impl"]
 
 
 def version_of(tensor: Tensor) -> int:
@@ -107,10 +124,48 @@ def local_part(tensor: Any, *, wait: bool = True) -> tuple[Tensor, bool]:
     return tensor, False
 
 
+class TensorWithoutElements(Tensor):
+    """It has this shape, the dtype and the device of `like`, and supports no op."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: torch.Size, like: Tensor) -> Self:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
+        return NotImplemented
+
+
 def jagged_values(tensor: Any) -> Tensor | None:
     """The elements of a jagged nested tensor, or None if it has holes between them."""
     is_dense = getattr(tensor, "_lengths", True) is None and tensor._values.is_contiguous()
     return tensor._values if is_dense else None
+
+
+# Optimizers
+
+
+def takes_step_hooks(optimizer: object) -> bool:
+    """Only the constructor of Optimizer sets up its hooks, and a wrapper may not have run that."""
+    step = getattr(type(optimizer), "step", None)
+    return "_optimizer_step_pre_hooks" in vars(optimizer) and hasattr(step, "hooked")
+
+
+def enable_step_hooks(optimizer: Any) -> None:
+    """Does what torch does for an optimizer that was unpickled, which ran no constructor either."""
+    for table in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+        vars(optimizer).setdefault(table, OrderedDict())
+    optimizer._patch_step_function()
+
+
+def running_steps() -> list[object]:
+    """The optimizers whose `step` this thread is in, the innermost first."""
+    return [
+        frame.f_locals.get("self")
+        for frame in _stack()
+        if frame.f_code.co_name == "wrapper" and frame.f_globals is _OPTIMIZER_GLOBALS
+    ]
 
 
 # FSDP and pipeline parallelism
@@ -148,6 +203,48 @@ def sharded_parameters(model: nn.Module) -> Iterator[ShardedParameter]:
                 owners = map(id, [info.module, *info.shared_modules])
                 places = list(zip(owners, [info.param_name, *info.shared_param_names], strict=True))
                 yield ShardedParameter(places, manager.is_dtensor, weakref.ref(manager))
+
+
+@dataclass
+class FlattenedParameter:
+    """A parameter within a flat parameter of FSDP1. It keeps neither that nor its modules alive."""
+
+    places: list[tuple[int, str]]
+    shape: torch.Size
+    _handle: weakref.ref[Any]
+    _index: int
+
+    def read(self) -> tuple[Tensor | None, Tensor | None, bool, Any]:
+        """This rank's part, that of the gradient, whether it is trained, and the group of ranks."""
+        if (handle := self._handle()) is None:
+            return None, None, False, None
+        flat = handle.flat_param
+        info = flat._shard_param_infos[self._index]
+        start = info.offset_in_shard or 0
+        part = slice(start, start + (info.numel_in_shard or 0))
+        weights = getattr(flat, "_local_shard", flat).detach()
+        gradients = getattr(flat, "_cpu_grad", getattr(flat, "_saved_grad_shard", flat.grad))
+        is_trained = (flat._params[self._index] if flat._params else flat).requires_grad
+        # Under no_sync(), the gradient is this rank's own, and not yet a shard.
+        has_gradient = is_trained and gradients is not None and gradients.shape == weights.shape
+        group = handle.process_group if handle.uses_sharded_strategy else None
+        return weights[part], gradients[part] if has_gradient else None, is_trained, group
+
+
+def flattened_parameters(model: nn.Module) -> Iterator[FlattenedParameter]:
+    # The hook may have been given the model within the outermost wrapper, which is calling it.
+    modules: list[Any] = [*calling_modules(), *model.modules()]
+    wrapper = "torch.distributed.fsdp", "FullyShardedDataParallel"
+    handles = (one._handle for one in modules if is_instance(one, *wrapper))
+    for handle in {id(handle): handle for handle in handles if handle}.values():
+        flat = handle.flat_param
+        for index, (info, shape) in enumerate(zip(flat._param_infos, flat._shapes, strict=True)):
+            places = [(id(info.module), info.param_name)] + [
+                (id(tied.module), tied.param_name)
+                for tied in flat._shared_param_infos
+                if tied.prim_module is info.module and tied.prim_param_name == info.param_name
+            ]
+            yield FlattenedParameter(places, shape, weakref.ref(handle), index)
 
 
 def reduction_check(model: nn.Module) -> Callable[[], bool] | None:
@@ -189,13 +286,19 @@ def guard_on_hooks(recorder: object) -> None:
     _guarding[id(recorder)] = next(iter(_guarding.values()), config.skip_nnmodule_hook_guards)
     if config.skip_nnmodule_hook_guards and torch._dynamo.convert_frame.output_codes.seen:
         torch._dynamo.reset_code_caches()
-    config.skip_nnmodule_hook_guards = False
+    _skip_hook_guards(False)
 
 
 def stop_guarding(recorder: object) -> None:
     setting = _guarding.pop(id(recorder), None)
     if setting is not None and not _guarding:
-        torch._dynamo.config.skip_nnmodule_hook_guards = setting
+        _skip_hook_guards(setting)
+
+
+def _skip_hook_guards(skips: bool) -> None:
+    """Since torch 2.12, an assignment holds only in this thread. Other threads get the default."""
+    config: Any = torch._dynamo.config
+    config.skip_nnmodule_hook_guards = config._config["skip_nnmodule_hook_guards"].default = skips
 
 
 def allow_twice_the_graphs() -> None:

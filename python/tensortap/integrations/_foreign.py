@@ -130,23 +130,3 @@ class ForeignHook(Hook):
             if place is not None and (tensor := self._convert(gradient)) is not None:
                 self._recorder.on_gradient(*place, tensor)
         self._deliver()
-
-
-class Patches:
-    """Replaces methods on single objects, until `undo` is called."""
-
-    def __init__(self) -> None:
-        self._replaced: list[tuple[object, str, object]] = []
-
-    def replace(self, target: object, name: str, method: Callable[..., Any]) -> None:
-        # This bypasses `__setattr__`, which the frameworks use to track what a layer holds.
-        self._replaced.append((target, name, vars(target).get(name)))
-        vars(target)[name] = method
-
-    def undo(self) -> None:
-        while self._replaced:
-            target, name, own = self._replaced.pop()
-            if own is None:
-                vars(target).pop(name, None)
-            else:
-                vars(target)[name] = own

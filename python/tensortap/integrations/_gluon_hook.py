@@ -13,7 +13,8 @@ from torch.utils.dlpack import from_dlpack
 from tensortap import _arguments as check
 from tensortap._errors import ArgumentError, warn
 from tensortap._modes import ModeLike
-from tensortap.integrations._foreign import ForeignHook, ForeignModel, Patches, Reporters
+from tensortap._record.patches import Patches
+from tensortap.integrations._foreign import ForeignHook, ForeignModel, Reporters
 
 _HYBRIDIZED = (
     "the layers within a hybridized block are not called, so their values are not recorded. Its "
@@ -88,7 +89,7 @@ class GluonHook(ForeignHook):
         def update(*args: Any, **kwargs: Any) -> None:
             self._report_gradients(self._gradients_of(optimizer._params))
             plain(*args, **kwargs)
-            self._recorder.on_optimizer(number, True)
+            self._recorder.on_optimizer(number, True, False)
             self._deliver()
 
         self._patches.replace(optimizer, "_update", update)

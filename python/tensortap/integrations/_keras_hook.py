@@ -13,8 +13,9 @@ import torch
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from tensortap._record import tensors
+from tensortap._record.patches import Patches
 from tensortap._record.sources import Frontend
-from tensortap.integrations._foreign import ForeignHook, ForeignModel, Patches, Reporters
+from tensortap.integrations._foreign import ForeignHook, ForeignModel, Reporters
 
 ON_TORCH = keras.backend.backend() == "torch"
 if keras.backend.backend() == "tensorflow":
@@ -115,13 +116,13 @@ class KerasHook(ForeignHook):
             ]
         )
         self._add_model(named, may_end_steps=False)
+        for optimizer in inner if eager or ON_TORCH else []:
+            self._patches.replace(optimizer, "apply", self._reporting_gradients(optimizer))
         if not eager:
             return
         for (_, layer), pair in zip(found, named.reporters, strict=True):
             self._patches.replace(layer, "call", self._reporting(layer.call, pair))
         self._patches.replace(model, "compute_loss", self._saving_loss(model.compute_loss))
-        for optimizer in [] if self._uses_autograd else inner:
-            self._patches.replace(optimizer, "apply", self._reporting_gradients(optimizer))
 
     def _patch_once_built(self, model: Any) -> None:
         """A subclassed model gets its weights, and maybe its layers, within its first batch."""
@@ -180,11 +181,21 @@ class KerasHook(ForeignHook):
     def _reporting_gradients(self, optimizer: Any) -> Callable[..., Any]:
         plain = optimizer.apply
 
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def report(grads: list[Any], variables: Any) -> None:
+            if not self._in_batch or not _has_values():
+                return
+            pairs = zip(variables or optimizer._trainable_variables, grads, strict=False)
+            # The recorder reads `.grad` by itself, but torch.autograd.grad sets none.
+            self._report_gradients(
+                (variable, gradient)
+                for variable, gradient in pairs
+                if not self._uses_autograd or variable.value.grad is None
+            )
+
         def apply(grads: Any, trainable_variables: Any = None) -> Any:
             grads = list(grads)
-            if self._in_batch and _has_values():
-                variables = trainable_variables or optimizer._trainable_variables
-                self._report_gradients(zip(variables, grads, strict=False))
+            report(grads, trainable_variables)
             return plain(grads, trainable_variables)
 
         return apply

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # A trainer may fail without telling its callbacks, and a notebook then starts another.
 _recording: weakref.WeakValueDictionary[Path, Hook] = weakref.WeakValueDictionary()
+_unfinished: set[Path] = set()
 
 
 class TrainingRecorder:
@@ -26,10 +27,11 @@ class TrainingRecorder:
             if name in options:
                 raise ArgumentError(f"the callback takes its steps from the trainer. Drop {name}.")
         parse_options(options)
-        self._folder = check.path("out_dir", out_dir)
+        self._out_dir = self._folder = check.path("out_dir", out_dir)
         self._options = options
         self._hook: Hook | None = None
         self._step = 0
+        self._finished = 0  # How many trainings have run to their end.
 
     @property
     def hook(self) -> Hook:
@@ -41,32 +43,60 @@ class TrainingRecorder:
     def is_recording(self) -> bool:
         return self._hook is not None
 
-    def begin(self, model: torch.nn.Module, optimizers: list[Any], scaler: Any, step: int) -> None:
+    @property
+    def updates(self) -> int:
+        """How often the optimizers have stepped in this training."""
+        return self.hook._hooks.optimizers.updates
+
+    def begin(
+        self, model: torch.nn.Module, optimizers: list[Any], scaler: Any, step: int, trial: str = ""
+    ) -> None:
+        """Start a run, or resume one at `step`. A trial of a search has a folder of its own."""
         import torch
 
-        if left_open := _recording.get(self._folder.absolute()):
-            left_open.close()
+        from tensortap._record.optimizer_hooks import is_optimizer
+
+        self.end(has_failed=True)
+        self._choose_folder(step, trial)
+        folder = self._folder.absolute()
+        if left_open := _recording.get(folder):
+            _close(left_open)
         options: HookOptions = {**self._options, "auto_step": False}
-        if step > 0:
+        # A retry hides the failed attempt, as any resume does, and deletes nothing.
+        if step > 0 or (folder in _unfinished and not options.get("overwrite")):
             options.update({"resume_from_step": step, "overwrite": False})
-        self._hook = _recording[self._folder.absolute()] = Hook(self._folder, **options)
+
+        def register(hook: Hook) -> None:
+            hook.register_module(model)
+            for optimizer in optimizers:
+                if is_optimizer(optimizer):
+                    is_known = isinstance(scaler, torch.amp.GradScaler)
+                    hook.register_optimizer(optimizer, scaler if is_known else None)
+                else:
+                    warn(
+                        f"a {type(optimizer).__name__} takes no hooks, so its state and updates "
+                        "are not recorded. Use save_tensor for them."
+                    )
+
+        self._hook = _recording[folder] = Hook._with_models(self._folder, options, register)
+        _unfinished.add(folder)
         self._step = step
-        self._hook.register_module(model)
-        for optimizer in optimizers:
-            if isinstance(optimizer, torch.optim.Optimizer):
-                is_known = isinstance(scaler, torch.amp.GradScaler)
-                self._hook.register_optimizer(optimizer, scaler if is_known else None)
-            else:
-                warn(
-                    f"a {type(optimizer).__name__} takes no hooks, so its state and updates are "
-                    "not recorded. Use save_tensor for them."
-                )
+
+    def _choose_folder(self, step: int, trial: str) -> None:
+        if trial:
+            self._folder = self._out_dir / trial
+        elif self._options.get("overwrite"):
+            self._folder = self._out_dir
+        elif step == 0 and self._finished:
+            self._folder = self._out_dir / f"training-{self._finished + 1}"
+            warn(f"the trainer has begun anew, so this training is recorded to {self._folder}.")
 
     def advance_to(self, step: int) -> None:
         """End TRAIN steps until `step` is the next."""
-        while self._step < step:
-            self._step += 1
-            self.hook.step()
+        if self._step < step:
+            self._step = step
+            self.hook._recorder.advance_to(step)
+            self.hook._deliver()
 
     def end_evaluation(self) -> None:
         """End the open step, unless it is one of training."""
@@ -74,12 +104,20 @@ class TrainingRecorder:
             self._hook._recorder.end_evaluation()
             self._hook._deliver()
 
-    def end(self) -> None:
+    def end(self, *, has_failed: bool = False) -> None:
         hook, self._hook = self._hook, None
-        try:
-            if hook is not None:
-                hook.close()
-        except TensortapError as error:
-            if isinstance(error, NonFiniteError):
-                raise
-            # The user has had a warning of the fault, and the trainer has yet to save its model.
+        if hook is None:
+            return
+        if not has_failed:
+            self._finished += 1
+            _unfinished.discard(self._folder.absolute())
+        _close(hook)
+
+
+def _close(hook: Hook) -> None:
+    try:
+        hook.close()
+    except TensortapError as error:
+        if isinstance(error, NonFiniteError):
+            raise
+        # The user has had a warning of the fault, and the trainer has yet to save its model.

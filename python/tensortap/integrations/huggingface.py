@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import sys
+import traceback
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from transformers import TrainerCallback
+from torch import Tensor
+from transformers import Trainer, TrainerCallback
 
+from tensortap._record.patches import Patches
 from tensortap.integrations._training import TrainingRecorder
 
 if TYPE_CHECKING:
@@ -31,6 +37,8 @@ class TensortapCallback(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, out_dir: PathLike, **options: Unpack[HookOptions]) -> None:
         self._recorder = TrainingRecorder(out_dir, options)
+        self._patches = Patches()
+        self._losses: list[Tensor] = []  # One for each micro-batch of the open step.
 
     @property
     def hook(self) -> Hook:
@@ -38,14 +46,25 @@ class TensortapCallback(TrainerCallback):  # type: ignore[misc]
         return self._recorder.hook
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        optimizer = kwargs.get("optimizer")
+        optimizer, trainer = kwargs.get("optimizer"), _calling_trainer()
         optimizers = [] if optimizer is None else [optimizer]
         scaler = getattr(optimizer, "scaler", None)
-        self._recorder.begin(kwargs["model"], optimizers, scaler, state.global_step)
+        trial = _name_of_trial(trainer) if state.is_hyper_param_search and trainer else ""
+        self._patches.undo()
+        self._losses.clear()
+        self._recorder.begin(kwargs["model"], optimizers, scaler, state.global_step, trial)
+        if trainer is not None:
+            self._follow_losses(trainer)
 
     # No event announces an evaluation, so the mode is left to follow the model's flag.
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._recorder.end_evaluation()  # Another callback may have run the model in eval mode.
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The trainer has scaled the micro-batches' losses so that their sum is the batch's loss.
+        losses, self._losses = self._losses, []
+        if losses:
+            self.hook.save_scalar("loss", sum(losses[1:], losses[0]))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._recorder.advance_to(state.global_step)
@@ -54,4 +73,37 @@ class TensortapCallback(TrainerCallback):  # type: ignore[misc]
         self._recorder.end_evaluation()
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._patches.undo()
         self._recorder.end()
+
+    def _follow_losses(self, trainer: Trainer) -> None:
+        """No event has the loss, and a subclass like DPOTrainer computes it outside the model."""
+        train, predict = trainer.training_step, trainer.prediction_step
+
+        @functools.wraps(train)
+        def training_step(*args: Any, **kwargs: Any) -> Any:
+            loss = train(*args, **kwargs)
+            if isinstance(loss, Tensor):
+                self._losses.append(loss.detach().float().mean())
+            return loss
+
+        @functools.wraps(predict)
+        def prediction_step(*args: Any, **kwargs: Any) -> Any:
+            result = predict(*args, **kwargs)
+            if isinstance(result[0], Tensor) and self._recorder.is_recording:
+                self.hook.save_scalar("loss", result[0].float().mean())
+            return result
+
+        self._patches.replace(trainer, "training_step", training_step)
+        self._patches.replace(trainer, "prediction_step", prediction_step)
+
+
+def _calling_trainer() -> Trainer | None:
+    """A callback is not given its trainer, so only the stack links the two."""
+    owners = (frame.f_locals.get("self") for frame, _line in traceback.walk_stack(sys._getframe()))
+    return next((owner for owner in owners if isinstance(owner, Trainer)), None)
+
+
+def _name_of_trial(trainer: Trainer) -> str:
+    """The name of the folder that the trainer gives the trial's checkpoints, such as "run-0"."""
+    return Path(trainer._get_output_dir(trainer._trial)).name

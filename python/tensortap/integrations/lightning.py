@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,16 @@ if TYPE_CHECKING:
 __all__ = ["TensortapCallback"]
 
 
+@dataclass
+class _Batch:
+    """The latest batch of training, and the counts at its start."""
+
+    step: int = -1
+    global_step: int = 0
+    updates: int = 0
+    backward_losses: list[Tensor] = field(default_factory=list)
+
+
 class TensortapCallback(Callback):  # type: ignore[misc]
     """Records `trainer.fit()`. The run's steps are the trainer's global steps.
 
@@ -43,7 +54,9 @@ class TensortapCallback(Callback):  # type: ignore[misc]
 
     def __init__(self, out_dir: PathLike, **options: Unpack[HookOptions]) -> None:
         self._recorder = TrainingRecorder(out_dir, options)
-        self._last_batch_step = -1
+        self._batch = _Batch()
+        self._uncounted_steps = 0  # The updates that `global_step` has left out.
+        self._losses: list[list[Tensor]] = []  # Those of each micro-batch of the open step.
 
     @property
     def hook(self) -> Hook:
@@ -52,25 +65,41 @@ class TensortapCallback(Callback):  # type: ignore[misc]
 
     # In any earlier callback, the step of a checkpoint has not been restored yet.
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._last_batch_step = -1
+        self._batch, self._uncounted_steps, self._losses = _Batch(), 0, []
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self._recorder.begin(pl_module, trainer.optimizers, scaler, trainer.global_step)
 
     # A step ends only as the next begins, so that what others save at a batch's end stays in it.
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        step = trainer.global_step + self._uncounted_steps
         self.hook.set_mode(modes.TRAIN)
-        self._recorder.advance_to(trainer.global_step)
-        self._last_batch_step = trainer.global_step
+        self._recorder.advance_to(step)
+        self._batch = _Batch(step, trainer.global_step, self._recorder.updates)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+        if self._recorder.is_recording and not pl_module.automatic_optimization:
+            self._batch.backward_losses.append(loss.detach().float().mean())
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
     ) -> None:
-        self._save_loss(outputs)
+        # Lightning has divided the loss by the number of micro-batches, even in a last, short step.
+        factor = trainer.accumulate_grad_batches
+        losses = [loss * factor for loss in _returned_loss(outputs)] or self._batch.backward_losses
+        self._losses.append(losses)
+        if trainer.global_step == self._batch.global_step:
+            # An optimizer that is not Lightning's own wrapper leaves `global_step` as it is.
+            if self._recorder.updates == self._batch.updates and not _has_own_optimizer(pl_module):
+                return
+            self._uncounted_steps += 1
+        self._save_training_losses()
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if self._recorder.is_recording:
             # Steps cannot nest, so one that still awaits micro-batches ends here too.
-            self._recorder.advance_to(max(trainer.global_step, self._last_batch_step + 1))
+            self._save_training_losses()
+            step = trainer.global_step + self._uncounted_steps
+            self._recorder.advance_to(max(step, self._batch.step + 1))
             self.hook.set_mode(modes.EVAL)
 
     def on_validation_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
@@ -79,16 +108,31 @@ class TensortapCallback(Callback):  # type: ignore[misc]
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, *_: Any, **__: Any
     ) -> None:
-        if self._recorder.is_recording:
-            self._save_loss(outputs)
+        for loss in _returned_loss(outputs) if self._recorder.is_recording else ():
+            self.hook.save_scalar("loss", loss)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._recorder.is_recording:
+            self._save_training_losses()
         self._recorder.end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._recorder.end()
+        self._recorder.end(has_failed=True)
 
-    def _save_loss(self, outputs: object) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        if isinstance(loss, Tensor) and loss.numel() == 1:
-            self.hook.save_scalar("loss", loss)
+    def _save_training_losses(self) -> None:
+        """Save the mean over the micro-batches. A GAN's batch has one loss for each optimizer."""
+        batches, self._losses = self._losses, []
+        for position in range(max(map(len, batches), default=0)):
+            losses = [batch[position] for batch in batches if position < len(batch)]
+            self.hook.save_scalar("loss", sum(losses[1:], losses[0]) / len(losses))
+
+
+def _returned_loss(outputs: object) -> list[Tensor]:
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+    return [loss.detach()] if isinstance(loss, Tensor) and loss.numel() == 1 else []
+
+
+def _has_own_optimizer(pl_module: Any) -> bool:
+    """Whether the module updates itself without any optimizer that the trainer knows."""
+    known = (group for one in pl_module.trainer.optimizers for group in one.param_groups)
+    return not pl_module.automatic_optimization and not any(group["params"] for group in known)

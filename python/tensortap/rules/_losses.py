@@ -166,6 +166,9 @@ class Overtraining(BuiltInRule):
 
 def _losses(trial: Trial, mode: modes, regex: Regex | None) -> list[Curve]:
     names = trial.tensor_names(mode=mode, regex=regex, collection=None if regex else "losses")
+    if not regex and "loss" in trial.tensor_names(mode=trial._training_mode(), regex="^loss$"):
+        # That is the loss that is optimized. A model's own may be scaled, or be only a part of it.
+        names = [name for name in names if not name.endswith("/output_loss")] or names
     firsts = (next(curves_by_worker(trial.tensor(name), mode), None) for name in names)
     usable = (curve.usable("mean") for curve in firsts if curve and "mean" in curve.columns)
     return [curve for curve in usable if curve]

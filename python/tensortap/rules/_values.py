@@ -66,8 +66,8 @@ class Nonfinite(CurveRule):
                 message = (
                     f"{printable(name)} holds {nans:.0f} NaN and {infs:.0f} Inf at"
                     f" {mode.name.lower()} step {step}, the first saved step with any. They may"
-                    " have been made earlier. Record with watch=True to learn which layer makes"
-                    " them."
+                    " have been made earlier. The watch would name the layer that makes them, but"
+                    " it was off or raised no alarm."
                 )
                 return [self.finding(tensor, step, message, mode=mode, worker=worker)]
         return []
@@ -120,6 +120,7 @@ class ExplodingTensor(CurveRule):
         # A mask may use a huge negative number, but an exploding output is huge on both sides.
         may_be_masked = curve.tensor.kind in ("input", "output") and not curve.tensor._is_loss
         size = curve["max" if may_be_masked else "abs_max"]
+        largest = curve["abs_max"]
         first = int(np.argmax(size > 0))
         grown = (size > self.threshold) & (size > self.growth * size[first])
         # A loss is in the units of its targets, squared, so its size alone says nothing.
@@ -127,11 +128,11 @@ class ExplodingTensor(CurveRule):
         if not bad.any():
             return None
         row = int(np.argmax(bad))
-        evidence = f"its largest value was {size[row]:.3g}"
+        evidence = f"its largest magnitude was {largest[row]:.3g}"
         if row > first:
-            evidence += f", up from {size[first]:.3g} at step {curve.step(first)}"
-        if size.max() > size[row]:
-            evidence += f", and reached {size.max():.3g} at step {curve.step(int(size.argmax()))}"
+            evidence += f", up from {largest[first]:.3g} at step {curve.step(first)}"
+        if (peak := row + int(largest[row:].argmax())) > row:
+            evidence += f", and reached {largest[peak]:.3g} at step {curve.step(peak)}"
         advice = (
             "Lower the learning rate, warm it up, or clip the gradients."
             if row > first

@@ -43,6 +43,11 @@ def core_mode(mode: object) -> modes:
     return modes[mode.name]
 
 
+def mode_to_read(mode: object) -> modes:
+    """smdebug's manual gives None as the default, which means all modes."""
+    return modes.GLOBAL if mode is None else core_mode(mode)
+
+
 def local_path(name: str, value: Any) -> str:
     given = os.fspath(value) if isinstance(value, os.PathLike) else value
     if isinstance(given, str) and given.strip().lower().startswith("s3://"):

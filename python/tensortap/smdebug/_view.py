@@ -13,7 +13,7 @@ from pathlib import Path
 
 import tensortap as tt
 from tensortap._errors import NotFoundError, StorageError, WaitTimeoutError, warn
-from tensortap.smdebug._checks import core_mode
+from tensortap.smdebug._checks import mode_to_read
 from tensortap.smdebug._recording import END_MARKER, recordings_in
 from tensortap.smdebug._values import TEXT_COLLECTION
 from tensortap.smdebug.core.collection import BUILT_IN_PATTERNS, Collection
@@ -135,7 +135,7 @@ class View:
     def steps(self, mode: ModeKeys) -> list[int]:
         """Return the saved steps, including those that some worker has not ended yet."""
         if mode not in self._steps:
-            self._steps[mode] = self.within(self.core.steps(core_mode(mode)), mode)
+            self._steps[mode] = self.within(self.core.steps(mode_to_read(mode)), mode)
         return self._steps[mode]
 
     def within(self, steps: list[int], mode: ModeKeys, complete: bool = False) -> list[int]:
@@ -147,7 +147,7 @@ class View:
         last = self._complete if complete else seen[-1] if seen else -1
 
         def as_global(step: int) -> int:
-            return self.core.global_step(core_mode(mode), step)
+            return self.core.global_step(mode_to_read(mode), step)
 
         start = bisect.bisect_left(steps, self._first, key=as_global)
         return steps[start : bisect.bisect_right(steps, last, key=as_global)]
@@ -164,7 +164,10 @@ class View:
     def state_of(self, step: int, mode: ModeKeys) -> StepState:
         steps = self.steps(mode)
         at = bisect.bisect_left(steps, step)
-        if at < len(steps) and self.core.global_step(core_mode(mode), steps[at]) <= self._complete:
+        if (
+            at < len(steps)
+            and self.core.global_step(mode_to_read(mode), steps[at]) <= self._complete
+        ):
             return StepState.AVAILABLE if steps[at] == step else StepState.UNAVAILABLE
         return StepState.UNAVAILABLE if self.has_ended else StepState.NOT_YET_AVAILABLE
 

@@ -1,5 +1,6 @@
 # tensortap::Hook and tensortap::Trial.
-tensortap_test(api SOURCES hook_test.cpp torchscript_test.cpp LIBRARIES tensortap::tensortap)
+tensortap_test(api
+  SOURCES hook_test.cpp torchscript_test.cpp trouble_test.cpp LIBRARIES tensortap::tensortap)
 
 # tests/python/test_libtorch.py runs this program.
 add_executable(record_model record_model.cpp)

@@ -43,7 +43,7 @@ class Model {
     for (std::string step; std::getline(in, step, '|') && watch_.is_on();) play(number++, step);
     const auto finding = watch_.take_alarm();
     if (!finding) return "none";
-    const bool is_rough = finding->message.find("watch=\"full\"") != std::string::npos;
+    const bool is_rough = finding->message.find(".watch = \"full\"") != std::string::npos;
     return std::to_string(finding->step) + " " + finding->phase + " " + finding->layer +
            (is_rough ? "~" : "");
   }
@@ -84,7 +84,7 @@ class Model {
     for (const std::string name : {"embed", "block.a", "block.b", "head"}) {
       if (watch_.needs_diagnosis()) add(name + ".weight", weight(name));
     }
-    watch_.end_step(std::nullopt);
+    watch_.end_step();
     run_.end_step(std::nullopt);
   }
 

@@ -42,7 +42,7 @@ class Loop : public StepTracker::Listener {
     } else if (word == "optimizer") {
       steps.add_optimizer();
     } else if (word.starts_with("update")) {
-      steps.on_optimizer_done(word.back() - '0');
+      steps.on_update(word.back() - '0');
     } else if (word == "train" || word == "eval") {
       steps.set_training(word == "train");
     } else if (word == "step") {

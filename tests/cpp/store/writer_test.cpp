@@ -30,6 +30,7 @@ class ScriptedDisk final : public Disk {
       return real->write_some(bytes.substr(0, script(bytes.size())));
     }
     void sync() override { script(0); }
+    bool is_at_its_path() const override { return real->is_at_its_path(); }
     std::unique_ptr<OutputFile> real;
     Script& script;
   };

@@ -87,8 +87,9 @@ void encode(const Result& result, bool absolute, tensorboard::Histogram& out) {
 
 class Encoder {
  public:
-  Encoder(const TensorInfo& tensor, const StepEnd& at, std::int64_t rank)
-      : groups_(groups_of(tensor)),
+  Encoder(const TensorInfo& tensor, const StepEnd& at, std::int64_t rank, TagKinds& kinds)
+      : kinds_(kinds),
+        groups_(groups_of(tensor)),
         mode_(folder_of(at.step.mode)),
         plain_tag_(rank == 0 ? concat("/", tensor.name)
                              : concat("/", tensor.name, "/", worker_name(rank))),
@@ -125,10 +126,16 @@ class Encoder {
   void add(const std::string& folder, const std::string& tag) {
     for (const auto& group : groups_) {
       value_->set_tag(group + tag);
+      const bool is_histogram = value_->has_histo();
+      if (folder == mode_ &&
+          kinds_.try_emplace({folder, value_->tag()}, is_histogram).first->second != is_histogram) {
+        value_->mutable_tag()->append(is_histogram ? "/histogram" : "/scalar");
+      }
       events_.push_back({folder, framed(event_)});
     }
   }
 
+  TagKinds& kinds_;
   std::vector<std::string> groups_;
   std::string mode_;
   std::string plain_tag_;
@@ -173,11 +180,10 @@ WorkerLock lock_worker(const fs::path& folder, const WorkerFiles& run) {
 }  // namespace
 
 std::vector<EventRecord> events_of(const TensorInfo& tensor, const Measurement& measurement,
-                                   const NamedNumbers& saved, const StepEnd& at,
-                                   std::int64_t rank) {
-  Encoder encoder(tensor, at, rank);
+                                   const NamedNumbers& saved, const StepEnd& at, std::int64_t rank,
+                                   TagKinds& kinds) {
+  Encoder encoder(tensor, at, rank, kinds);
   if (is_single(measurement)) {
-    // A tag is a scalar or a histogram, never both.
     encoder.add_scalar(single_value(measurement));
     const bool of_layer =
         !tensor.layer.empty() && !std::ranges::count(tensor.collections, "losses");
@@ -262,6 +268,7 @@ void EventFiles::discard() {
   Paths paths;
   for (const auto& [folder, file] : files_) paths.push_back(file.path);
   files_.clear();
+  tag_kinds_.clear();
   bytes_ = 0;
   remove_events(paths);
 }

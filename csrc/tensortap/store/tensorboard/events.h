@@ -19,10 +19,15 @@ struct EventRecord {
   std::string record;  ///< The bytes to append, with their length and checksums.
 };
 
+/// Whether each tag of each subfolder holds histograms. TensorBoard fails on a tag that holds
+/// scalars too, as that of a batch would if the last batch has one element.
+using TagKinds = std::map<std::pair<std::string, std::string>, bool>;
+
 /// Returns the events for one tensor at one step, as docs/report.md describes them. `saved` holds
 /// the tensor's saved reductions. If there are none, they are computed from the raw value.
 std::vector<EventRecord> events_of(const TensorInfo& tensor, const Measurement& measurement,
-                                   const NamedNumbers& saved, const StepEnd& at, std::int64_t rank);
+                                   const NamedNumbers& saved, const StepEnd& at, std::int64_t rank,
+                                   TagKinds& kinds);
 
 /// The event files that tensortap wrote for one worker. A file's name identifies its run.
 struct FoundEvents {
@@ -43,6 +48,7 @@ class EventFiles {
 
   const std::filesystem::path& folder() const { return folder_; }
   const WorkerFiles& run() const { return run_; }
+  TagKinds& tag_kinds() { return tag_kinds_; }
   /// Returns the size of the current files, including what is still buffered.
   std::uint64_t bytes() const { return bytes_; }
   /// Returns an upper bound on what `append` would add to `bytes`.
@@ -67,6 +73,7 @@ class EventFiles {
   std::shared_ptr<Disk> disk_;
   WorkerLock lock_;
   std::map<std::string, File> files_;
+  TagKinds tag_kinds_;
   std::uint64_t bytes_ = 0;
 };
 

@@ -17,8 +17,8 @@ void export_tensor(WorkerLog& log, const WorkerLog::Tensor& tensor, EventFiles& 
                            " are damaged. They are left out of the TensorBoard events."));
       return;
     }
-    files.append(
-        events_of(tensor.info, *value, value->saved_numbers(), value->end, files.run().rank));
+    files.append(events_of(tensor.info, *value, value->saved_numbers(), value->end,
+                           files.run().rank, files.tag_kinds()));
     next[index_of(step.mode)] = step.number + 1;
   });
 }

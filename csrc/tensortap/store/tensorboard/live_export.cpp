@@ -54,7 +54,7 @@ std::uint64_t LiveExport::prepare(const Batch& batch) {
       }
       next = at.step.number + 1;
       std::ranges::move(events_of(*value.tensor, value.measurement, numbers_of(value.measurement),
-                                  at, files_->run().rank),
+                                  at, files_->run().rank, files_->tag_kinds()),
                         std::back_inserter(prepared_));
     }
     bytes_ = files_->bytes() + files_->bytes_of(prepared_);

@@ -19,7 +19,7 @@ __all__ = ["Collection", "CollectionKeys"]
 
 
 class CollectionKeys:
-    """The names of the built-in collections.
+    """The names of smdebug's collections. Its PyTorch hook fills only the first six by itself.
 
     Example:
         >>> CollectionKeys.WEIGHTS
@@ -32,6 +32,20 @@ class CollectionKeys:
     LOSSES = "losses"
     DEFAULT = "default"
     ALL = "all"
+    INPUTS = "inputs"
+    OUTPUTS = "outputs"
+    LAYERS = "layers"
+    METRICS = "metrics"
+    SM_METRICS = "sm_metrics"
+    OPTIMIZER_VARIABLES = "optimizer_variables"
+    TENSORFLOW_SUMMARIES = "tensorflow_summaries"
+    HYPERPARAMETERS = "hyperparameters"
+    PREDICTIONS = "predictions"
+    LABELS = "labels"
+    FEATURE_IMPORTANCE = "feature_importance"
+    AVERAGE_SHAP = "average_shap"
+    FULL_SHAP = "full_shap"
+    TREES = "trees"
 
 
 BUILT_IN_PATTERNS = {

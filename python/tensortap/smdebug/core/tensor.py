@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 import tensortap as tt
 from tensortap._errors import NotFoundError
-from tensortap.smdebug._checks import core_mode, translated
+from tensortap.smdebug._checks import mode_to_read, translated
 from tensortap.smdebug._values import TEXT_COLLECTION, to_text
 from tensortap.smdebug._view import StepState, View
 from tensortap.smdebug.core.modes import ModeKeys
@@ -62,7 +62,9 @@ class _Record:
         elif self._count("isinf"):
             number = self._with_infinity(op, absolute, number)
         with np.errstate(over="ignore"):
-            return np.array(number, dtype=np.float32 if self._dtype == "float32" else np.float64)
+            array = np.array(number, dtype=np.float32 if self._dtype == "float32" else np.float64)
+        # smdebug reads a saved reduction as a 0-d array, and computes any other as a NumPy scalar.
+        return array if (op, absolute) in self.stored else array[()]
 
     def _with_infinity(self, op: str, absolute: bool, of_finite: float) -> float:
         if op in ALLOWED_NORMS or (absolute and op in ("max", "mean", "sum")):
@@ -114,7 +116,7 @@ class Tensor:
             mode, show_incomplete_steps: As for `Trial.steps`.
         """
         view = self.trial._view.current()
-        return view.within(self._core.steps(core_mode(mode)), mode, not show_incomplete_steps)
+        return view.within(self._core.steps(mode_to_read(mode)), mode, not show_incomplete_steps)
 
     def prev_steps(self, step: int, n: int | None = None, mode: ModeKeys = GLOBAL) -> list[int]:
         """Return the last saved steps up to and including `step`.
@@ -207,7 +209,7 @@ class Tensor:
 
     def _workers(self, step: int, mode: ModeKeys) -> list[str]:
         in_view = self.trial._view.has_or_finds(step, mode)
-        return sorted(self._core.workers(step, core_mode(mode))) if in_view else []
+        return sorted(self._core.workers(step, mode_to_read(mode))) if in_view else []
 
     def _record(self, step: int, mode: ModeKeys, worker: str | None) -> _Record:
         if not (workers := self._workers(step, mode)):
@@ -224,7 +226,7 @@ class Tensor:
         # If several values were saved under one name in a step, smdebug returns the last.
         for name in (f"{self.name}#{count}" for count in itertools.count(1)):
             repeat = view.core.tensor(name) if name in view.names else None
-            if repeat is None or worker not in repeat.workers(step, core_mode(mode)):
+            if repeat is None or worker not in repeat.workers(step, mode_to_read(mode)):
                 break
             latest = repeat
-        return _Record(latest, step, core_mode(mode), worker)
+        return _Record(latest, step, mode_to_read(mode), worker)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable
 
 from tensortap._arguments import PathLike
-from tensortap.smdebug._checks import core_mode, flat_texts, local_path
+from tensortap.smdebug._checks import flat_texts, local_path, mode_to_read
 from tensortap.smdebug._view import POLL_SECONDS, View
 from tensortap.smdebug.core.collection import Collection, built_in_collections
 from tensortap.smdebug.core.modes import ModeKeys
@@ -109,7 +109,7 @@ class Trial:
         view = self._view.current()
         if step is not None and not view.has(step, mode):
             return []
-        names = view.names.intersection(view.core.tensor_names(step=step, mode=core_mode(mode)))
+        names = view.names.intersection(view.core.tensor_names(step=step, mode=mode_to_read(mode)))
         names = {name for name in names if not view.is_repeat(name)}
         if collection is not None:
             chosen = self.collection(getattr(collection, "name", str(collection)))
@@ -205,7 +205,7 @@ class Trial:
             return mode_step
         if not self._view.has_or_finds(mode_step, mode):
             return None
-        return self._view.core.global_step(core_mode(mode), mode_step)
+        return self._view.core.global_step(mode_to_read(mode), mode_step)
 
     def has_passed_step(self, step: int, mode: ModeKeys = GLOBAL) -> StepState:
         """Return whether a step was saved, will never be saved, or has not ended yet.

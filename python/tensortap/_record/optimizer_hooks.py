@@ -1,0 +1,208 @@
+"""Finds the optimizers that update a model, and reports their steps."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from tensortap import _arguments as check
+from tensortap import _capture
+from tensortap._errors import ArgumentError
+from tensortap._record import flat_shards, torch_internals
+from tensortap._record.patches import Patches
+
+
+def check_optimizer(optimizer: object, scaler: object) -> None:
+    if not is_optimizer(optimizer):
+        check.refuse("optimizer", "a torch.optim.Optimizer, or a wrapper that holds one", optimizer)
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        check.refuse("scaler", "a torch.amp.GradScaler", scaler)
+
+
+def is_optimizer(value: object) -> bool:
+    return isinstance(value, Optimizer) or (_may_wrap(value) and any(_held_by(value, set())))
+
+
+def _may_wrap(value: object) -> bool:
+    is_other = isinstance(value, nn.Module | torch.optim.lr_scheduler.LRScheduler | type)
+    return not is_other and hasattr(type(value), "step") and hasattr(value, "__dict__")
+
+
+def _held_by(wrapper: object, seen: set[int]) -> Iterator[Optimizer]:
+    """The innermost optimizers within a wrapper, under whichever attributes it keeps them."""
+    seen.add(id(wrapper))
+    for value in list(vars(wrapper).values()):
+        is_container = type(value) in (list, tuple, dict) and len(value) <= 64
+        items = value.values() if type(value) is dict else value
+        for item in items if is_container else (value,):
+            if id(item) not in seen and _may_wrap(item):
+                inner = list(_held_by(item, seen))
+                yield from inner or ([item] if isinstance(item, Optimizer) else [])
+
+
+def _parameter_ids(optimizer: Any) -> set[int]:
+    """A weak reference to a parameter would make `swap_tensors`, and so `module.to`, fail."""
+    return {id(one) for group in getattr(optimizer, "param_groups", ()) for one in group["params"]}
+
+
+def _stepped_together(given: Any) -> list[list[Optimizer]]:
+    """Groups of optimizers, each of which makes one update when any of its members steps."""
+    # Accelerate calls its own `step` for every micro-batch, so only the inner one tells an update.
+    named = getattr(given, "optimizer", None) or getattr(given, "optim", None)
+    if isinstance(named, Optimizer):
+        return _stepped_together(named)
+    own = _parameter_ids(given)
+    inner = [one for one in _held_by(given, set()) if not own or own & _parameter_ids(one)]
+    if inner and not torch_internals.takes_step_hooks(given):
+        return [[one] for one in inner]
+    return [[given, *inner]] if isinstance(given, Optimizer) else []
+
+
+@dataclass(eq=False)
+class _Registered:
+    number: int
+    members: list[weakref.ref[Optimizer]]
+    parameters: set[int]
+    scaler: torch.amp.GradScaler | None
+    replaces: list[_Registered] = field(default_factory=list)  # It does so when it first steps.
+    has_stepped: bool = False
+    is_reported: bool = True
+    depth: int = 0  # A subclass may call `super().step()`, which runs the hooks again.
+
+    def has(self, optimizer: object) -> bool:
+        return any(member() is optimizer for member in self.members)
+
+
+class OptimizerHooks:
+    """It holds the optimizers weakly. One that takes over from a registered one is followed too."""
+
+    def __init__(
+        self,
+        recorder: _capture.Recorder,
+        parameters: Callable[[], Iterable[torch.Tensor]],
+        after_report: Callable[[bool], None],
+    ) -> None:
+        self.updates = 0
+        self._recorder = recorder
+        self._parameters = parameters
+        self._after_report = after_report
+        self._registered: list[_Registered] = []
+        self._given: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._seen: weakref.WeakSet[object] = weakref.WeakSet()
+        self._handles: list[RemovableHandle] = []
+        self._patches = Patches()
+
+    def add(self, optimizer: Optimizer, scaler: torch.amp.GradScaler | None) -> None:
+        check_optimizer(optimizer, scaler)
+        for one in (optimizer, getattr(optimizer, "optimizer", None)):
+            if flat_shards.is_zero_optimizer(one):
+                return self.follow_zero(one)
+        groups = _stepped_together(optimizer)
+        if any(group[0] in self._given for group in groups):
+            raise ArgumentError("this optimizer is registered already. Register it once.")
+        for group in groups:
+            self._given.add(group[0])
+            if not any(one.has(group[0]) for one in self._registered):
+                self._register(group, scaler)
+
+    def follow_zero(self, optimizer: Any) -> None:
+        """ZeRO clips within its `step`, and steps the optimizer that it wraps in several parts."""
+        if optimizer in self._seen:
+            return
+        self._seen.update([optimizer, optimizer.optimizer])
+        for wrapped in (one for one in self._registered if one.has(optimizer.optimizer)):
+            self._recorder.stop_awaiting(wrapped.number)
+            wrapped.is_reported = False
+        number = self._recorder.register_optimizer(None, flat_shards.ZeroScaler(optimizer))
+        registered, plain = _Registered(number, [], set(), None), optimizer.step
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            flat_shards.stepping.add(optimizer)
+            try:
+                self._report(registered, after=False)
+            finally:
+                flat_shards.stepping.discard(optimizer)
+            result = plain(*args, **kwargs)
+            self._report(registered, after=True)
+            return result
+
+        self._patches.replace(optimizer, "step", step)
+
+    def remove(self) -> None:
+        self._patches.undo()
+        for handle in self._handles:
+            handle.remove()
+        self._handles.clear()
+        self._registered.clear()
+
+    def _register(self, group: list[Optimizer], scaler: torch.amp.GradScaler | None) -> None:
+        number = self._recorder.register_optimizer(weakref.ref(group[0]), scaler)
+        members = [weakref.ref(one) for one in group]
+        new = _Registered(number, members, _parameter_ids(group[0]), scaler)
+        for other in self._registered:
+            # Two optimizers that share parameters from the start may both step in each iteration.
+            takes_over = other.parameters & new.parameters and (
+                other.has_stepped or other.parameters.difference(map(id, self._parameters()))
+            )
+            if takes_over or other.members[0]() is None:
+                self._recorder.stop_awaiting(other.number)
+            elif other.parameters == new.parameters:
+                other.replaces.append(new)
+                new.replaces.append(other)
+        if not self._registered:
+            self._handles.append(register_optimizer_step_pre_hook(self._before_any_step))
+        self._registered.append(new)
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def report(after: bool, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+            if new.is_reported:
+                self._report(new, after, any(map(callable, (*args, *kwargs.values()))))
+
+        for member in group:
+            if not torch_internals.takes_step_hooks(member):
+                torch_internals.enable_step_hooks(member)
+            self._seen.add(member)
+            self._handles += [
+                member.register_step_pre_hook(lambda _, *given: report(False, *given)),
+                member.register_step_post_hook(lambda _, *given: report(True, *given)),
+            ]
+
+    def _report(self, stepping: _Registered, after: bool, has_closure: bool = False) -> None:
+        # After an exception in `step`, only the stack shows that it is no longer running.
+        if not after and stepping.depth > 0:
+            stepping.depth = max(sum(map(stepping.has, torch_internals.running_steps())) - 1, 0)
+        stepping.depth += -1 if after else 1
+        if stepping.depth != (0 if after else 1):
+            stepping.depth = max(stepping.depth, 0)
+            return
+        if not stepping.has_stepped:
+            stepping.has_stepped = True
+            for other in stepping.replaces:
+                self._recorder.stop_awaiting(other.number)
+        self.updates += after
+        self._recorder.on_optimizer(stepping.number, after, has_closure)
+        self._after_report(after)
+
+    def _before_any_step(self, optimizer: Optimizer, *_: object) -> None:
+        if torch.compiler.is_dynamo_compiling() or optimizer in self._seen:
+            return
+        self._seen.add(optimizer)
+        related = [*_held_by(optimizer, set()), *torch_internals.running_steps()]
+        if any(one.has(other) for one in self._registered for other in related):
+            return
+        updated = _parameter_ids(optimizer) & set(map(id, self._parameters()))
+        for earlier in reversed(self._registered) if updated else ():
+            if earlier.parameters & updated or earlier.members[0]() is None:
+                self._register([optimizer], earlier.scaler)
+                return
+
+
+torch_internals.run_outside_graphs(OptimizerHooks._before_any_step)
