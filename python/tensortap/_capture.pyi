@@ -34,6 +34,7 @@ class Recorder:
         self,
         optimizer: Callable[[], object] | None,
         scaler: object,
+        in_place_of: int | None,
         /,
     ) -> int: ...
     def start(self) -> None: ...

@@ -20,6 +20,7 @@ WAYS = {
     "stage-1": (1, "engine", {}),
     "stage-2": (2, "engine", {}),
     "stage-2-early": (2, "model", {"watch": "light"}),
+    "stage-2-own-optimizer": (2, "engine and own optimizer", {}),
     "stage-2-float16": (2, "engine", {}),
     "stage-3": (3, "engine", {}),
     "stage-3-early": (3, "model", {"watch": False, **ranks.ONLY_PARAMETERS}),
@@ -42,12 +43,13 @@ def train_with_zero(folder, stage, given, options, is_half):
         "fp16": {"enabled": is_half, "loss_scale": 64},
     }
     model = ranks.build()
-    optimizer = ranks.optimizer_of(model)
+    optimizer = own = ranks.optimizer_of(model)
     if given == "model":
         hook = ranks.attach(model, folder, optimizer, **options)
     engine, optimizer, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
     if given != "model":
-        hook = ranks.attach(engine, folder, optimizer if given == "engine" else None, **options)
+        optimizers = {"engine": optimizer, "engine and own optimizer": own, "engine alone": None}
+        hook = ranks.attach(engine, folder, optimizers[given], **options)
     with hook:
         for step in range(ranks.STEPS):
             for x in ranks.batch(step).chunk(2):

@@ -129,6 +129,22 @@ def test_the_rank_comes_from_the_innermost_launcher(run, monkeypatch, variables)
     assert tt.create_trial(run).workers() == ["worker_2"]
 
 
+def test_a_batch_script_without_srun_is_a_job_of_one_rank(run, monkeypatch):
+    for name, value in {"SLURM_JOB_ID": 9, "SLURM_PROCID": 0, "SLURM_NTASKS": 4}.items():
+        monkeypatch.setenv(name, str(value))
+    with tt.Hook(run) as hook:
+        hook.save_scalar("x", 2)
+    # It would warn if it missed three ranks.
+    assert tt.create_trial(run).tensor("x").reduction_value(0, "mean", worker="all") == 2
+
+
+def test_a_task_is_told_if_its_guessed_rank_keeps_it_from_recording(run, monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "3")
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    with pytest.warns(tt.TensortapWarning, match="SLURM_PROCID makes this process rank 3"):
+        tt.Hook(run, include_workers="one").close()
+
+
 def test_a_live_reader_reads_a_hole_again_once_it_is_filled(job, run, tmp_path):
     """A shared file system may show another host a later page before an earlier one."""
     job(1, range(400), 1)

@@ -56,8 +56,10 @@ JOB = """
     actions = {"earlier": leave, "ignored": signal.SIG_IGN}
     signal.signal(number, actions.get(handler, signal.SIG_DFL))
     hook = tt.Hook(run)
-    if handler == "later":
+    if handler in ("later", "later and abrupt", "restored"):
         signal.signal(number, leave)
+    if handler == "restored":
+        signal.signal(number, signal.SIG_DFL)
     for step in range(50):
         hook.save_scalar("loss", step)
         hook.step()
@@ -73,6 +75,8 @@ JOB = """
         ("SIGHUP", "none", -signal.SIGHUP, ""),
         ("SIGTERM", "earlier", 7, "the handler ran\n"),
         ("SIGTERM", "later", 7, "the handler ran\n"),
+        ("SIGTERM", "later and abrupt", 7, "the handler ran\n"),
+        ("SIGTERM", "restored", -signal.SIGTERM, ""),
         ("SIGTERM", "ignored", 0, "the job went on\n"),
     ],
 )

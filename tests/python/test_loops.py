@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import EVAL, EVERY_STEP, TRAIN, array, assert_equal, attach_raw, mlp, train
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tensortap as tt
 
@@ -168,6 +169,111 @@ def test_two_optimizers_of_the_same_parameters_may_take_turns(run):
     assert_updates(run, updates)
 
 
+def test_the_first_optimizer_may_return_after_another_has_stepped_once(run):
+    model = mlp()
+    optimizer = sgd(model)
+    with attach_raw(model, run, optimizer=optimizer):
+        updates = [update(model, sgd(model) if step == 2 else optimizer) for step in range(6)]
+    assert_updates(run, updates)
+
+
+def test_each_iteration_may_make_a_new_optimizer(run):
+    model = mlp()
+    with attach_raw(model, run, optimizer=sgd(model)) as hook:
+        updates = [update(model, sgd(model)) for _ in range(20)]
+        assert len(hook._hooks.optimizers) <= 2
+    assert_updates(run, updates)
+
+
+def test_weights_that_are_moved_and_put_back_are_no_updates(run):
+    model = mlp()
+    optimizer = sgd(model)
+
+    def as_in_sam(x):
+        model(x).sum().backward()
+        kept = copy.deepcopy(model.state_dict())
+        for parameter in model.parameters():
+            parameter.data += torch.rand_like(parameter)
+        model(x).sum().backward()
+        model.load_state_dict(kept)
+        return torch.zeros((), requires_grad=True)
+
+    with attach_raw(model, run, optimizer=optimizer):
+        updates = [update(model, optimizer, as_in_sam, parts=8) for _ in range(2)]
+    assert_updates(run, updates)
+
+
+@pytest.mark.parametrize("watch", WATCHES)
+def test_a_gradient_that_the_loop_replaces_is_the_one_that_is_saved(run, watch):
+    model, updates = mlp(), []
+    optimizer, weight = sgd(model), model[0].weight
+    with attach_raw(model, run, optimizer=optimizer, watch=watch):
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.randn(3, 4)).sum().backward()
+            weight.grad = weight.grad.flip(0) + 1
+            updates.append((array(weight), array(weight.grad)))
+            optimizer.step()
+    assert_updates(run, updates)
+
+
+@pytest.mark.parametrize("watch", WATCHES)
+@pytest.mark.parametrize("way", ["functional_call", "checkpoint"])
+def test_a_model_that_is_called_through_a_function_keeps_its_gradients(run, way, watch):
+    model = mlp()
+    optimizer = sgd(model)
+
+    def call(x):
+        if way == "checkpoint":
+            return checkpoint(model, x.requires_grad_(), use_reentrant=True)
+        return torch.func.functional_call(model, {k: 2 * p for k, p in model.named_parameters()}, x)
+
+    with attach_raw(model, run, optimizer=optimizer, watch=watch):
+        updates = [update(model, optimizer, call) for _ in range(3)]
+    assert_updates(run, updates)
+
+
+def test_rollouts_do_not_keep_the_pass_that_trains_from_being_saved(run):
+    model = nn.Sequential(nn.Linear(4, 2))
+    optimizer = sgd(model)
+    with (  # noqa: PT031
+        pytest.warns(tt.TensortapWarning, match="1000 forwards"),
+        attach_raw(model, run, optimizer=optimizer),
+    ):
+        with torch.no_grad():
+            for _ in range(1100):
+                model(torch.randn(1, 4))
+        (output := model(torch.randn(7, 4))).sum().backward()
+        optimizer.step()
+    trial = tt.create_trial(run)
+    names = trial.tensor_names(regex="^0_.*/output_0")
+    assert len(names) < 1010
+    assert_equal(trial.tensor(max(names, key=lambda name: int(name[2:-9]))).value(0), output)
+
+
+@pytest.mark.filterwarnings("ignore:tensortap.*No call was seen")
+def test_an_evaluation_may_call_a_layer_as_often_as_training_does(run):
+    model = nn.ModuleDict({"tower": nn.Linear(4, 2)})
+    optimizer = sgd(model)
+
+    def siamese(x):
+        return model["tower"](x) - model["tower"](x.flip(0))
+
+    with attach_raw(model, run, optimizer=optimizer):
+        update(model, optimizer, siamese)
+        model.eval()
+        for _ in range(3):
+            siamese(torch.randn(3, 4))
+    assert tt.create_trial(run).steps(EVAL) == [0, 1, 2]
+
+
+def test_a_best_loss_that_starts_at_infinity_is_no_alarm(run):
+    with tt.Hook(run) as hook:
+        for name in ("best_loss", "valLossBest", "lowest val loss"):
+            hook.save_scalar(name, float("inf"))
+    assert tt.create_trial(run).first_nonfinite() is None
+
+
 def test_an_optimizer_that_starts_late_does_not_hold_up_the_steps(run):
     model, critic = mlp(), nn.Linear(2, 1)
     optimizer, unused = sgd(model), sgd(critic)
@@ -193,7 +299,7 @@ def test_updates_by_hand_beside_a_registered_optimizer_get_a_warning_and_steps(r
         pytest.warns(tt.TensortapWarning, match="no registered optimizer steps"),
     ):
         loop(hook)
-    assert len(tt.create_trial(run).tensor("loss").steps()) == 20 - 5
+    assert len(tt.create_trial(run).tensor("loss").steps()) == 20 - 6
 
 
 def test_long_accumulation_is_one_step_without_a_warning(run):

@@ -342,6 +342,51 @@ def test_lightnings_loss_is_the_mean_of_its_micro_batches(tmp_path, run):
     assert not trial.has_tensor("loss#1")
 
 
+def test_each_fold_may_have_a_new_callback_for_the_same_folder(tmp_path, run):
+    fit(Lit(), tmp_path / "1", lightning.TensortapCallback(run))
+    with pytest.warns(tt.TensortapWarning, match="training-2"):
+        fit(Lit(), tmp_path / "2", lightning.TensortapCallback(run), max_epochs=1)
+    assert tt.create_trial(run).tensor("loss").steps() == [0, 1, 2, 3]
+    assert tt.create_trial(run / "training-2").tensor("loss").steps() == [0, 1]
+
+
+def test_a_failed_trainer_may_go_on_with_another_callback(tmp_path, run):
+    class Fails(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            raise KeyboardInterrupt
+
+    trainer = huggingface_trainer(tmp_path, first := huggingface.TensortapCallback(run), Fails())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.remove_callback(first)
+    trainer.remove_callback(Fails)
+    trainer.add_callback(huggingface.TensortapCallback(run))
+    trainer.train()
+    loss = tt.create_trial(run).tensor("loss")
+    assert [loss.value(step) for step in range(4)] == pytest.approx(logged(trainer, "loss"))
+
+
+class AccumulatesByHand(Lit):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization, self.losses = False, []
+
+    def training_step(self, x, index):
+        self.losses.append((loss := self.net(x).square().mean()).item())
+        self.manual_backward(loss / 2)
+        if index % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+def test_lightnings_loss_is_whole_if_the_module_accumulates_by_hand(tmp_path, run):
+    model = AccumulatesByHand()
+    fit(model, tmp_path, lightning.TensortapCallback(run), accumulate_grad_batches=1)
+    loss = tt.create_trial(run).tensor("loss")
+    expected = np.reshape(model.losses, (4, 2)).mean(1)
+    assert [loss.value(step) for step in range(4)] == pytest.approx(expected)
+
+
 class Gan(pl.LightningModule):
     """The critic trains from the sixth batch on, so that batches then begin on odd steps."""
 

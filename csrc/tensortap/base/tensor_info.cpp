@@ -14,14 +14,11 @@ std::string lower(std::string_view text) {
   return out;
 }
 
-}  // namespace
-
-bool is_bias(std::string_view key) { return key.find("bias") != std::string_view::npos; }
-
-bool names_a_loss(std::string_view name) {
+// Words are set apart by anything but letters, or by a capital as in "trainLoss".
+bool has_word(std::string_view name, std::string_view word) {
   const std::string small = lower(name);
-  for (auto at = small.find("loss"); at != std::string::npos; at = small.find("loss", at + 1)) {
-    const std::size_t end = at + (small.compare(at, 6, "losses") == 0 ? 6 : 4);
+  for (auto at = small.find(word); at != std::string::npos; at = small.find(word, at + 1)) {
+    const std::size_t end = at + word.size();
     const bool starts_word =
         at == 0 || !is_lower(small[at - 1]) || (is_upper(name[at]) && is_lower(name[at + 1]));
     const bool ends_word = end == name.size() || !is_lower(small[end]) ||
@@ -29,6 +26,16 @@ bool names_a_loss(std::string_view name) {
     if (starts_word && ends_word) return true;
   }
   return false;
+}
+
+}  // namespace
+
+bool is_bias(std::string_view key) { return key.find("bias") != std::string_view::npos; }
+
+bool names_a_loss(std::string_view name) {
+  // A record such as `best_loss` starts at infinity, which is no fault.
+  return (has_word(name, "loss") || has_word(name, "losses")) && !has_word(name, "best") &&
+         !has_word(name, "lowest");
 }
 
 bool is_activation(std::string_view class_name) {

@@ -148,9 +148,11 @@ PYBIND11_MODULE(_capture, module) {
       .def(py::init(&open_recorder))
       .def("register_model", register_model)
       .def("register_optimizer",
-           [](Self& self, py::object optimizer, py::object scaler) {
+           [](Self& self, py::object optimizer, py::object scaler,
+              std::optional<std::size_t> in_place_of) {
              const auto source = python_optimizer(std::move(optimizer), std::move(scaler));
-             return WithoutGil(self)->configure(&Recording::add_optimizer, source);
+             const auto earlier = WithoutGil(self)->configure(&Recording::program);
+             return WithoutGil(self)->configure(&Recording::add_optimizer, source, in_place_of);
            })
       .def("start", [](Self& self) { WithoutGil(self)->configure(&Recording::start_if_ready); })
       .def("abandon", [](Self& self) { WithoutGil(self)->abandon(); })

@@ -85,7 +85,7 @@ class Session : public std::enable_shared_from_this<Session> {
     const auto known = optimizers_.find(&optimizer);
     if (known != optimizers_.end()) return known->second;
     return optimizers_[&optimizer] =
-               recorder_->configure(&Recording::add_optimizer, source_of(optimizer));
+               recorder_->configure(&Recording::add_optimizer, source_of(optimizer), std::nullopt);
   }
 
   void close() {

@@ -88,7 +88,11 @@ std::string explain(const Cause& cause) {
                     count_nonfinite_in(evidence), "; the model's outputs were finite.");
     case Phase::backward:
       return concat("in the backward pass of ", place, ": ", count_nonfinite_in(evidence),
-                    "; the gradients before it were finite.");
+                    "; the gradients before it were finite.",
+                    evidence.kind() == TensorKind::gradient
+                        ? " A term of the loss that uses this parameter directly, such as a "
+                          "penalty on its norm, would look the same."
+                        : "");
     case Phase::unknown:
       break;
   }

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cstdlib>
 #include <cstring>
+#include <string_view>
 #include <utility>
 
 #include "tensortap/base/text.h"
@@ -39,7 +40,11 @@ std::pair<const char*, const char*> variables_of_launcher() {
        {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"},
        {"SLURM_PROCID", "SLURM_NTASKS"}}};
   if (from_environment("RANK", -1) >= 0) return launchers[0];
-  const auto is_set = [](const auto& names) {
+  // The script of a batch job has SLURM's variables too, but only `srun` starts several tasks.
+  const bool is_batch_script =
+      std::getenv("SLURM_JOB_ID") != nullptr && std::getenv("SLURM_STEP_ID") == nullptr;
+  const auto is_set = [&](const auto& names) {
+    if (is_batch_script && std::string_view(names.first).starts_with("SLURM")) return false;
     return from_environment(names.first, -1) >= 0 && from_environment(names.second, -1) >= 0;
   };
   const auto* found = std::ranges::find_if(launchers, is_set);
@@ -58,6 +63,7 @@ Setup checked(Setup setup) {
   }
   if (!setup.rank || !setup.world_size) {
     const auto [rank, size] = variables_of_launcher();
+    if (!setup.rank && std::string_view(rank) != "RANK") setup.guessed_rank_from = rank;
     if (!setup.rank) setup.rank = from_environment(rank, 0);
     if (!setup.world_size) setup.world_size = from_environment(size, 1);
   }

@@ -23,6 +23,8 @@ struct Setup {
   /// By default they come from the variables of torchrun, MPI or SLURM, or else are 0 and 1.
   std::optional<std::int64_t> rank;
   std::optional<std::int64_t> world_size;
+  /// The variable of MPI or SLURM that gave the rank. Their tasks may also be unrelated jobs.
+  std::string guessed_rank_from;
 
   std::shared_ptr<Naming> naming = std::make_shared<Naming>();
   std::shared_ptr<const StepPolicy> step_policy = std::make_shared<StepPolicy>();

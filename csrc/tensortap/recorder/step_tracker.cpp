@@ -53,8 +53,8 @@ void StepTracker::on_direct_call(const DirectCall& call) {
   const Mode mode = coming_mode();
   if (may_end_step(call)) {
     const bool stands_for_forward = call.of_first_model && forwards_ == 0;
-    const bool is_next_batch =
-        stands_for_forward && !trains(open_->mode) && first_call_ && call.repeats(*first_call_);
+    if (stands_for_forward && first_call_ && call.repeats(*first_call_)) ++repeats_of_first_call_;
+    const bool is_next_batch = !trains(open_->mode) && repeats_of_first_call_ > repeats_in_a_pass_;
     // A call without gradients after the update, as for a metric, still belongs to that step.
     const bool trains_anew =
         is_updated() && (stands_for_forward || (call.has_graph && trains(mode)));
@@ -67,6 +67,10 @@ void StepTracker::on_direct_call(const DirectCall& call) {
   ensure_open(mode);
   if (!first_call_ && call.of_first_model) first_call_ = call;
   note_call();
+}
+
+void StepTracker::on_backward() {
+  if (!std::exchange(has_backward_, true)) repeats_in_a_pass_ = repeats_of_first_call_;
 }
 
 void StepTracker::begin_early() {
@@ -138,6 +142,7 @@ void StepTracker::ensure_open(Mode mode) {
   forwards_ = 0;
   kept_values_mode_.reset();
   first_call_.reset();
+  repeats_of_first_call_ = 0;
   awaits_forward_ = has_backward_ = false;
   for (Optimizer& optimizer : optimizers_) {
     optimizer.is_done = optimizer.had_turn = optimizer.is_new = false;
@@ -149,6 +154,13 @@ std::size_t StepTracker::add_optimizer() {
   optimizers_.push_back(
       {.has_seen_call = open_ && trains(open_->mode), .is_new = open_ && !optimizers_.empty()});
   return optimizers_.size() - 1;
+}
+
+void StepTracker::replace_optimizer(std::size_t optimizer) {
+  Optimizer& its = optimizers_.at(optimizer);
+  its.is_awaited = true;
+  its.is_new = open_.has_value();
+  its.updates = 0;
 }
 
 void StepTracker::set_stepping(std::size_t optimizer, bool is_stepping) {

@@ -59,7 +59,8 @@ class AutomaticSteps : public StepPolicy {
 // Many loops never call the model itself: they call `model.forward(x)`, `model.loss(x)` or its
 // parts. Others begin with a second model, as a GAN does with its discriminator. There, the first
 // call after the update begins the next step. Without an optimizer, the backward pass counts as the
-// update. An evaluation has neither, so there a step ends when its first call comes again.
+// update. An evaluation has neither, so there a step ends when its first call has come more
+// often than it does in a forward pass of training.
 
 /// A call of a layer or of a second model, made by the loop itself and not from within a model.
 struct DirectCall {
@@ -126,7 +127,7 @@ class StepTracker {
   void on_forward(bool of_first_root, Mode mode);
   /// A step is open afterwards.
   void on_direct_call(const DirectCall& call);
-  void on_backward() { has_backward_ = true; }
+  void on_backward();
   /// Begins the step that the kept values wait for. The next forward pass still belongs to it.
   void begin_early();
   /// Begins a step unless one is open.
@@ -134,6 +135,8 @@ class StepTracker {
 
   /// Returns the optimizer's number.
   std::size_t add_optimizer();
+  /// Gives the number to another optimizer, which the steps wait for from the next one on.
+  void replace_optimizer(std::size_t optimizer);
   bool has_optimizers() const { return !optimizers_.empty(); }
   /// Says whether the optimizer's `step` is running. With a closure, it runs the whole iteration.
   void set_stepping(std::size_t optimizer, bool is_stepping);
@@ -191,6 +194,8 @@ class StepTracker {
   std::int64_t forwards_ = 0;
   std::optional<DirectCall> first_call_;  // The direct call that began the open step.
   bool awaits_forward_ = false;           // The open step began ahead of its forward pass.
+  int repeats_of_first_call_ = 0;
+  int repeats_in_a_pass_ = 0;  // How many of those one forward pass of training has had.
   bool has_backward_ = false;
   bool expects_forwards_ = false;
   bool has_first_model_ = false;

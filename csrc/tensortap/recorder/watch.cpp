@@ -93,8 +93,9 @@ Trace* Watch::trace_for(const TensorEntry& entry) {
   open.first_unfollowed = open.first_unfollowed.value_or(open.events.size());
   if (open.events.size() < *open.first_unfollowed + max_events) return &open;
   if (harm_ || !open.is_checked()) return nullptr;
-  open.sizes.resize(open.events[*open.first_unfollowed].first_size);
   open.events.resize(open.checked = *open.first_unfollowed);
+  const auto last = std::ranges::max_element(open.events, {}, &Event::end_size);
+  open.sizes.resize(last != open.events.end() ? last->end_size : 0);
   return &open;
 }
 
@@ -127,12 +128,7 @@ void Watch::end_step() {
   // If the backward pass threw, these gradients were never read.
   for (Event& event : trace.events | std::views::drop(trace.checked)) event.postponed = false;
   check();
-  end_if_harmed();
-}
-
-void Watch::finish() {
-  wait(setup_.patience);
-  end_if_harmed();
+  write_kept_steps();
 }
 
 bool Watch::does_harm(const Trace& trace, const Event& event) {
@@ -264,14 +260,8 @@ std::optional<Finding> Watch::take_alarm() {
   return has_alarm_.exchange(false) ? std::optional(finding_->finding) : std::nullopt;
 }
 
-void Watch::end_if_harmed() {
-  if (!on_ || !harm_) return;
-  if (needs_diagnosis()) diagnose_harm();
-  write_kept_steps();
-}
-
 bool Watch::write_kept_steps() {
-  if (!on_) return false;
+  if (!on_ || !finding_) return false;
   // A device that lags leaves more steps here, both before the alarm's step and after it.
   const std::size_t end = harm_->trace + 1;
   for (std::size_t t = end - std::min(end, kept_steps); t < end; ++t) write(traces_[t]);

@@ -21,7 +21,7 @@ inline bool raises(const Options& options) {
 /// Keeps the summaries of the last steps, and raises one alarm when a NaN or an Inf does harm. It
 /// then writes those steps and its finding to the run, and turns itself off when the step ends.
 ///
-/// Only `wait_for_results` and `finish` wait for a device, so there the alarm may come a step late.
+/// An ordinary step does not wait for a device, so there the alarm may come a step late.
 class Watch {
  public:
   Watch(const Setup& setup, RunSink& run, Warnings& warnings)
@@ -54,7 +54,7 @@ class Watch {
   /// checks them.
   void wait_for_results() { wait(std::nullopt); }
   /// The same at the end of the recording, except that it gives up on a hung device.
-  void finish();
+  void wait_at_close() { wait(setup_.patience); }
 
   /// Whether `check` has found a harmful value whose cause has not been searched for yet. If that
   /// value is in the open step, the caller may first add events for the parameters.
@@ -90,7 +90,6 @@ class Watch {
   Waited await(const Transfer& transfer, std::optional<std::chrono::milliseconds> patience) const;
   void wait(std::optional<std::chrono::milliseconds> patience);
   void give_up(const std::string& cause);
-  void end_if_harmed();
   void write(Trace& trace);
 
   const Setup& setup_;

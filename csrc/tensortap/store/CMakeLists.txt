@@ -9,4 +9,4 @@ tensortap_add_proto(tensortap_store smdebug)
 tensortap_add_proto(tensortap_store tensorboard)
 target_compile_definitions(tensortap_store PRIVATE TENSORTAP_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensortap_store
-  PUBLIC tensortap_stats Threads::Threads PRIVATE $<BUILD_INTERFACE:tensortap_json>)
+  PUBLIC tensortap_stats Threads::Threads PRIVATE $<BUILD_INTERFACE:tensortap_json> ${CMAKE_DL_LIBS})

@@ -1,5 +1,6 @@
 #include "tensortap/store/termination.h"
 
+#include <dlfcn.h>
 #include <poll.h>
 #include <pthread.h>
 #include <semaphore.h>
@@ -99,6 +100,24 @@ void serve(State& state) {
   }
 }
 
+void install_in_front_of(struct sigaction action, int signal) {
+  earlier_actions[signal] = action;
+  action.sa_flags |= SA_SIGINFO | (action.sa_handler == SIG_DFL ? SA_RESTART : 0);
+  action.sa_sigaction = on_signal;
+  sigaction(signal, &action, nullptr);
+}
+
+// Python's `signal.signal` sets neither flag. Its `faulthandler`, which passes signals on, does.
+bool is_from_signal_module(const struct sigaction& action) {
+  static const void* const in_python = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
+  Dl_info python{};
+  Dl_info handler{};
+  return (action.sa_flags & (SA_RESTART | SA_SIGINFO)) == 0 && action.sa_handler != SIG_IGN &&
+         in_python != nullptr && dladdr(in_python, &python) != 0 &&
+         dladdr(reinterpret_cast<void*>(action.sa_handler), &handler) != 0 &&
+         handler.dli_fbase == python.dli_fbase;
+}
+
 void install_handlers() {
   // The program may hold these two by now, so they are never removed.
   [[maybe_unused]] static const int once = [] {
@@ -116,11 +135,7 @@ void install_handlers() {
     // may call ours, which must then not call it in turn.
     const bool is_chained = signal == SIGTERM && action.sa_handler != SIG_IGN &&
                             !std::exchange(has_handled_sigterm, true);
-    if (!is_default && !is_chained) continue;
-    earlier_actions[signal] = action;
-    action.sa_sigaction = on_signal;
-    action.sa_flags |= SA_SIGINFO | (is_default ? SA_RESTART : 0);
-    sigaction(signal, &action, nullptr);
+    if (is_default || is_chained) install_in_front_of(action, signal);
   }
 }
 
@@ -133,6 +148,17 @@ void remove_handlers() {
 }
 
 }  // namespace
+
+void renew_sigterm_handler() {
+  State* state = current;
+  if (state == nullptr || is_ours(SIGTERM) || state != state_of_this_process()) return;
+  const std::scoped_lock lock(state->lifetime);
+  struct sigaction action{};
+  sigaction(SIGTERM, nullptr, &action);
+  if (state->is_listening && (action.sa_handler == SIG_DFL || is_from_signal_module(action))) {
+    install_in_front_of(action, SIGTERM);
+  }
+}
 
 void block_signals() {
   sigset_t signals;

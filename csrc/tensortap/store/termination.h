@@ -3,8 +3,9 @@
 // Note [Flushing when the process is ended]
 // An ended step may wait in a writer's queue for a quarter of a second, and those are the steps
 // that explain why a job died. So the queues are flushed on SIGTERM, SIGINT and SIGHUP, in
-// std::terminate, and at exit. Whatever would have happened then still happens: a handler that the
-// program had installed is called, and one that it installs later replaces ours.
+// std::terminate, and at exit. Whatever would have happened then still happens: the program's own
+// handler is called. One that it installs later replaces ours, and `renew_sigterm_handler` undoes
+// that where it is safe.
 
 #include <functional>
 #include <list>
@@ -23,6 +24,10 @@ class FlushAtTermination {
  private:
   std::list<std::function<void()>>::iterator place_;
 };
+
+/// Puts our handler of SIGTERM in front again, if the default action or a handler written in Python
+/// has replaced it. Any other handler may call ours in turn, and so is left alone.
+void renew_sigterm_handler();
 
 /// Leaves all signals but faults to the program's own threads. Call it first on a thread of ours.
 /// Blocking SIGXFSZ also makes a write past the file size limit fail with an error.

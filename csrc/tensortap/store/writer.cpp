@@ -219,6 +219,7 @@ void Writer::stop_for_device(const std::string& cause) {
 }
 
 void Writer::push(Batch batch) {
+  renew_sigterm_handler();
   Shared& shared = *shared_;
   const std::size_t size = bytes_held(batch);
   const std::size_t bound = shared.options.max_queue_bytes;

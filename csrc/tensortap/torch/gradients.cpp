@@ -233,9 +233,15 @@ void Gradients::end_backward(bool is_reducing) {
 bool Gradients::before_update() {
   bool found = false;
   for (Parameter& parameter : parameters_ | std::views::take(followed_)) {
-    if (parameter.tensor == nullptr || (parameter.order != 0 && !was_reducing_)) continue;
+    if (parameter.tensor == nullptr || !parameter.tensor->grad().defined()) continue;
     const at::Tensor& gradient = parameter.tensor->grad();
-    if (gradient.defined() && (was_reducing_ || parameter.seen != identity_of(gradient))) {
+    const auto now = identity_of(gradient);
+    const auto seen = std::exchange(parameter.seen, now);
+    // Clipping changes a gradient in place. Methods such as PCGrad put another in its place.
+    const bool is_set = parameter.order == 0
+                            ? seen != now
+                            : seen.first != now.first && !has_python_dispatch(gradient);
+    if (was_reducing_ || is_set) {
       found = true;
       observer_.queue(observation_of(parameter, /*reduced=*/true), gradient);
     }

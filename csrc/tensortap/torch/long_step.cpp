@@ -1,6 +1,9 @@
 #include "tensortap/torch/long_step.h"
 
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "tensortap/base/text.h"
@@ -10,7 +13,7 @@ namespace tensortap::detail {
 namespace {
 
 constexpr std::int64_t first_pass_to_compare = 4;
-constexpr int changes_without_optimizer = 2;
+constexpr int changes_without_optimizer = 3;
 // One update of LBFGS changes the weights up to 25 times.
 constexpr int most_changes = 32;
 constexpr std::int64_t most_passes = 1000;
@@ -19,17 +22,23 @@ constexpr std::int64_t most_calls = 2 * max_events;
 }  // namespace
 
 void LongStep::count(bool is_backward) {
-  if (calls_.calls_in_step() == most_calls) {
-    calls_.stop_saving();
-    warn(concat(most_calls, " module calls, and its later calls are not saved"));
+  const bool has_graph = is_backward || c10::GradMode::is_enabled();
+  const std::int64_t calls = calls_.calls_in_step();
+  if (std::exchange(state_.calls, calls) != calls) {
+    state_.calls_with_graph += has_graph ? 1 : 0;
+    if (calls == most_calls || state_.calls_with_graph == most_calls) {
+      calls_.stop_saving(/*with_graph_too=*/state_.calls_with_graph == most_calls);
+      warn(concat(most_calls, " module calls, and its later calls are not saved"));
+    }
   }
   state_.backward_passes += is_backward ? 1 : 0;
   const std::int64_t passes = std::max(steps_.forwards(), state_.backward_passes);
   if (std::exchange(state_.passes, passes) == passes) return;
+  state_.passes_with_graph += has_graph ? 1 : 0;
   state_.needs_weights =
       passes >= first_pass_to_compare && state_.changes < most_changes && !steps_.any_stepping();
+  if (passes > most_passes) calls_.stop_saving(state_.passes_with_graph > most_passes);
   if (passes == most_passes + 1) {
-    calls_.stop_saving();
     warn(concat(most_passes, steps_.forwards() == passes ? " forwards" : " backward passes",
                 ", and its later calls are not saved"));
   }
@@ -50,7 +59,7 @@ void LongStep::read_weights() {
       smallest = part;
     }
   }
-  if (std::exchange(state_.parameter, chosen) != chosen) state_.last.reset();
+  if (std::exchange(state_.parameter, chosen) != chosen) state_.last = state_.before_last = {};
   if (chosen == nullptr) return;
   observer_.if_memory_allows([&] {
     state_.next.take(observer_.reducer().measure(smallest, unowned(plain_request()), false));
@@ -62,8 +71,19 @@ void LongStep::read_weights() {
 void LongStep::compare_weights() {
   if (!state_.next.was_read()) return;
   const Summary now = std::exchange(state_.next, {}).summary;
-  const auto last = std::exchange(state_.last, now);
-  if (!last || (last->sum == now.sum && last->l2 == now.l2)) return;
+  const auto distance_to = [&](const Summary& earlier) {
+    return std::abs(now.sum - earlier.sum) + std::abs(now.l2 - earlier.l2);
+  };
+  const double change = state_.last ? distance_to(*state_.last) : 0;
+  if (state_.last && change == 0) return;
+  const auto before_last = std::exchange(state_.before_last, std::exchange(state_.last, now));
+  if (!state_.before_last) return;
+  // SAM moves the weights for one pass, and then moves them back. Neither move is an update.
+  if (before_last && distance_to(*before_last) < change / 100) {
+    state_.changes = std::max(state_.changes - 1, 0);
+    state_.before_last.reset();
+    return;
+  }
   if (++state_.changes >= changes_without_optimizer && steps_.give_up_on_optimizers()) {
     warnings_.once(
         "unseen updates",

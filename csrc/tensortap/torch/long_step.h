@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "tensortap/torch/model_state.h"
 #include "tensortap/torch/module_calls.h"
@@ -32,12 +33,16 @@ class LongStep {
 
  private:
   struct State {
+    std::int64_t calls = 0;
+    std::int64_t calls_with_graph = 0;
     std::int64_t backward_passes = 0;
     std::int64_t passes = 0;
+    std::int64_t passes_with_graph = 0;
     bool needs_weights = false;
     int changes = 0;
     const TensorEntry* parameter = nullptr;
     std::optional<Summary> last;
+    std::optional<Summary> before_last;
     Event next;  // It may still be on its way from a device.
   };
 

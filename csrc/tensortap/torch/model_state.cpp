@@ -55,17 +55,25 @@ void ModelState::begin_step(bool saves, std::int64_t first_step_of_mode) {
   first_step_of_mode_ = first_step_of_mode;
   is_stale_ = true;
   follows_gradients_ = awaits_end_of_call_ = false;
+  postponed_.clear();
 }
 
 bool ModelState::needs_observing(bool at_end_of_call) const {
-  return is_stale_ || (at_end_of_call && awaits_end_of_call_) ||
-         (!follows_gradients_ && c10::GradMode::is_enabled());
+  return is_stale_ || (at_end_of_call && awaits_end_of_call_) || awaits_gradients();
 }
 
-void ModelState::observe(bool at_end_of_call) {
+bool ModelState::awaits_gradients() const {
+  return !follows_gradients_ && c10::GradMode::is_enabled();
+}
+
+void ModelState::observe(bool at_end_of_call, bool may_postpone) {
   is_stale_ = awaits_end_of_call_ = false;
   follows_gradients_ = c10::GradMode::is_enabled();
   for (const auto& [entry, tensor] : tensors_) {
+    if (may_postpone && entry->kind() == TensorKind::parameter && !tensor->is_leaf()) {
+      postponed_.insert(entry);
+      continue;
+    }
     // A lazy module's tensors are empty until its first call. A gradient node that was made for
     // that shape would reject the real gradient.
     const bool is_empty = !tensor->is_nested() && tensor->sym_numel() == 0;
@@ -78,6 +86,21 @@ void ModelState::observe(bool at_end_of_call) {
       gradients_.follow_parameter(*entry, *tensor);
     }
   }
+  observer_.observe_queued();
+}
+
+void ModelState::observe_postponed() {
+  if (postponed_.empty()) return;
+  for (const auto& [entry, tensor] : tensors_) {
+    if (!postponed_.contains(entry)) continue;
+    queue(*entry, *tensor);
+    // A scaler may or may not have unscaled the gradient by now.
+    if (has_gradient(*tensor) && !observer_.has_scaler() &&
+        Catalog::visit_once(catalog_.gradient_of(*entry), observer_.step().global)) {
+      gradients_.observe_given(*entry, tensor->grad());
+    }
+  }
+  postponed_.clear();
   observer_.observe_queued();
 }
 

@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "tensortap/torch/gradients.h"
@@ -46,8 +47,15 @@ class ModelState {
   bool is_stale() const { return is_stale_; }
   /// Whether `observe` must be called during a forward pass, or at the end of its outermost call.
   bool needs_observing(bool at_end_of_call) const;
+  /// Whether gradients are enabled for the first time in this step.
+  bool awaits_gradients() const;
   /// Observes each tensor that the step has not yet seen, and follows the parameters' gradients.
-  void observe(bool at_end_of_call);
+  /// `functional_call` puts computed tensors in the place of parameters, and with `may_postpone`
+  /// those parameters are left to `observe_postponed`.
+  void observe(bool at_end_of_call, bool may_postpone);
+  bool has_postponed() const { return !postponed_.empty(); }
+  /// Call it before the update.
+  void observe_postponed();
   /// For a step without module calls: observes the tensors and the parameters' `.grad` as they are.
   void observe_with_gradients();
   /// Gives the watch the parameters on the CPU, to search them for the cause of an alarm.
@@ -84,6 +92,7 @@ class ModelState {
   bool is_stale_ = true;
   bool follows_gradients_ = false;
   bool awaits_end_of_call_ = false;
+  std::unordered_set<const TensorEntry*> postponed_;
 };
 
 }  // namespace tensortap::detail

@@ -1,5 +1,7 @@
 #include "tensortap/torch/module_calls.h"
 
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 #include <ranges>
 #include <utility>
@@ -13,7 +15,7 @@ void ModuleCalls::begin_step(bool is_writing) {
   const auto due = [&](TensorKind kind) { return is_writing && selection_.is_due(kind); };
   is_writing_ = is_writing;
   calls_in_step_ = 0;
-  has_stopped_ = false;
+  stops_without_graph_ = stops_all_ = false;
   saves_outputs_ = due(output) || due(activation_gradient);
   saves_inputs_ = due(input) || (due(activation_gradient) && selection_.may_save(input));
   saves_model_ = saves_inputs_ || saves_outputs_ || due(parameter) || due(buffer) || due(gradient);
@@ -22,6 +24,10 @@ void ModuleCalls::begin_step(bool is_writing) {
 
 void ModuleCalls::end_step() {
   std::erase_if(running_, [](const Call& call) { return !call.layer->is_root; });
+}
+
+bool ModuleCalls::has_stopped() const {
+  return stops_all_ || (stops_without_graph_ && !c10::GradMode::is_enabled());
 }
 
 const ModuleCalls::Call* ModuleCalls::innermost(const Layer* layer) const {
@@ -72,7 +78,7 @@ ModuleCalls::Call ModuleCalls::begin_call(Layer& layer, const CallTensors& tenso
   if (std::exchange(layer.last_step, step) != step) layer.call_count = 0;
   // Once nothing is saved, all further calls of a layer share one number, and so their names.
   Call call{&layer, step, layer.call_count, -1, std::this_thread::get_id()};
-  if (!has_stopped_) ++layer.call_count;
+  if (!has_stopped()) ++layer.call_count;
   ++calls_in_step_;
   if (!follows_all_) return call;
 
@@ -98,7 +104,7 @@ void ModuleCalls::observe(const Call& call, TensorKind kind, const KeyedTensor& 
   const auto& [key, tensor] = keyed;
   const bool is_loss = kind == TensorKind::output && call.layer->gives_loss(key);
   const bool may_save =
-      !has_stopped_ && (kind == TensorKind::input ? saves_inputs_ : saves_outputs_);
+      !has_stopped() && (kind == TensorKind::input ? saves_inputs_ : saves_outputs_);
   const bool may_do_harm = kind == TensorKind::output && (is_loss || call.layer->is_root);
   const bool is_checked = watched || (may_do_harm && watch_.has_overflowed());
   if (!is_checked && !is_loss && !may_save) return;
@@ -107,7 +113,7 @@ void ModuleCalls::observe(const Call& call, TensorKind kind, const KeyedTensor& 
   const SaveSpec* spec =
       is_loss && is_single(tensor) ? selection_.spec_of_single_losses() : nullptr;
   if (spec == nullptr && (is_loss || may_save)) spec = observer_.spec_if_due(entry);
-  const bool is_saved = is_writing_ && !has_stopped_ && spec != nullptr && spec->due;
+  const bool is_saved = is_writing_ && !has_stopped() && spec != nullptr && spec->due;
   const std::int32_t event =
       observer_.observe({.entry = &entry,
                          .order = observer_.next_order(Section::flow),
@@ -117,7 +123,7 @@ void ModuleCalls::observe(const Call& call, TensorKind kind, const KeyedTensor& 
                          .is_computed = kind == TensorKind::input && tensor.requires_grad() &&
                                         !tensor.is_leaf() && !is_proxy(tensor)},
                         tensor);
-  if ((watched && !has_stopped_) ||
+  if ((watched && !has_stopped()) ||
       (may_save && selection_.is_due(TensorKind::activation_gradient))) {
     gradients_.follow_activation(entry, keyed, event);
   }

@@ -43,9 +43,8 @@ class ModuleCalls {
   // What the open step saves. An input or an output is also needed for saving its gradient.
   bool saves_inputs() const { return saves_inputs_; }
   bool saves_outputs() const { return saves_outputs_; }
-  bool saves_model() const {
-    return saves_model_;
-  }  ///< Those, or parameters, buffers or gradients.
+  /// Whether it saves those, or parameters, buffers or gradients.
+  bool saves_model() const { return saves_model_; }
   /// If not, it needs only the calls of roots and of loss modules.
   bool follows_all() const { return follows_all_; }
 
@@ -56,8 +55,12 @@ class ModuleCalls {
   /// Whether any thread is within a call of a model.
   bool is_within_model() const;
   /// Saves no more inputs or outputs in the open step, since that seems never to end. Each call
-  /// gets names of its own, which would fill the memory.
-  void stop_saving() { has_stopped_ = true; }
+  /// gets names of its own, which would fill the memory. Many calls without gradients may be
+  /// rollouts, which are followed by the passes that train.
+  void stop_saving(bool with_graph_too) {
+    stops_without_graph_ = true;
+    stops_all_ |= with_graph_too;
+  }
   std::int64_t calls_in_step() const { return calls_in_step_; }
   /// Ends all of this thread's calls of the layer, and those within them.
   void abandon(const Layer& layer);
@@ -71,6 +74,7 @@ class ModuleCalls {
     std::thread::id thread;
   };
 
+  bool has_stopped() const;
   const Call* innermost(const Layer* layer) const;
   std::optional<Call> pop(const Layer& layer);
   Call begin_call(Layer& layer, const CallTensors& tensors);
@@ -83,7 +87,8 @@ class ModuleCalls {
   Gradients& gradients_;
   std::vector<Call> running_;  // Those of all threads.
   std::int64_t calls_in_step_ = 0;
-  bool has_stopped_ = false;
+  bool stops_without_graph_ = false;
+  bool stops_all_ = false;
   bool is_writing_ = false;
   bool saves_inputs_ = false;
   bool saves_outputs_ = false;

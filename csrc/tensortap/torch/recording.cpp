@@ -3,7 +3,6 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
-#include <unordered_set>
 #include <utility>
 
 #include "tensortap/base/text.h"
@@ -46,6 +45,12 @@ Recording::Recording(Setup setup, const Frontend& frontend,
       optimizers_(catalog_, model_, observer_),
       light_(catalog_, model_, observer_, listener),
       long_step_(setup_, steps_, model_, calls_, observer_, warnings_) {
+  if (!setup_.guessed_rank_from.empty() && *setup_.rank != 0 &&
+      setup_.options.include_workers != Workers::all) {
+    warnings_.once("guessed rank",
+                   concat(setup_.guessed_rank_from, " makes this process rank ", *setup_.rank,
+                          ", and only rank 0 records. If it is a job of its own, set RANK=0."));
+  }
   if (!frontend.starts_late) start_if_ready();
 }
 
@@ -90,12 +95,16 @@ void Recording::release_model(const Layer& root) {
   if (&root == program_->first_root) light_.remove_parameter_hook();
 }
 
-std::size_t Recording::add_optimizer(const std::shared_ptr<OptimizerSource>& source) {
+std::size_t Recording::add_optimizer(const std::shared_ptr<OptimizerSource>& source,
+                                     std::optional<std::size_t> in_place_of) {
   Program program = *program_;
   program.has_scaler |= source->has_scaler();
-  program.optimizers.push_back(source);
+  (in_place_of ? program.optimizers.at(*in_place_of) : program.optimizers.emplace_back()) = source;
   program_ = std::make_shared<Program>(std::move(program));
-  return steps_.add_optimizer();
+  if (!in_place_of) return steps_.add_optimizer();
+  std::erase(unmarked_updates_, *in_place_of);
+  steps_.replace_optimizer(*in_place_of);
+  return *in_place_of;
 }
 
 bool Recording::needs_every_before() const {
@@ -158,7 +167,8 @@ bool Recording::need_loss_scale() {
 void Recording::catch_up() {
   if (state_read_ != StateRead::none) {
     if (!need_state()) return;
-    model_.observe(std::exchange(state_read_, StateRead::none) == StateRead::at_end_of_call);
+    model_.observe(std::exchange(state_read_, StateRead::none) == StateRead::at_end_of_call,
+                   /*may_postpone=*/program_->optimizers.size() == 1);
   }
   if (std::exchange(releases_parameters_, false)) gradients_.release_parameters();
   if (light_.needs_parameter_hook()) {
@@ -212,7 +222,8 @@ void Recording::on_step_end(const Step& step) {
     read_gradients_lightly();
   }
   watch_.check();
-  if (watch_.needs_diagnosis()) diagnose_harm();
+  // A device's alarm often arrives here, and then `catch_up` can read the buffers for it.
+  if (watch_.needs_diagnosis() && !model_.accelerator()) diagnose_harm();
   watch_.set_loss_scale(observer_.loss_scale());
   watch_.end_step();
   run_.end_step(observer_.loss_scale());
@@ -282,7 +293,12 @@ bool Recording::finish() {
   steps_.finish_pending_steps();
   gradients_.release_parameters();
   observer_.reducer().commit();
-  watch_.finish();
+  watch_.wait_at_close();
+  if (watch_.needs_diagnosis()) {
+    if (!need_state(/*with_buffers=*/true)) return false;
+    diagnose_harm();
+  }
+  watch_.write_kept_steps();
   if (run_.is_writing()) omissions_.close(steps_.has_optimizers());
   return true;
 }
@@ -384,8 +400,14 @@ void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
 
 // A checkpoint is repeating the call during the backward pass.
 void Recording::on_recomputed_call(const Layer& layer, const CallTensors& tensors) {
-  if (needs_of_layers().is_shallow || !need(tensors)) return;
+  const bool is_shallow = needs_of_layers().is_shallow;
+  if (is_shallow ? !layer.is_root : !need(tensors)) return;
   await_backward_end();
+  if (is_shallow) return;
+  // If a reentrant checkpoint holds the whole model, this is its first call with gradients.
+  if (steps_.open() && calls_.follows_all() && model_.awaits_gradients()) {
+    state_read_ = StateRead::at_end_of_call;
+  }
   for (const auto& input : tensors.inputs) {
     gradients_.follow_recomputed(layer, TensorKind::input, input);
   }
@@ -430,150 +452,6 @@ void Recording::on_gathered(const at::Tensor& parameter, const at::Tensor& whole
   if (entry != nullptr) gradients_.follow_gathered(*entry, whole);
 }
 
-// Gradients
-
-void Recording::on_gradient(const AwaitedGradient& awaited, const at::Tensor& gradient) {
-  snapshot_->ask(gradient, program_);
-  if (!need_loss_scale() || !mark_used_gradients() || snapshot_->is_incomplete()) return;
-  if (watch_.is_on() && steps_.open()) watch_.open_trace().on_backward(c10::GradMode::is_enabled());
-  if (awaited.of != AwaitedGradient::Of::light_watch) {
-    await_backward_end();
-    return gradients_.on_gradient(awaited, gradient, steps_.open());
-  }
-  notice_capture(model_.accelerator());
-  await_backward_end();
-  const bool is_of_this_trace =
-      steps_.open() ? steps_.open() == awaited.step : awaited.step.global < 0;
-  if (Trace* trace = awaited.entry != nullptr && is_of_this_trace ? light_trace() : nullptr) {
-    light_.read_output_gradient(*trace, gradient_flags(), *awaited.entry, gradient);
-  }
-}
-
-void Recording::on_given_gradient(Layer& layer, const std::string& key,
-                                  const at::Tensor& gradient) {
-  if (!steps_.open() || !needs_of_layers().call) return;
-  TensorEntry& parameter = catalog_.of_state(layer, TensorKind::parameter, key, nullptr);
-  saw_backward_ = true;
-  if (calls_.follows_all()) gradients_.observe_given(parameter, gradient);
-  if (Trace* trace = light_trace()) light_.read_gradient(*trace, {}, parameter, gradient);
-  light_.set_expects_gradients(false);
-  watch_.check();
-}
-
-void Recording::await_backward_end() {
-  saw_backward_ = true;
-  steps_.on_backward();
-  const int pass = current_backward();
-  if (pass < 0 || !backward_passes_.insert(pass).second) return;
-  at_backward_end([listener = listener_, pass] {
-    if (const auto alive = listener.lock()) alive->on_backward_end(pass);
-  });
-}
-
-void Recording::on_backward_end(int pass) {
-  // A reentrant checkpoint runs passes within the pass, and the outermost one ends last.
-  backward_passes_.erase(pass);
-  if (within_node() && !backward_passes_.empty()) return;
-  const bool reads_lightly = light_trace() != nullptr;
-  if (reads_lightly || gradients_.follows_subclasses()) need_state();
-  need_loss_scale();
-  if (!need(Snapshot::reducing) || snapshot_->is_incomplete()) return;
-
-  // If they are still being reduced, the next pass or the update finds the gradients changed.
-  gradients_.end_backward(snapshot_->is_reducing_gradients);
-  light_.remove_parameter_hook();
-  if (reads_lightly && !snapshot_->is_reducing_gradients) read_gradients_lightly();
-  observer_.end_backward();
-  if (steps_.open()) long_step_.count(/*is_backward=*/true);
-  // A GAN may now unfreeze the parameters of its other part.
-  if (saw_call_) model_.set_stale(true);
-  calls_of_other_roots_ = 0;
-  // With a registered optimizer, its own hook comes later and still before the update.
-  if (!is_capturing()) check_watch(!steps_.has_optimizers() || steps_.any_stepping());
-}
-
-// Updates
-
-void Recording::on_optimizer(std::size_t optimizer, Phase phase, bool has_closure) {
-  const bool is_before = phase == Phase::before;
-  const bool is_evaluating = steps_.open() && !trains(steps_.open()->mode);
-  if (is_evaluating || (is_before && steps_.may_begin_step(optimizer))) {
-    if (!need_to_end_step()) return;
-  }
-  const bool begins_step = is_before && !has_closure && steps_.update_would_begin_step(optimizer);
-  const bool reads_state =
-      begins_step || (is_before && reads_state_at_step_end_ && !(steps_.open() && saw_call_));
-  const bool saves =
-      !is_before && steps_.open() && run_.is_writing() &&
-      (selection_.is_due(TensorKind::optimizer_state) || optimizers_.has_copies(optimizer));
-  if (reads_state) need_to_begin_step();
-  if (reads_state || (is_before && (has_unread_gradients() || gradients_.follows_subclasses())))
-    need_state();
-  if (saves) need_optimizer(optimizer);
-  if (!need(Snapshot::scalers) || snapshot_->is_incomplete()) return;
-
-  steps_.set_stepping(optimizer, is_before);
-  if (notice_capture(model_.accelerator())) {
-    if (!is_before) capturing_.load()->optimizers.push_back(optimizer);
-    return;
-  }
-  if (begins_step) steps_.end();
-  if (reads_state) steps_.ensure_open(steps_.coming_mode());
-  if (!steps_.open()) return;
-  is_before ? before_update(optimizer, reads_state) : after_update(optimizer, saves);
-}
-
-void Recording::before_update(std::size_t optimizer, bool reads_state) {
-  if (reads_state) observe_state_without_calls();
-  // A GradScaler may have unscaled the gradients by now, and it skips any update with a NaN. ZeRO
-  // has them only now, and unscales them within its step.
-  const bool reads_lightly = has_unread_gradients();
-  if (!observer_.has_scaler() || gradients_.awaits_reduction()) {
-    saw_backward_ |= gradients_.before_update();
-  }
-  if (reads_lightly) read_gradients_lightly();
-  observer_.end_backward();
-  check_watch(/*before_update=*/true);
-  if (run_.is_writing() && selection_.is_due(TensorKind::update)) optimizers_to_copy_ = {optimizer};
-}
-
-void Recording::after_update(std::size_t optimizer, bool saves) {
-  const Step& step = *steps_.open();
-  steps_.on_update(optimizer);
-  first_step_after_update_ = step.global + 1;
-  if (saves) optimizers_.after_update(optimizer, snapshot_->optimizer_state);
-  if (saw_call_) model_.set_stale(true);
-  // An optimizer that steps within the backward pass drops its gradient itself.
-  if (current_backward() < 0 && std::ranges::count(unmarked_updates_, optimizer) == 0) {
-    unmarked_updates_.push_back(optimizer);
-  }
-  if (!trains(step.mode) && !trains(steps_.coming_mode())) {
-    warnings_.once("update in eval mode",
-                   concat("an optimizer has stepped in ", name_of(step.mode), " step ", step.number,
-                          ". If the model was left in eval mode after a validation, call its "
-                          "train(). If you train in eval mode on purpose, set the hook's mode to "
-                          "TRAIN with set_mode."));
-  }
-}
-
-// In a GAN, the generator's backward pass adds to the discriminator's `.grad` after its optimizer
-// has stepped. Most steps have no pass after an update, so this waits until one comes.
-bool Recording::mark_used_gradients() {
-  for (; !unmarked_updates_.empty(); unmarked_updates_.pop_back()) {
-    if (!need_optimizer(unmarked_updates_.back())) return false;
-    std::unordered_set<const TensorEntry*> gradients;
-    for (const auto& [key, tensor] : snapshot_->optimizer_state) {
-      const TensorEntry* parameter = key.empty() ? model_.entry_of(tensor) : nullptr;
-      if (parameter == nullptr || parameter->gradient() == nullptr) continue;
-      run_.mark_used(*parameter->gradient());
-      gradients.insert(parameter->gradient());
-    }
-    if (watch_.is_on()) watch_.open_trace().mark_used(std::move(gradients));
-    has_marked_gradients_ = true;
-  }
-  return true;
-}
-
 // The watch
 
 Trace* Recording::light_trace() {
@@ -601,7 +479,7 @@ void Recording::read_gradients_lightly() {
   observer_.if_memory_allows([&] { light_.read_gradients(*trace, flags); });
 }
 
-// The training thread waits for the device only here, and only if the alarm must stop the update.
+// An ordinary step waits for the device only here, and only if the alarm must stop the update.
 void Recording::check_watch(bool before_update) {
   if (!before_update || !watch_.guards_weights()) return watch_.check();
   observer_.reducer().commit();
@@ -659,85 +537,6 @@ void Recording::save_if_selected(const std::string& name, const at::Tensor& valu
   if (!steps_.open()) return save(TensorKind::saved_tensor, name, value, {});
   observer_.observe({&entry, observer_.next_order(Section::flow), observer_.spec_if_due(entry)},
                     value);
-}
-
-// Compiled graphs and CUDA graphs
-
-void Recording::find_graph_needs(GraphNeeds& in_training, GraphNeeds& in_eval) {
-  // This also holds on an accelerator with the watch off.
-  const bool has_two_graphs = setup_.options.watch.is_light(model_.accelerator().has_value());
-  if (!has_two_graphs || !need(Snapshot::scalers)) return;
-  in_training = graph_needs(steps_.coming_mode(true));
-  in_eval = graph_needs(steps_.coming_mode(false));
-}
-
-GraphNeeds Recording::graph_needs(Mode mode) {
-  const auto saves_calls = [&](const Step& step) {
-    using enum TensorKind;
-    constexpr Kinds of_calls = bit(input) | bit(output) | bit(activation_gradient);
-    return run_.is_writing() && (selection_.due_kinds(step) & of_calls) != 0;
-  };
-  const bool next = saves_calls(steps_.next(mode));
-  if (!steps_.open()) return {next, next};
-  const bool now = saves_calls(*steps_.open());
-  if (calls_.is_running()) return {now, now};
-  if (steps_.forward_would_end_step(/*of_first_root=*/true, mode)) return {next, now || next};
-  // Nothing tells us when a scaler skips the update, which also ends the step.
-  const bool either = now || (next && observer_.has_scaler());
-  return {either, either};
-}
-
-// Returns whether the device's current stream is being captured. If so, no step is open afterwards.
-bool Recording::notice_capture(const std::optional<c10::Device>& device) {
-  const auto number = device ? observer_.reducer().capture_on(*device) : std::nullopt;
-  CapturedGraph* graph = nullptr;
-  if (number) graph = &graphs_.try_emplace(*number, CapturedGraph{*number, *device}).first->second;
-  if (capturing_.exchange(graph) != graph) {
-    if (graph != nullptr) steps_.end();  // Nothing runs during a capture, so it is no step.
-    light_.restart();
-  }
-  return graph != nullptr;
-}
-
-void Recording::end_capture(std::optional<std::uint64_t>& graph) {
-  const CapturedGraph* captured = capturing_.exchange(nullptr);
-  if (captured != nullptr && captured->number != 0) graph = captured->number;
-  light_.restart();
-}
-
-void Recording::on_replay(std::uint64_t number) {
-  if (!need_to_end_step()) return;
-  const CapturedGraph& graph = graphs_.at(number);
-  const Mode mode = graph.forward.value_or(steps_.coming_mode());
-  has_inputs_on_accelerator_ = true;
-  graph.forward && !calls_.is_running() ? steps_.on_forward(/*of_first_root=*/true, mode)
-                                        : steps_.ensure_open(mode);
-  saw_call_ = false;  // Otherwise the layers in the graph would be reported as never called.
-  add_results_of(graph);
-  for (const std::size_t optimizer : graph.optimizers) steps_.on_update(optimizer);
-  if (calls_.saves_model() && graph.forward) {
-    warnings_.once("replay", concat("step ", steps_.open()->number,
-                                    " is one to save, but it ran as a CUDA graph, so "
-                                    "its layers and parameters are not saved. To save a "
-                                    "step, run it without the graph."));
-  }
-  // If the update is a graph of its own, we learn of it only after it has been queued.
-  const auto has_update = [](const auto& one) { return !one.second.optimizers.empty(); };
-  const bool update_comes_unannounced =
-      !steps_.has_optimizers() || steps_.any_stepping() || std::ranges::any_of(graphs_, has_update);
-  check_watch(graph.optimizers.empty() && update_comes_unannounced);
-}
-
-void Recording::add_results_of(const CapturedGraph& graph) {
-  watch_.make_room();
-  Trace* trace = watch_.trace_with_room();
-  if (trace == nullptr) return;
-  trace->is_light = true;  // A graph has only the light watch, whatever the option says.
-  if (graph.trace.events.empty()) return;
-  observer_.gradients_are_scaled();  // This records the loss scale.
-  observer_.reducer().after_replay(graph.device, graph.number, trace->append(graph.trace),
-                                   /*clears=*/looks_for_replays_);
-  observer_.end_backward();
 }
 
 }  // namespace tensortap::detail

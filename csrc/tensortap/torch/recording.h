@@ -102,8 +102,9 @@ class Recording final : private StepTracker::Listener {
   std::shared_ptr<const Program> program() const { return program_; }
   /// `state` lists the model's parameters and buffers.
   std::vector<Layer*> add_model(const ModelSpec& spec, std::span<const Catalog::StateKey> state);
-  /// Returns the optimizer's number.
-  std::size_t add_optimizer(const std::shared_ptr<OptimizerSource>& source);
+  /// Returns the optimizer's number, which may be that of one that the program has dropped.
+  std::size_t add_optimizer(const std::shared_ptr<OptimizerSource>& source,
+                            std::optional<std::size_t> in_place_of);
   Collection get_collection(const std::string& name) { return selection_.get(name); }
   /// `enable` also turns a built-in collection on.
   void set_collection(const Collection& settings, bool enable) { selection_.set(settings, enable); }

@@ -27,6 +27,10 @@ from tensortap._record.optimizer_hooks import OptimizerHooks
 from tensortap._record.root import Root
 from tensortap._record.sources import LayerSpec, Reporter
 
+# A `forward` may assign a new module at every call. After this many changes in a row, the model is
+# registered again only at the 16th, the 32nd and so on.
+_ALWAYS_FOLLOWED = 8
+
 
 def check_module(name: str, module: object) -> None:
     if not isinstance(module, nn.Module):
@@ -60,6 +64,7 @@ class HookManager:
         self._identities = itertools.count()
         self._modules: MutableMapping[nn.Module, _HookedModule] = WeakIdKeyDictionary()
         self._roots: dict[int, Root] = {}  # By identity.
+        self._changes: dict[int, int] = {}  # How many checks in a row have found a root changed.
         self._checked_roots: set[int] = set()  # Those that were called since the last update.
         self.optimizers = OptimizerHooks(recorder, self._parameters, self._after_optimizer)
         self._suspender = HookSuspender()
@@ -191,7 +196,8 @@ class HookManager:
             root.note_caller(called)
 
     def _after_optimizer(self, has_stepped: bool) -> None:
-        if has_stepped:
+        # Once in each iteration is enough, however many optimizers there are.
+        if has_stepped and self.optimizers.updates % max(len(self.optimizers), 1) == 0:
             # No Python hook runs for a model that is compiled, or whose `forward` is called.
             for identity in self._roots.keys() - self._checked_roots:
                 self._follow_changes(identity)
@@ -200,7 +206,15 @@ class HookManager:
 
     def _follow_changes(self, identity: int) -> None:
         root = self._roots.get(identity)
-        if root is None or not root.has_changed() or (model := root.model()) is None:
+        if root is None:
+            return
+        count = self._changes.pop(identity, 0)
+        if root.has_changed():
+            self._changes[identity] = count = count + 1
+            is_due = count <= _ALWAYS_FOLLOWED or count.bit_count() == 1
+        else:
+            is_due = count > _ALWAYS_FOLLOWED  # The last change may have been skipped.
+        if not is_due or (model := root.model()) is None:
             return
         try:
             self.add_model(model, root.name, is_loss=root.layers[0].is_loss)

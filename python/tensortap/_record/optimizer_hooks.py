@@ -19,6 +19,9 @@ from tensortap._errors import ArgumentError
 from tensortap._record import flat_shards, torch_internals
 from tensortap._record.patches import Patches
 
+# With this many updates in a row, an optimizer has had a phase of training to itself.
+_A_PHASE = 2
+
 
 def check_optimizer(optimizer: object, scaler: object) -> None:
     if not is_optimizer(optimizer):
@@ -72,13 +75,21 @@ class _Registered:
     members: list[weakref.ref[Optimizer]]
     parameters: set[int]
     scaler: torch.amp.GradScaler | None
-    replaces: list[_Registered] = field(default_factory=list)  # It does so when it first steps.
+    handles: list[RemovableHandle] = field(default_factory=list)
+    # The optimizers that take turns with it, each with how often it has stepped since this one did.
+    rivals: dict[_Registered, int] = field(default_factory=dict)
     has_stepped: bool = False
-    is_reported: bool = True
     depth: int = 0  # A subclass may call `super().step()`, which runs the hooks again.
 
     def has(self, optimizer: object) -> bool:
         return any(member() is optimizer for member in self.members)
+
+    def is_gone(self) -> bool:
+        return self.members[0]() is None
+
+    def remove_hooks(self) -> None:
+        while self.handles:
+            self.handles.pop().remove()
 
 
 class OptimizerHooks:
@@ -97,8 +108,12 @@ class OptimizerHooks:
         self._registered: list[_Registered] = []
         self._given: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._seen: weakref.WeakSet[object] = weakref.WeakSet()
-        self._handles: list[RemovableHandle] = []
+        self._global_hook: RemovableHandle | None = None
+        self._within_zero: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._patches = Patches()
+
+    def __len__(self) -> int:
+        return len(self._registered)
 
     def add(self, optimizer: Optimizer, scaler: torch.amp.GradScaler | None) -> None:
         check_optimizer(optimizer, scaler)
@@ -110,7 +125,8 @@ class OptimizerHooks:
             raise ArgumentError("this optimizer is registered already. Register it once.")
         for group in groups:
             self._given.add(group[0])
-            if not any(one.has(group[0]) for one in self._registered):
+            is_known = any(one.has(group[0]) for one in self._registered)
+            if not is_known and group[0] not in self._within_zero:
                 self._register(group, scaler)
 
     def follow_zero(self, optimizer: Any) -> None:
@@ -120,8 +136,9 @@ class OptimizerHooks:
         self._seen.update([optimizer, optimizer.optimizer])
         for wrapped in (one for one in self._registered if one.has(optimizer.optimizer)):
             self._recorder.stop_awaiting(wrapped.number)
-            wrapped.is_reported = False
-        number = self._recorder.register_optimizer(None, flat_shards.ZeroScaler(optimizer))
+            wrapped.remove_hooks()
+        self._within_zero.add(optimizer.optimizer)
+        number = self._recorder.register_optimizer(None, flat_shards.ZeroScaler(optimizer), None)
         registered, plain = _Registered(number, [], set(), None), optimizer.step
 
         def step(*args: Any, **kwargs: Any) -> Any:
@@ -138,39 +155,45 @@ class OptimizerHooks:
 
     def remove(self) -> None:
         self._patches.undo()
-        for handle in self._handles:
-            handle.remove()
-        self._handles.clear()
-        self._registered.clear()
+        if self._global_hook is not None:
+            self._global_hook.remove()
+        while self._registered:
+            self._registered.pop().remove_hooks()
 
     def _register(self, group: list[Optimizer], scaler: torch.amp.GradScaler | None) -> None:
-        number = self._recorder.register_optimizer(weakref.ref(group[0]), scaler)
+        # Some loops make a new optimizer for each iteration, so it takes the place of a dead one.
+        gone = next((one for one in self._registered if one.is_gone()), None)
+        if gone is not None:
+            self._registered.remove(gone)
+            for rival in gone.rivals:
+                del rival.rivals[gone]
         members = [weakref.ref(one) for one in group]
+        number = self._recorder.register_optimizer(
+            members[0], scaler, gone.number if gone else None
+        )
         new = _Registered(number, members, _parameter_ids(group[0]), scaler)
         for other in self._registered:
             # Two optimizers that share parameters from the start may both step in each iteration.
             takes_over = other.parameters & new.parameters and (
                 other.has_stepped or other.parameters.difference(map(id, self._parameters()))
             )
-            if takes_over or other.members[0]() is None:
+            if takes_over or other.is_gone():
                 self._recorder.stop_awaiting(other.number)
-            elif other.parameters == new.parameters:
-                other.replaces.append(new)
-                new.replaces.append(other)
-        if not self._registered:
-            self._handles.append(register_optimizer_step_pre_hook(self._before_any_step))
+            if takes_over or other.parameters == new.parameters:
+                other.rivals[new] = new.rivals[other] = _A_PHASE
+        if self._global_hook is None:
+            self._global_hook = register_optimizer_step_pre_hook(self._before_any_step)
         self._registered.append(new)
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def report(after: bool, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-            if new.is_reported:
-                self._report(new, after, any(map(callable, (*args, *kwargs.values()))))
+            self._report(new, after, any(map(callable, (*args, *kwargs.values()))))
 
         for member in group:
             if not torch_internals.takes_step_hooks(member):
                 torch_internals.enable_step_hooks(member)
             self._seen.add(member)
-            self._handles += [
+            new.handles += [
                 member.register_step_pre_hook(lambda _, *given: report(False, *given)),
                 member.register_step_post_hook(lambda _, *given: report(True, *given)),
             ]
@@ -183,13 +206,20 @@ class OptimizerHooks:
         if stepping.depth != (0 if after else 1):
             stepping.depth = max(stepping.depth, 0)
             return
-        if not stepping.has_stepped:
-            stepping.has_stepped = True
-            for other in stepping.replaces:
-                self._recorder.stop_awaiting(other.number)
+        if not after:
+            self._take_turn(stepping)
         self.updates += after
         self._recorder.on_optimizer(stepping.number, after, has_closure)
         self._after_report(after)
+
+    def _take_turn(self, stepping: _Registered) -> None:
+        """A rival that has stepped just once since may do so in each iteration, and is awaited."""
+        stepping.has_stepped = True
+        for rival, updates in stepping.rivals.items():
+            if updates >= _A_PHASE:
+                self._recorder.stop_awaiting(rival.number)
+            stepping.rivals[rival] = 0
+            rival.rivals[stepping] += 1
 
     def _before_any_step(self, optimizer: Optimizer, *_: object) -> None:
         if torch.compiler.is_dynamo_compiling() or optimizer in self._seen:
@@ -200,7 +230,7 @@ class OptimizerHooks:
             return
         updated = _parameter_ids(optimizer) & set(map(id, self._parameters()))
         for earlier in reversed(self._registered) if updated else ():
-            if earlier.parameters & updated or earlier.members[0]() is None:
+            if earlier.parameters & updated or earlier.is_gone():
                 self._register([optimizer], earlier.scaler)
                 return
 

@@ -82,7 +82,7 @@ class GluonHook(ForeignHook):
             check.refuse("optimizer", "an mxnet.gluon.Trainer", optimizer)
         if scaler is not None:
             raise ArgumentError("a Gluon Trainer has no scaler of torch's. Leave it out.")
-        number = self._recorder.register_optimizer(None, None)
+        number = self._recorder.register_optimizer(None, None, None)
         self._has_trainer = True
         plain = optimizer._update  # `step` and `update` both call it, after any all-reduce.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 # A trainer may fail without telling its callbacks, and a notebook then starts another.
 _recording: weakref.WeakValueDictionary[Path, Hook] = weakref.WeakValueDictionary()
 _unfinished: set[Path] = set()
+_finished: Counter[Path] = Counter()  # How many trainings have run to their end, by `out_dir`.
 
 
 class TrainingRecorder:
@@ -27,11 +29,14 @@ class TrainingRecorder:
             if name in options:
                 raise ArgumentError(f"the callback takes its steps from the trainer. Drop {name}.")
         parse_options(options)
-        self._out_dir = self._folder = check.path("out_dir", out_dir)
+        self._out_dir = self._folder = check.path("out_dir", out_dir).absolute()
         self._options = options
         self._hook: Hook | None = None
         self._step = 0
-        self._finished = 0  # How many trainings have run to their end.
+
+    def __getstate__(self) -> dict[str, object]:
+        """A trainer may be pickled with its callbacks, and the copy does not record."""
+        return {**vars(self), "_hook": None}
 
     @property
     def hook(self) -> Hook:
@@ -41,7 +46,8 @@ class TrainingRecorder:
 
     @property
     def is_recording(self) -> bool:
-        return self._hook is not None
+        # Another callback may have taken the folder over, after this one's trainer had failed.
+        return self._hook is not None and _recording.get(self._folder) is self._hook
 
     @property
     def updates(self) -> int:
@@ -58,7 +64,7 @@ class TrainingRecorder:
 
         self.end(has_failed=True)
         self._choose_folder(step, trial)
-        folder = self._folder.absolute()
+        folder = self._folder
         if left_open := _recording.get(folder):
             _close(left_open)
         options: HookOptions = {**self._options, "auto_step": False}
@@ -87,8 +93,8 @@ class TrainingRecorder:
             self._folder = self._out_dir / trial
         elif self._options.get("overwrite"):
             self._folder = self._out_dir
-        elif step == 0 and self._finished:
-            self._folder = self._out_dir / f"training-{self._finished + 1}"
+        elif step == 0 and _finished[self._out_dir] and self._out_dir.exists():
+            self._folder = self._out_dir / f"training-{_finished[self._out_dir] + 1}"
             warn(f"the trainer has begun anew, so this training is recorded to {self._folder}.")
 
     def advance_to(self, step: int) -> None:
@@ -109,8 +115,8 @@ class TrainingRecorder:
         if hook is None:
             return
         if not has_failed:
-            self._finished += 1
-            _unfinished.discard(self._folder.absolute())
+            _finished[self._out_dir] += 1
+            _unfinished.discard(self._folder)
         _close(hook)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import traceback
+import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -79,18 +80,23 @@ class TensortapCallback(TrainerCallback):  # type: ignore[misc]
     def _follow_losses(self, trainer: Trainer) -> None:
         """No event has the loss, and a subclass like DPOTrainer computes it outside the model."""
         train, predict = trainer.training_step, trainer.prediction_step
+        hook = weakref.ref(self.hook)
+
+        def is_current() -> bool:
+            """These methods stay behind if the trainer fails, or if the program wraps them."""
+            return self._recorder.is_recording and self.hook is hook()
 
         @functools.wraps(train)
         def training_step(*args: Any, **kwargs: Any) -> Any:
             loss = train(*args, **kwargs)
-            if isinstance(loss, Tensor):
+            if isinstance(loss, Tensor) and is_current():
                 self._losses.append(loss.detach().float().mean())
             return loss
 
         @functools.wraps(predict)
         def prediction_step(*args: Any, **kwargs: Any) -> Any:
             result = predict(*args, **kwargs)
-            if isinstance(result[0], Tensor) and self._recorder.is_recording:
+            if isinstance(result[0], Tensor) and is_current():
                 self.hook.save_scalar("loss", result[0].float().mean())
             return result
 

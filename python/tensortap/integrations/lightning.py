@@ -57,6 +57,7 @@ class TensortapCallback(Callback):  # type: ignore[misc]
         self._batch = _Batch()
         self._uncounted_steps = 0  # The updates that `global_step` has left out.
         self._losses: list[list[Tensor]] = []  # Those of each micro-batch of the open step.
+        self._returns_loss = True  # If not, those are what `manual_backward` was given.
 
     @property
     def hook(self) -> Hook:
@@ -85,8 +86,9 @@ class TensortapCallback(Callback):  # type: ignore[misc]
     ) -> None:
         # Lightning has divided the loss by the number of micro-batches, even in a last, short step.
         factor = trainer.accumulate_grad_batches
-        losses = [loss * factor for loss in _returned_loss(outputs)] or self._batch.backward_losses
-        self._losses.append(losses)
+        returned = [loss * factor for loss in _returned_loss(outputs)]
+        self._losses.append(returned or self._batch.backward_losses)
+        self._returns_loss = bool(returned) or not self._batch.backward_losses
         if trainer.global_step == self._batch.global_step:
             # An optimizer that is not Lightning's own wrapper leaves `global_step` as it is.
             if self._recorder.updates == self._batch.updates and not _has_own_optimizer(pl_module):
@@ -120,11 +122,13 @@ class TensortapCallback(Callback):  # type: ignore[misc]
         self._recorder.end(has_failed=True)
 
     def _save_training_losses(self) -> None:
-        """Save the mean over the micro-batches. A GAN's batch has one loss for each optimizer."""
+        """Save the loss of the whole update. A GAN's batch has one loss for each optimizer."""
         batches, self._losses = self._losses, []
         for position in range(max(map(len, batches), default=0)):
             losses = [batch[position] for batch in batches if position < len(batch)]
-            self.hook.save_scalar("loss", sum(losses[1:], losses[0]) / len(losses))
+            # A module that accumulates by hand has divided its losses itself.
+            count = len(losses) if self._returns_loss else 1
+            self.hook.save_scalar("loss", sum(losses[1:], losses[0]) / count)
 
 
 def _returned_loss(outputs: object) -> list[Tensor]:

@@ -84,6 +84,7 @@ class Model {
     for (const std::string name : {"embed", "block.a", "block.b", "head"}) {
       if (watch_.needs_diagnosis()) add(name + ".weight", weight(name));
     }
+    if (watch_.needs_diagnosis()) watch_.diagnose_harm();
     watch_.end_step();
     run_.end_step(std::nullopt);
   }

@@ -1,0 +1,161 @@
+// The part of Recording that follows backward passes and the optimizers' updates.
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <unordered_set>
+#include <utility>
+
+#include "tensortap/base/text.h"
+#include "tensortap/torch/recording.h"
+
+namespace tensortap::detail {
+
+// Gradients
+
+void Recording::on_gradient(const AwaitedGradient& awaited, const at::Tensor& gradient) {
+  snapshot_->ask(gradient, program_);
+  if (!need_loss_scale() || !mark_used_gradients() || snapshot_->is_incomplete()) return;
+  if (watch_.is_on() && steps_.open()) watch_.open_trace().on_backward(c10::GradMode::is_enabled());
+  if (awaited.of != AwaitedGradient::Of::light_watch) {
+    await_backward_end();
+    return gradients_.on_gradient(awaited, gradient, steps_.open());
+  }
+  notice_capture(model_.accelerator());
+  await_backward_end();
+  const bool is_of_this_trace =
+      steps_.open() ? steps_.open() == awaited.step : awaited.step.global < 0;
+  if (Trace* trace = awaited.entry != nullptr && is_of_this_trace ? light_trace() : nullptr) {
+    light_.read_output_gradient(*trace, gradient_flags(), *awaited.entry, gradient);
+  }
+}
+
+void Recording::on_given_gradient(Layer& layer, const std::string& key,
+                                  const at::Tensor& gradient) {
+  if (!steps_.open() || !needs_of_layers().call) return;
+  TensorEntry& parameter = catalog_.of_state(layer, TensorKind::parameter, key, nullptr);
+  saw_backward_ = true;
+  if (calls_.follows_all()) gradients_.observe_given(parameter, gradient);
+  if (Trace* trace = light_trace()) light_.read_gradient(*trace, {}, parameter, gradient);
+  light_.set_expects_gradients(false);
+  watch_.check();
+}
+
+void Recording::await_backward_end() {
+  saw_backward_ = true;
+  steps_.on_backward();
+  const int pass = current_backward();
+  if (pass < 0 || !backward_passes_.insert(pass).second) return;
+  at_backward_end([listener = listener_, pass] {
+    if (const auto alive = listener.lock()) alive->on_backward_end(pass);
+  });
+}
+
+void Recording::on_backward_end(int pass) {
+  // A reentrant checkpoint runs passes within the pass, and the outermost one ends last.
+  backward_passes_.erase(pass);
+  if (within_node() && !backward_passes_.empty()) return;
+  const bool reads_lightly = light_trace() != nullptr;
+  if (reads_lightly || gradients_.follows_subclasses()) need_state();
+  need_loss_scale();
+  if (!need(Snapshot::reducing) || snapshot_->is_incomplete()) return;
+
+  // If they are still being reduced, the next pass or the update finds the gradients changed.
+  gradients_.end_backward(snapshot_->is_reducing_gradients);
+  light_.remove_parameter_hook();
+  if (reads_lightly && !snapshot_->is_reducing_gradients) read_gradients_lightly();
+  observer_.end_backward();
+  if (steps_.open()) long_step_.count(/*is_backward=*/true);
+  // A GAN may now unfreeze the parameters of its other part.
+  if (saw_call_) model_.set_stale(true);
+  calls_of_other_roots_ = 0;
+  // With a registered optimizer, its own hook comes later and still before the update.
+  if (!is_capturing()) check_watch(!steps_.has_optimizers() || steps_.any_stepping());
+}
+
+// Updates
+
+void Recording::on_optimizer(std::size_t optimizer, Phase phase, bool has_closure) {
+  const bool is_before = phase == Phase::before;
+  const bool is_evaluating = steps_.open() && !trains(steps_.open()->mode);
+  if (is_evaluating || (is_before && steps_.may_begin_step(optimizer))) {
+    if (!need_to_end_step()) return;
+  }
+  const bool begins_step = is_before && !has_closure && steps_.update_would_begin_step(optimizer);
+  const bool reads_state =
+      begins_step || (is_before && reads_state_at_step_end_ && !(steps_.open() && saw_call_));
+  const bool saves =
+      !is_before && steps_.open() && run_.is_writing() &&
+      (selection_.is_due(TensorKind::optimizer_state) || optimizers_.has_copies(optimizer));
+  if (reads_state) need_to_begin_step();
+  if (reads_state || (is_before && (has_unread_gradients() || gradients_.follows_subclasses() ||
+                                    model_.has_postponed()))) {
+    need_state();
+  }
+  if (saves) need_optimizer(optimizer);
+  if (!need(Snapshot::scalers) || snapshot_->is_incomplete()) return;
+
+  steps_.set_stepping(optimizer, is_before);
+  if (notice_capture(model_.accelerator())) {
+    if (!is_before) capturing_.load()->optimizers.push_back(optimizer);
+    return;
+  }
+  if (begins_step) steps_.end();
+  if (reads_state) steps_.ensure_open(steps_.coming_mode());
+  if (!steps_.open()) return;
+  is_before ? before_update(optimizer, reads_state) : after_update(optimizer, saves);
+}
+
+void Recording::before_update(std::size_t optimizer, bool reads_state) {
+  if (reads_state) observe_state_without_calls();
+  model_.observe_postponed();
+  // A GradScaler may have unscaled the gradients by now, and it skips any update with a NaN. ZeRO
+  // has them only now, and unscales them within its step.
+  const bool reads_lightly = has_unread_gradients();
+  if (!observer_.has_scaler() || gradients_.awaits_reduction()) {
+    saw_backward_ |= gradients_.before_update();
+  }
+  if (reads_lightly) read_gradients_lightly();
+  observer_.end_backward();
+  check_watch(/*before_update=*/true);
+  if (run_.is_writing() && selection_.is_due(TensorKind::update)) optimizers_to_copy_ = {optimizer};
+}
+
+void Recording::after_update(std::size_t optimizer, bool saves) {
+  const Step& step = *steps_.open();
+  steps_.on_update(optimizer);
+  first_step_after_update_ = step.global + 1;
+  if (saves) optimizers_.after_update(optimizer, snapshot_->optimizer_state);
+  if (saw_call_) model_.set_stale(true);
+  // An optimizer that steps within the backward pass drops its gradient itself.
+  if (current_backward() < 0 && std::ranges::count(unmarked_updates_, optimizer) == 0) {
+    unmarked_updates_.push_back(optimizer);
+  }
+  if (!trains(step.mode) && !trains(steps_.coming_mode())) {
+    warnings_.once("update in eval mode",
+                   concat("an optimizer has stepped in ", name_of(step.mode), " step ", step.number,
+                          ". If the model was left in eval mode after a validation, call its "
+                          "train(). If you train in eval mode on purpose, set the hook's mode to "
+                          "TRAIN with set_mode."));
+  }
+}
+
+// In a GAN, the generator's backward pass adds to the discriminator's `.grad` after its optimizer
+// has stepped. Most steps have no pass after an update, so this waits until one comes.
+bool Recording::mark_used_gradients() {
+  for (; !unmarked_updates_.empty(); unmarked_updates_.pop_back()) {
+    if (!need_optimizer(unmarked_updates_.back())) return false;
+    std::unordered_set<const TensorEntry*> gradients;
+    for (const auto& [key, tensor] : snapshot_->optimizer_state) {
+      const TensorEntry* parameter = key.empty() ? model_.entry_of(tensor) : nullptr;
+      if (parameter == nullptr || parameter->gradient() == nullptr) continue;
+      run_.mark_used(*parameter->gradient());
+      gradients.insert(parameter->gradient());
+    }
+    if (watch_.is_on()) watch_.open_trace().mark_used(std::move(gradients));
+    has_marked_gradients_ = true;
+  }
+  return true;
+}
+
+}  // namespace tensortap::detail
