@@ -24,6 +24,7 @@ constexpr std::array ending_signals{SIGTERM, SIGINT, SIGHUP};
 // A signal handler may not take a lock, so it leaves the flushing to a thread. Each process has its
 // own State, which is never destroyed, since a handler may run at any time.
 struct State {
+  const State* of_parent = nullptr;  // Without this, a leak checker would report it in the child.
   const pid_t process = getpid();
   std::mutex lifetime;  // It is held while the thread is started or stopped.
   std::mutex mutex;     // It guards `flushes`.
@@ -170,6 +171,7 @@ void block_signals() {
 FlushAtTermination::FlushAtTermination(std::function<void()> flush) {
   if (State* seen = current; seen == nullptr || seen->process != getpid()) {
     auto* fresh = new State;
+    fresh->of_parent = seen;
     sem_init(&fresh->wake, 0, 0);
     if (!current.compare_exchange_strong(seen, fresh)) delete fresh;
   }
