@@ -26,7 +26,9 @@ def rank_and_world_size() -> tuple[int | None, int | None]:
     return None, None
 
 
-def describe_split(source: ModelSource, model: nn.Module, stage: Any) -> list[ShardedParameter]:
+def describe_split(
+    source: ModelSource, model: nn.Module, stage: Any, zero_optimizer: Any
+) -> list[ShardedParameter]:
     """Adds to `source` how the model is split. Returns the parameters that FSDP2 manages."""
     sharded = list(torch_internals.sharded_parameters(model))
     shards = {id(parameter.shard()) for parameter in sharded}
@@ -45,8 +47,8 @@ def describe_split(source: ModelSource, model: nn.Module, stage: Any) -> list[Sh
     source.is_reducing_gradients = torch_internals.reduction_check(model)
 
     managed: list[_Managed] = [*sharded, *flat_shards.fsdp_parameters(model)]
-    if (optimizer := flat_shards.zero_optimizer_of(model)) is not None:
-        managed += flat_shards.zero_parameters(model, optimizer)
+    if zero_optimizer is not None:
+        managed += flat_shards.zero_parameters(model, zero_optimizer)
         source.is_reducing_gradients = lambda: True
     by_module: dict[int, dict[str, _Managed]] = {}
     for parameter in managed:

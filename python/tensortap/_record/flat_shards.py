@@ -138,9 +138,8 @@ def _read_zero(
         return _Parts(_whole(parameter.detach()), gradient, parameter.requires_grad)
 
     group, size = parameter.ds_process_group, parameter.ds_tensor.ds_numel
-    count = min(
-        max(parameter.ds_numel - dist.get_rank(group) * size, 0), size
-    )  # The rest is padding.
+    # Any elements after these are padding.
+    count = min(max(parameter.ds_numel - dist.get_rank(group) * size, 0), size)
     if parameter.ds_tensor.numel() < count:  # It has been swapped out to a disk.
         return _Parts()
     gradient = None

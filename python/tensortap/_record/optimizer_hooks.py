@@ -19,8 +19,9 @@ from tensortap._errors import ArgumentError
 from tensortap._record import flat_shards, torch_internals
 from tensortap._record.patches import Patches
 
-# With this many updates in a row, an optimizer has had a phase of training to itself.
-_A_PHASE = 2
+# Two optimizers of the same parameters may both step in each iteration. If one has stepped this
+# often without the other, they take turns instead, and a step does not wait for both.
+_UPDATES_ALONE = 2
 
 
 def check_optimizer(optimizer: object, scaler: object) -> None:
@@ -76,7 +77,7 @@ class _Registered:
     parameters: set[int]
     scaler: torch.amp.GradScaler | None
     handles: list[RemovableHandle] = field(default_factory=list)
-    # The optimizers that take turns with it, each with how often it has stepped since this one did.
+    # The other optimizers of its parameters, and how often each has stepped since this one did.
     rivals: dict[_Registered, int] = field(default_factory=dict)
     has_stepped: bool = False
     depth: int = 0  # A subclass may call `super().step()`, which runs the hooks again.
@@ -93,7 +94,7 @@ class _Registered:
 
 
 class OptimizerHooks:
-    """It holds the optimizers weakly. One that takes over from a registered one is followed too."""
+    """Follows the registered optimizers, and any that replace them. It keeps none alive."""
 
     def __init__(
         self,
@@ -180,7 +181,7 @@ class OptimizerHooks:
             if takes_over or other.is_gone():
                 self._recorder.stop_awaiting(other.number)
             if takes_over or other.parameters == new.parameters:
-                other.rivals[new] = new.rivals[other] = _A_PHASE
+                other.rivals[new] = new.rivals[other] = _UPDATES_ALONE
         if self._global_hook is None:
             self._global_hook = register_optimizer_step_pre_hook(self._before_any_step)
         self._registered.append(new)
@@ -213,10 +214,10 @@ class OptimizerHooks:
         self._after_report(after)
 
     def _take_turn(self, stepping: _Registered) -> None:
-        """A rival that has stepped just once since may do so in each iteration, and is awaited."""
+        """Stop waiting for the optimizers that this one takes over from, and count its update."""
         stepping.has_stepped = True
         for rival, updates in stepping.rivals.items():
-            if updates >= _A_PHASE:
+            if updates >= _UPDATES_ALONE:
                 self._recorder.stop_awaiting(rival.number)
             stepping.rivals[rival] = 0
             rival.rivals[stepping] += 1

@@ -19,7 +19,7 @@ class Patches:
         vars(target)[name] = method
 
     def undo(self) -> None:
-        """A method that the program has replaced in turn stays as it is."""
+        """Restore the methods, except those that the program has replaced since."""
         while self._replaced:
             weak, name, ours, own = self._replaced.pop()
             if (target := weak()) is None or vars(target).get(name) is not ours():

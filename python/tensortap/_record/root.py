@@ -14,7 +14,7 @@ from tensortap._record.sources import LayerSpec, ModelSource, Reporter
 
 
 class Root:
-    """It keeps no module alive. `reporters` has a pair for each of `layers`."""
+    """A registered model, held weakly. `reporters` has a pair for each of `layers`."""
 
     def __init__(
         self,
@@ -81,7 +81,8 @@ class Root:
             read, is_reentered=lambda: torch_internals.running_calls(read[0]()) > 1
         )
         if distributed.is_distributed() and (model := self.model()) is not None:
-            self._sharded = distributed.describe_split(source, model, stage)
-            if (optimizer := flat_shards.zero_optimizer_of(model)) is not None:
-                self._follow_zero(optimizer)
+            zero_optimizer = flat_shards.zero_optimizer_of(model)
+            self._sharded = distributed.describe_split(source, model, stage, zero_optimizer)
+            if zero_optimizer is not None:
+                self._follow_zero(zero_optimizer)
         return self._recorder.register_model(self.name, self.layers, source)
