@@ -1,16 +1,20 @@
-# Finds nlohmann/json, PCRE2 and protobuf. One that is not installed is fetched, in a pinned
+# Finds nlohmann/json, PCRE2, zstd and protobuf. One that is not installed is fetched, in a pinned
 # release, and built into our libraries.
 #
-# Defines the target tensortap_json, and the functions tensortap_add_pcre2 and tensortap_add_proto.
+# Defines the target tensortap_json, and the functions tensortap_add_pcre2, tensortap_add_zstd and
+# tensortap_add_proto.
 
 option(TENSORTAP_FETCH_JSON "Fetch a pinned nlohmann/json even if one is installed" OFF)
 option(TENSORTAP_FETCH_PCRE2 "Build a pinned PCRE2 even if one is installed" OFF)
+option(TENSORTAP_FETCH_ZSTD "Build a pinned zstd even if one is installed" OFF)
 option(TENSORTAP_FETCH_PROTOBUF "Build a pinned protobuf even if one is installed" OFF)
 set(TENSORTAP_JSON_URL "https://github.com/nlohmann/json/releases/download/v3.11.3/json.hpp"
     CACHE STRING "Where json.hpp comes from; file:// works")
 set(TENSORTAP_PCRE2_URL
     "https://github.com/PCRE2Project/pcre2/releases/download/pcre2-10.46/pcre2-10.46.tar.gz"
     CACHE STRING "Where the PCRE2 source comes from; file:// works")
+set(TENSORTAP_ZSTD_URL "https://github.com/facebook/zstd/releases/download/v1.5.7/zstd-1.5.7.tar.gz"
+    CACHE STRING "Where the zstd source comes from; file:// works")
 set(TENSORTAP_PROTOBUF_URL
     "https://github.com/protocolbuffers/protobuf/archive/refs/tags/v3.21.12.tar.gz"
     CACHE STRING "Where the protobuf source comes from; file:// works")
@@ -98,6 +102,26 @@ endif()
 function(tensortap_add_pcre2 target)
   target_compile_definitions(${target} PRIVATE PCRE2_CODE_UNIT_WIDTH=8)
   _tensortap_use(${target} tensortap::pcre2 pcre2-8-static)
+endfunction()
+
+# zstd. Not every distribution ships its CMake config.
+
+find_path(_tensortap_zstd_include zstd.h NO_CACHE)
+find_library(_tensortap_zstd_library zstd NO_CACHE)
+if(NOT TENSORTAP_FETCH_ZSTD AND _tensortap_zstd_include AND _tensortap_zstd_library)
+  add_library(tensortap::zstd UNKNOWN IMPORTED)
+  set_target_properties(tensortap::zstd PROPERTIES IMPORTED_LOCATION "${_tensortap_zstd_library}"
+    INTERFACE_INCLUDE_DIRECTORIES "${_tensortap_zstd_include}")
+else()
+  _tensortap_fetch(zstd "${TENSORTAP_ZSTD_URL}"
+    eb33e51f49a15e023950cd7825ca74a4a2b43db8354825ac24fc1b7ee09e6fa3 zstd.tar.gz libzstd-dev)
+  _tensortap_add_fetched(zstd-1.5.7/build/cmake ZSTD_BUILD_PROGRAMS ZSTD_BUILD_SHARED
+    ZSTD_BUILD_TESTS ZSTD_LEGACY_SUPPORT ZSTD_MULTITHREAD_SUPPORT)
+endif()
+
+# tensortap_add_zstd(<target>) lets the target's sources use zstd.
+function(tensortap_add_zstd target)
+  _tensortap_use(${target} tensortap::zstd libzstd_static)
 endfunction()
 
 # protobuf

@@ -15,6 +15,7 @@ from tensortap._record.hook import Hook, attach
 if TYPE_CHECKING:
     from tensortap import rules
     from tensortap._query.diff import Difference, diff
+    from tensortap._query.table import Table
     from tensortap.rules._base import Rule
 else:
     # These names load on first use. They need NumPy, which would double the command's start time.
@@ -23,6 +24,8 @@ else:
             return importlib.import_module("tensortap.rules")
         if name == "Rule":
             return importlib.import_module("tensortap.rules._base").Rule
+        if name == "Table":
+            return importlib.import_module("tensortap._query.table").Table
         if name in ("Difference", "diff"):
             return getattr(importlib.import_module("tensortap._query.diff"), name)
         raise AttributeError(f"module 'tensortap' has no attribute {name!r}")
@@ -42,6 +45,7 @@ __all__ = [
     "ReductionConfig",
     "Rule",
     "SaveConfig",
+    "Table",
     "Tensor",
     "TensortapError",
     "TensortapWarning",

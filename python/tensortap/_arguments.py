@@ -19,6 +19,26 @@ Progress = Callable[[int, int], None]
 _INLINE_FLAGS = {"a": re.A, "i": re.I, "m": re.M, "s": re.S, "x": re.X}
 
 
+class Url(str):
+    """A place in a bucket, such as "s3://bucket/runs/a". It has the methods of Path that we use."""
+
+    def __truediv__(self, name: str) -> "Url":
+        return Url(f"{self}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.rpartition("/")[2]
+
+    def absolute(self) -> "Url":
+        return self
+
+    def resolve(self) -> "Url":
+        return self
+
+
+Location = Path | Url
+
+
 def refuse(name: str, wanted: str, value: object) -> NoReturn:
     shown = repr(value) if isinstance(value, str | int | float | None) else type(value).__name__
     raise ArgumentTypeError(f"{name} must be {wanted}, not {shown[:80]}.")
@@ -107,8 +127,29 @@ def path(name: str, value: object) -> Path:
     if not given or "\0" in given:
         raise ArgumentError(f"{name} must name a folder, and {given!r} does not.")
     if "://" in given:
-        raise ArgumentError(f"{name} {given!r} is a URL. Name a local or mounted folder.")
+        raise ArgumentError(f"{name} cannot be a URL. Name a local or mounted folder.")
     return Path(os.path.expanduser(given))
+
+
+def location(name: str, value: object) -> Location:
+    """Accept a path, or a URL in a bucket. No message repeats a URL that may hold a password."""
+    given = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
+    # pathlib turns "s3://bucket" into "s3:/bucket".
+    if not (match := re.fullmatch(r"(s3|gs|az)://?(.*)", given.strip(), re.IGNORECASE | re.DOTALL)):
+        if "://" in given:
+            raise ArgumentError(f"{name} must be a folder, or begin with s3://, gs:// or az://.")
+        return path(name, value)
+    bucket, *parts = text(name, match[2]).split("/")
+    if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII) or "?" in match[2]:
+        raise ArgumentError(
+            f"{name} must look like {match[1]}://bucket/folder. Put credentials and options in"
+            " environment variables, not in the URL."
+        )
+    if ".." in parts or not given.strip().isprintable():
+        raise ArgumentError(f"{name} cannot hold '..' or control characters in a bucket.")
+    return Url(
+        "/".join([f"{match[1].lower()}://{bucket}", *(p for p in parts if p not in ("", "."))])
+    )
 
 
 def as_mode(mode: ModeLike) -> modes:

@@ -75,6 +75,17 @@ class StorageError(TensortapError, OSError):
     """A file cannot be read or written, or a record is damaged."""
 
 
+class DamagedValueError(StorageError):
+    """One value is damaged. All others can be read."""
+
+
+class BucketError(StorageError):
+    """A request to a bucket has failed."""
+
+    status: int | None = None
+    """The HTTP status, if the server answered."""
+
+
 class WaitTimeoutError(TensortapError, TimeoutError):
     """The awaited steps did not end in time."""
 

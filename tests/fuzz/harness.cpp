@@ -9,6 +9,7 @@
 #include "tensortap/base/error.h"
 #include "tensortap/store/crc32c.h"
 #include "tensortap/store/smdebug/steps.h"
+#include "tensortap/store/table_reader.h"
 #include "tensortap/store/tensor_reader.h"
 #include "tensortap/store/tensorboard/events.h"
 
@@ -48,13 +49,6 @@ void check_value(std::int64_t /*step*/, const StoredValue& value) {
 
 void read_tensor(const TensorReader& tensor) {
   attempt([&] { tensor.for_each_value({Mode::GLOBAL}, check_value); });
-  attempt([&] {
-    TagKinds kinds;
-    tensor.for_each_row({}, [&](const std::string& /*worker*/, const StoredValue& value) {
-      value.row_numbers();
-      events_of(tensor.info(), value, value.saved_numbers(), value.end, 0, kinds);
-    });
-  });
   const auto steps = tensor.steps({});
   if (steps.empty()) return;
   const Scope all{.worker = "all"};
@@ -63,6 +57,34 @@ void read_tensor(const TensorReader& tensor) {
   attempt([&] { tensor.histogram(steps.back(), all); });
   for (const char* name : {"abs_std", "median", "dead_units"}) {
     attempt([&] { tensor.reduction_value(steps.back(), name, {}); });
+  }
+}
+
+void read_table(const std::shared_ptr<RunReader>& run, const std::optional<std::string>& worker) {
+  const TableReader table(run, {run->tensor_names({}), Mode::GLOBAL, worker});
+  const auto steps = table.steps().numbers;
+  table.possible_columns();
+  auto names = table.saved_columns(steps);
+  names.resize(std::min<std::size_t>(names.size(), 20));
+  names.insert(names.end(), {"numel", "_shape_id", "_is_raw", "wall_time", "abs_std"});
+  const std::vector<TableColumn> columns(names.begin(), names.end());
+  const std::size_t size = table.rows() * steps.size();
+  std::vector<double> numbers(columns.size() * size);
+  std::vector<double*> arrays(columns.size());
+  for (std::size_t i = 0; i < arrays.size(); ++i) arrays[i] = numbers.data() + i * size;
+  std::vector<std::uint8_t> saved(columns.size() * table.rows());
+  TableCells cells(columns, arrays, size, saved, true);
+  table.read(steps, cells);
+}
+
+void make_events(WorkerLog& log) {
+  TagKinds kinds;
+  for (const auto& name : log.names()) {
+    const auto& tensor = *log.tensor(name);
+    log.for_each_step(tensor, Mode::GLOBAL, [&](const WorkerLog::Location& location) {
+      const auto value = log.read_for_numbers(location, Detail::histograms);
+      if (value) events_of(tensor.info, *value, value->saved_numbers(), value->end, 0, kinds);
+    });
   }
 }
 
@@ -104,6 +126,9 @@ void read_run() {
       attempt([&] { run->tensor_names({.step = step, .mode = Mode::GLOBAL}); });
     }
     for (const auto& [rank, log] : run->logs()) log.steps().counts_before_train_step(1);
+    attempt([&] { read_table(run, {}); });
+    attempt([&] { read_table(run, "all"); });
+    for (auto& entry : run->logs()) attempt([&] { make_events(entry.second); });
     for (const auto& name : run->tensor_names({})) {
       attempt([&] { read_tensor(TensorReader(run, name)); });
     }

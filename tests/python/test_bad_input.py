@@ -139,8 +139,8 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path):
     assert os.listdir(tmp_path) == []
 
 
-@pytest.mark.parametrize("folder", ["", "s3://bucket/run", None])
-def test_out_dir_must_be_a_local_folder(folder):
+@pytest.mark.parametrize("folder", ["", "ftp://host/run", None])
+def test_out_dir_must_be_a_folder_or_a_bucket(folder):
     with pytest.raises(tt.TensortapError, match="out_dir"):
         tt.Hook(folder)
 

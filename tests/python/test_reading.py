@@ -145,7 +145,7 @@ def test_a_damaged_value_is_never_returned(run):
         for step in range(3):
             hook.save_tensor("x", np.full(16, 65 + step, np.uint8))
             hook.step()
-    (segment,) = run.glob("*.tensortap")
+    (segment,) = run.glob("*.tensortap-arrays")
     segment.write_bytes(segment.read_bytes().replace(b"B" * 16, b"B" * 15 + b"b"))
     tensor = tt.create_trial(run).tensor("x")
     with pytest.raises(tt.TensortapError, match=r"'x' at TRAIN step 1.* is damaged"):

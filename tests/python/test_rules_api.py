@@ -85,7 +85,7 @@ def test_a_damaged_record_costs_only_itself(run):
     torch.nn.init.constant_(model.head.weight[0], 0.123)
     raw = tt.ReductionConfig(save_raw_tensor=True)
     fit(model, run, steps=3, save_config=EVERY_STEP, reduction_config=raw)
-    (segment,) = run.glob("*.tensortap")
+    (segment,) = run.glob("*.tensortap-arrays")
     row = model.head.weight[0].detach().numpy().tobytes()
     segment.write_bytes(segment.read_bytes().replace(row, bytes(len(row)), 1))
     with pytest.warns(tt.TensortapWarning, match=r"'head.weight' at TRAIN step 0.*damaged"):

@@ -8,7 +8,7 @@ from support import mlp, train
 import tensortap as tt
 import tensortap.smdebug.pytorch as smd
 from tensortap.smdebug.core.json_config import CONFIG_FILE_PATH_ENV_STR
-from tensortap.smdebug.exceptions import SMDebugError, SMDebugNotImplementedError
+from tensortap.smdebug.exceptions import SMDebugError
 
 TRAIN, EVAL, PREDICT, GLOBAL = smd.modes
 
@@ -119,9 +119,9 @@ def test_a_key_without_effect_is_named(write, given, message):
         smd.Hook.create_from_json_file(write(**given))
 
 
-def test_broken_json_and_s3_are_explained(write):
-    with pytest.raises(SMDebugNotImplementedError, match=r"LocalPath is .* does not use S3"):
-        smd.Hook.create_from_json_file(write(LocalPath="s3://bucket/run"))
+def test_broken_json_and_an_unknown_url_are_explained(write):
+    with pytest.raises(ValueError, match=r"LocalPath must be a folder, or begin with s3://"):
+        smd.Hook.create_from_json_file(write(LocalPath="ftp://host/run"))
     path = write()
     path.write_text('{\n"LocalPath": }')
     with pytest.raises(SMDebugError, match=r"config\.json.*line 2"):

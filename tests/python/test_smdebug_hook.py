@@ -304,8 +304,8 @@ def test_reductions_are_numpys_and_show_nan_and_inf(make_hook, run):
     ("action", "error", "message"),
     [
         (lambda hook: smd.Hook(), "Value", "out_dir is required"),
-        (lambda hook: smd.Hook("s3://bucket/run"), "NotImplemented", "does not use S3"),
-        (lambda hook: smd.create_trial(" s3://bucket/run"), "NotImplemented", "does not use S3"),
+        (lambda hook: smd.Hook("ftp://host/run"), "Value", "begin with s3://"),
+        (lambda hook: smd.create_trial(" ftp://host/run"), "Value", "begin with s3://"),
         (lambda hook: smd.create_trial(hook.out_dir, profiler=True), "NotImplemented", "profiler"),
         (lambda hook: hook.record_trace_events(0), "NotImplemented", "profiler"),
         (lambda hook: smd.Hook(hook.out_dir, save_config=5), "Type", "must be a SaveConfig"),

@@ -56,6 +56,8 @@ struct TensorInfo {
   std::vector<std::string> collections;
   std::vector<std::string> aliases;
   std::optional<Placement> placement;  ///< Empty if the tensor belongs to this rank alone.
+
+  bool operator==(const TensorInfo&) const = default;
 };
 
 /// Whether such a tensor belongs to the model, and not to one rank's batch.

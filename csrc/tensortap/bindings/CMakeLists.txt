@@ -19,10 +19,10 @@ target_link_options(shared_store PRIVATE LINKER:--disable-new-dtags)
 install(TARGETS shared_store RUNTIME_DEPENDENCY_SET bundled
         LIBRARY DESTINATION tensortap/_libs COMPONENT python)
 
-# Copy PCRE2, protobuf, and what newer releases of protobuf need, into the package, so that a wheel
-# runs where they are not installed. THIRD_PARTY_NOTICES holds the licence of each.
+# Copy PCRE2, zstd, protobuf, and what newer releases of protobuf need, into the package, so that a
+# wheel runs where they are not installed. THIRD_PARTY_NOTICES holds the licence of each.
 install(RUNTIME_DEPENDENCY_SET bundled
-        PRE_INCLUDE_REGEXES "^libpcre2" "^libprotobuf" "^libabsl" "^libutf8"
+        PRE_INCLUDE_REGEXES "^libpcre2" "^libprotobuf" "^libabsl" "^libutf8" "^libzstd"
         PRE_EXCLUDE_REGEXES "."
         LIBRARY DESTINATION tensortap/_libs COMPONENT python)
 
@@ -42,7 +42,7 @@ function(tensortap_python_module name)
   install(TARGETS ${name} DESTINATION tensortap COMPONENT python)
 endfunction()
 
-tensortap_python_module(_store arrays.cpp store_module.cpp)
+tensortap_python_module(_store arrays.cpp chart_lines.cpp store_module.cpp table_binding.cpp)
 target_link_libraries(_store PRIVATE tensortap_recorder)
 target_compile_definitions(_store PRIVATE
   TENSORTAP_VERSION="${PROJECT_VERSION}" TENSORTAP_TORCH_VERSION="${TENSORTAP_TORCH_VERSION}")

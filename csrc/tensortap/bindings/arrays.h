@@ -4,6 +4,8 @@
 
 #include <pybind11/numpy.h>
 
+#include <variant>
+
 #include "tensortap/bindings/common.h"
 #include "tensortap/store/smdebug/steps.h"
 #include "tensortap/store/tensor_reader.h"
@@ -12,16 +14,22 @@ namespace tensortap::detail {
 
 /// Returns the value as smdebug's importer read it, or null if tensortap wrote it.
 inline const smdebug::ImportedValue* as_imported(const StoredValue& value) {
-  // This runs for each row of a table, and costs less than a dynamic_cast that fails.
+  // This runs for each step of a tensor, and costs less than a dynamic_cast that fails.
   if (typeid(value) == typeid(StoredValue)) return nullptr;
   return dynamic_cast<const smdebug::ImportedValue*>(&value);
 }
 
-/// Returns the value's elements. A dtype that NumPy lacks becomes float32 or complex64.
-py::array to_array(const StoredValue& stored);
+/// A value's elements, which can be kept until the GIL is held.
+struct Elements {
+  explicit Elements(const StoredValue& stored);
 
-/// Returns one tensor's table as a dict of columns. A reduction that a row lacks is NaN there.
-py::dict to_columns(const TensorReader& tensor, const Scope& scope);
+  DType dtype;
+  std::vector<std::int64_t> shape;
+  std::variant<Bytes, std::vector<std::string>> contents;
+};
+
+/// A dtype that NumPy lacks becomes float32 or complex64.
+py::array to_array(const Elements& stored);
 
 template <typename T>
 py::array_t<T> to_array(const std::vector<T>& items) {

@@ -44,11 +44,12 @@ bool is_from_signal_handler(const std::exception& error) {
   return sources.attr("is_interruption")(raised->value(), raised->trace()).cast<bool>();
 }
 
-/// `frontend` is a `Frontend` of tensortap._record.sources.
+/// `frontend` is a `Frontend` of tensortap._record.sources. `spool` is None, or a `Spool` of
+/// tensortap._bucket.spool.
 std::shared_ptr<PythonRecorder> open_recorder(const std::filesystem::path& out_dir,
                                               const py::dict& options, MaybeInt rank,
                                               MaybeInt world_size, py::handle frontend,
-                                              py::object deliver) {
+                                              py::object deliver, py::handle spool) {
   auto owner = std::make_shared<PythonRecorder>();
   owner->has_torch_tensors = frontend.attr("has_torch_tensors").cast<bool>();
   owner->flatten = frontend.attr("flatten");
@@ -63,6 +64,10 @@ std::shared_ptr<PythonRecorder> open_recorder(const std::filesystem::path& out_d
                   "call them as module(x), not as module.forward(x), and outside "
                   "TorchScript and any compiled torch.cond, vmap or the like",
               .interrupted = interrupted};
+  if (!spool.is_none()) {
+    setup.bucket = {to_file_system(spool), spool.attr("folder").cast<std::filesystem::path>(),
+                    spool.attr("socket").attr("fileno")().cast<int>()};
+  }
   setup.patience = test_patience.value_or(setup.patience);
   Frontend own{.starts_late = true,
                .find_shard = python_shard_finder(frontend.attr("find_shard")),
@@ -235,7 +240,7 @@ PYBIND11_MODULE(_capture, module) {
            })
       .def("end_evaluation",
            [](Self& self) { WithoutGil(self)->command(&Recording::end_evaluation); })
-      .def("flush", [](Self& self) { return WithoutGil(self)->flush(); })
+      .def("flush", [](Self& self, bool is_brief) { return WithoutGil(self)->flush(is_brief); })
       .def("close", [](Self& self) { WithoutGil(self)->close(); })
       .def("is_capturing", unlocked(&Recorder::is_capturing))
       .def("is_idle", unlocked(&Recorder::is_idle))

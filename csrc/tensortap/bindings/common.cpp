@@ -4,6 +4,8 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "tensortap/base/error.h"
+#include "tensortap/store/bucket.h"
+#include "tensortap/store/tensor_reader.h"
 
 namespace tensortap::detail {
 namespace {
@@ -49,7 +51,47 @@ Config to_schedule(py::handle from) {
   return config;
 }
 
+class PythonBucket final : public Bucket {
+ public:
+  explicit PythonBucket(py::handle bucket) : bucket_(bucket) {}
+
+  Listing fetch_listing(const std::string& folder) override {
+    using Entries = std::vector<std::tuple<std::string, std::uint64_t, double, bool>>;
+    const py::gil_scoped_acquire gil;
+    Listing listing;
+    for (const auto& [name, size, time, is_folder] : bucket_.attr("list")(folder).cast<Entries>()) {
+      const auto since_1970 = std::chrono::duration_cast<FileTime::duration>(Seconds(time));
+      listing[name] = {size, FileTime(since_1970), is_folder};
+    }
+    return listing;
+  }
+
+  bool fetch_range(const std::string& path, std::uint64_t offset, std::span<char> into) override {
+    const py::gil_scoped_acquire gil;
+    const py::object bytes = bucket_.attr("read")(path, offset, into.size());
+    if (bytes.is_none() || py::len(bytes) != into.size()) return false;
+    const py::buffer_info buffer = py::buffer(bytes).request();
+    std::copy_n(static_cast<const char*>(buffer.ptr), into.size(), into.data());
+    return true;
+  }
+
+  bool is_beating(const std::string& path, FileTime written) override {
+    const py::gil_scoped_acquire gil;
+    return bucket_.attr("is_beating")(path, Seconds(written.time_since_epoch()).count())
+        .cast<bool>();
+  }
+
+ private:
+  using Seconds = std::chrono::duration<double>;
+
+  py::handle bucket_;  // Not owned, since this object may be destroyed without the GIL.
+};
+
 }  // namespace
+
+std::shared_ptr<FileSystem> to_file_system(py::handle bucket) {
+  return bucket.is_none() ? local_file_system() : std::make_shared<PythonBucket>(bucket);
+}
 
 void translate_errors() {
   py::register_local_exception_translator([](std::exception_ptr thrown) {  // NOLINT(performance-*)
@@ -60,6 +102,8 @@ void translate_errors() {
       const py::object raised = type(to_text(error.what()));
       raised.attr("rank") = error.rank();
       py::set_error(type, raised);
+    } catch (const DamagedValueError& error) {
+      py::set_error(from_package("tensortap._errors", "DamagedValueError"), to_text(error.what()));
     } catch (const Error& error) {
       py::set_error(from_package("tensortap._errors", class_of(error.kind())),
                     to_text(error.what()));

@@ -7,6 +7,7 @@
 
 #include "tensortap/base/text.h"
 #include "tensortap/bindings/arrays.h"
+#include "tensortap/bindings/reading.h"
 #include "tensortap/recorder/checks.h"
 #include "tensortap/store/smdebug/folder.h"
 #include "tensortap/store/tensorboard/export.h"
@@ -14,44 +15,66 @@
 namespace tensortap::detail {
 namespace {
 
-using MaybeInt = std::optional<int>;
-using MaybeText = std::optional<std::string>;
-
-std::optional<Mode> to_mode(MaybeInt mode) {
-  return mode ? std::optional(static_cast<Mode>(*mode)) : std::nullopt;
-}
-
 std::vector<int> to_numbers(const std::vector<Mode>& modes) {
   std::vector<int> numbers(modes.size());
   std::ranges::transform(modes, numbers.begin(), [](Mode mode) { return static_cast<int>(mode); });
   return numbers;
 }
 
-void sleep_interruptibly(std::chrono::milliseconds time) {
-  {
-    const py::gil_scoped_release released;
-    std::this_thread::sleep_for(time);
-  }
+// The caller has released the GIL.
+void check_signals() {
+  const py::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
-void export_events(const RunReader& run, const std::filesystem::path& folder,
-                   const py::object& progress) {
-  RunReader reader(run.folder());  // A second reader, because `progress` may use `run`.
-  export_tensorboard(reader, folder, [&](std::size_t done, std::size_t total) {
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    if (!progress.is_none()) progress(done, total);
-  });
-  warn(reader.warnings().take());
+void wait_for_steps(RunReader& run, const std::vector<std::int64_t>& steps, MaybeInt mode,
+                    std::optional<double> timeout) {
+  {
+    const py::gil_scoped_release released;
+    run.wait_for_steps(steps, to_mode(mode), timeout, [](std::chrono::milliseconds time) {
+      std::this_thread::sleep_for(time);
+      check_signals();
+    });
+  }
+  warn(run.warnings().take());
 }
 
-// Binds a method that may merge workers, and so may warn of those that are missing or that differ.
+void export_events(RunReader& run, const std::filesystem::path& folder,
+                   const py::object& progress) {
+  read(run, [&] {
+    // A second reader, because `progress` may use `run`.
+    RunReader reader(run.folder(), run.file_system());
+    export_tensorboard(reader, folder, [&](std::size_t done, std::size_t total) {
+      check_signals();
+      const py::gil_scoped_acquire gil;
+      if (!progress.is_none()) progress(done, total);
+    });
+    for (const auto& message : reader.warnings().take()) run.warnings().once(message, message);
+  });
+}
+
+RunReader& run_of(RunReader& run) { return run; }
+RunReader& run_of(const TensorReader& tensor) { return tensor.run(); }
+
+// Makes a function of a run or of a tensor go through `read`. It must not touch a Python object.
+template <typename Result, typename Self, typename... Arguments>
+auto locked(Result (*function)(Self&, Arguments...)) {
+  return [function](Self& self, Arguments... arguments) {
+    return read(run_of(self), [&] { return function(self, arguments...); });
+  };
+}
+
 template <typename Result, typename... Arguments>
-auto with_warnings(Result (TensorReader::*method)(Arguments...) const) {
+auto locked(Result (RunReader::*method)(Arguments...)) {
+  return [method](RunReader& run, Arguments... arguments) {
+    return read(run, [&] { return (run.*method)(arguments...); });
+  };
+}
+
+template <typename Result, typename... Arguments>
+auto locked(Result (TensorReader::*method)(Arguments...) const) {
   return [method](const TensorReader& tensor, Arguments... arguments) {
-    Result result = (tensor.*method)(arguments...);
-    warn(tensor.run().warnings().take());
-    return result;
+    return read(tensor.run(), [&] { return (tensor.*method)(arguments...); });
   };
 }
 
@@ -68,48 +91,83 @@ std::optional<std::vector<std::string>> smdebug_collections(RunReader& run) {
 auto describe_value(const TensorReader& tensor, std::int64_t step, const Scope& scope) {
   const auto stored = tensor.describe(step, scope);
   const auto* imported = as_imported(*stored);
-  const bool has_shape = imported == nullptr || imported->has_shape;
   const bool is_text = imported != nullptr && imported->strings;
-  return std::tuple(has_shape ? std::optional(stored->shape) : std::nullopt,
+  return std::tuple(stored->has_shape ? std::optional(stored->shape) : std::nullopt,
                     is_text ? "str" : name_of(stored->dtype), stored->has_value(),
                     stored->reduction_names());
 }
 
+py::dict read_values(const TensorReader& tensor, const Scope& scope) {
+  constexpr std::size_t batch =
+      4096;  // Taking the GIL for each value would wait for other threads.
+  py::dict values;
+  std::vector<std::pair<std::int64_t, Elements>> waiting;
+  const auto convert = [&] {
+    const py::gil_scoped_acquire gil;
+    for (const auto& [step, elements] : waiting) values[py::int_(step)] = to_array(elements);
+    waiting.clear();
+  };
+  read(tensor.run(), [&] {
+    tensor.for_each_value(scope, [&](std::int64_t step, const StoredValue& stored) {
+      waiting.emplace_back(step, stored);
+      if (waiting.size() == batch) convert();
+    });
+  });
+  convert();
+  return values;
+}
+
+std::shared_ptr<RunReader> open_run(const std::filesystem::path& path, py::handle bucket) {
+  auto system = to_file_system(bucket);
+  std::shared_ptr<RunReader> run;
+  {
+    const py::gil_scoped_release released;
+    run = std::make_shared<RunReader>(path, std::move(system));
+  }
+  warn(run->warnings().take());
+  return run;
+}
+
 void bind_run(py::module_& module) {
   py::classh<RunReader>(module, "Run")
-      .def(py::init<const std::filesystem::path&>())
-      .def("warn", [](RunReader& run) { warn(run.warnings().take()); })
-      .def("state",
-           [](RunReader& run) {
+      .def(py::init(&open_run), py::keep_alive<1, 3>())
+      .def("state", locked(+[](RunReader& run) {
              return std::array{"finished", "dead", "live"}[static_cast<std::size_t>(run.state())];
-           })
-      .def("smdebug_collections", smdebug_collections)
-      .def("workers", &RunReader::workers)
-      .def("modes", [](RunReader& run) { return to_numbers(run.modes(true)); })
-      .def("steps", [](RunReader& run, MaybeInt mode) { return run.steps(to_mode(mode)); })
-      .def("step",
-           [](RunReader& run, int mode, std::int64_t number) {
+           }))
+      .def("cursor", locked(+[](RunReader& run) { return run.cursor(); }))
+      .def("ranks", locked(+[](RunReader& run) {
+             std::map<std::int64_t, std::string> names;
+             for (const auto& [rank, log] : run.logs()) names[rank] = log.name();
+             return names;
+           }))
+      .def("step_count",
+           locked(+[](RunReader& run, int mode) { return run.step_count(*to_mode(mode)); }))
+      .def("last_write_time", locked(+[](RunReader& run) {
+             const auto time = run.last_write_time().value_or(FileTime::clock::now());
+             return std::chrono::duration<double>(time.time_since_epoch()).count();
+           }))
+      .def("smdebug_collections", locked(smdebug_collections))
+      .def("workers", locked(&RunReader::workers))
+      .def("modes", locked(+[](RunReader& run) { return to_numbers(run.modes(true)); }))
+      .def("steps", locked(+[](RunReader& run, MaybeInt mode) { return run.steps(to_mode(mode)); }))
+      .def("step", locked(+[](RunReader& run, int mode, std::int64_t number) {
              const Step step = run.step(*to_mode(mode), number);
              return std::tuple(static_cast<int>(step.mode), step.number, step.global);
-           })
-      .def(
-          "tensor_names",
-          [](RunReader& run, std::optional<std::int64_t> step, MaybeInt mode, MaybeText regex,
-             MaybeText collection) {
-            return run.tensor_names({step, to_mode(mode), std::move(regex), std::move(collection)});
-          })
-      .def("has_tensor", &RunReader::has_tensor)
-      .def("collections", &RunReader::collections)
+           }))
+      .def("tensor_names",
+           locked(+[](RunReader& run, std::optional<std::int64_t> step, MaybeInt mode,
+                      const MaybeText& regex, const MaybeText& collection) {
+             return run.tensor_names({step, to_mode(mode), regex, collection});
+           }))
+      .def("has_tensor", locked(&RunReader::has_tensor))
+      .def("collections", locked(&RunReader::collections))
       .def("export_tensorboard", export_events)
       .def("first_nonfinite",
            [](RunReader& run) -> py::object {
-             const auto finding = run.first_nonfinite();
+             const auto finding = read(run, [&] { return run.first_nonfinite(); });
              return finding ? to_python(*finding) : py::none();
            })
-      .def("wait_for_steps", [](RunReader& run, const std::vector<std::int64_t>& steps,
-                                MaybeInt mode, std::optional<double> timeout) {
-        run.wait_for_steps(steps, to_mode(mode), timeout, sleep_interruptibly);
-      });
+      .def("wait_for_steps", wait_for_steps);
 }
 
 void bind_tensor(py::module_& module) {
@@ -118,36 +176,36 @@ void bind_tensor(py::module_& module) {
   }));
 
   py::class_<TensorReader>(module, "Tensor")
-      .def(py::init<std::shared_ptr<RunReader>, const std::string&>())
+      .def(py::init([](const std::shared_ptr<RunReader>& run, const std::string& name) {
+             return read(*run, [&] { return TensorReader(run, name); });
+           }),
+           py::keep_alive<1, 2>())
       .def("info",
            [](const TensorReader& tensor) {
              const TensorInfo& info = tensor.info();
              return std::tuple(info.name, name_of(info.kind), info.layer, info.layer_class,
                                info.call, info.key, info.collections);
            })
-      .def("default_mode",
-           [](const TensorReader& tensor) { return static_cast<int>(tensor.default_mode()); })
-      .def("steps", &TensorReader::steps)
-      .def("workers", [](const TensorReader& tensor, std::int64_t step,
-                         MaybeInt mode) { return tensor.workers(step, to_mode(mode)); })
-      .def("describe", describe_value)
-      .def("shape", &TensorReader::shape)
-      .def("value", [](const TensorReader& tensor, std::int64_t step,
-                       const Scope& scope) { return to_array(*tensor.value(step, scope)); })
-      .def("values",
-           [](const TensorReader& tensor, const Scope& scope) {
-             py::dict values;
-             tensor.for_each_value(scope, [&](std::int64_t step, const StoredValue& stored) {
-               values[py::int_(step)] = to_array(stored);
-             });
-             return values;
+      .def("default_mode", locked(+[](const TensorReader& tensor) {
+             return static_cast<int>(tensor.default_mode());
+           }))
+      .def("steps", locked(&TensorReader::steps))
+      .def("workers", locked(+[](const TensorReader& tensor, std::int64_t step, MaybeInt mode) {
+             return tensor.workers(step, to_mode(mode));
+           }))
+      .def("describe", locked(describe_value))
+      .def("shape", locked(&TensorReader::shape))
+      .def("value",
+           [](const TensorReader& tensor, std::int64_t step, const Scope& scope) {
+             return to_array(
+                 read(tensor.run(), [&] { return Elements(*tensor.value(step, scope)); }));
            })
-      .def("reduction_value", with_warnings(&TensorReader::reduction_value))
-      .def("reduction_values", with_warnings(&TensorReader::reduction_values))
+      .def("values", read_values)
+      .def("reduction_value", locked(&TensorReader::reduction_value))
+      .def("reduction_values", locked(&TensorReader::reduction_values))
       .def("histogram",
            [](const TensorReader& tensor, std::int64_t step, const Scope& scope, bool absolute) {
-             const Histogram histogram = tensor.histogram(step, scope, absolute);
-             warn(tensor.run().warnings().take());
+             const auto histogram = locked(&TensorReader::histogram)(tensor, step, scope, absolute);
              return std::pair(to_array(histogram.edges), to_array(histogram.counts));
            })
       .def("holds_mask",
@@ -158,8 +216,15 @@ void bind_tensor(py::module_& module) {
                steps[i] = {infs[i], finite.at(i), zeros.at(i)};
              }
              return holds_mask(tensor.info().kind, is_loss, steps);
-           })
-      .def("columns", to_columns);
+           });
+}
+
+// Returns the id of a segment, which stays the same when it is sorted. Returns nothing if its
+// header has not been written yet.
+std::optional<std::uint64_t> segment_id(const std::filesystem::path& folder, std::int64_t rank,
+                                        std::int64_t number, py::handle bucket) {
+  const auto header = Segment::read_header({folder, rank, to_file_system(bucket)}, number);
+  return header ? std::optional(header->segment_id) : std::nullopt;
 }
 
 }  // namespace
@@ -176,6 +241,10 @@ PYBIND11_MODULE(_store, module) {
   module.def("suggestion", [](const std::string& given, const std::vector<std::string>& known) {
     return suggestion(given, known);
   });
+  module.def("segment_id", segment_id);
+  module.def("is_locked", WorkerLock::may_be_held);
+  bind_chart_lines(module);
+  bind_table(module);
   bind_run(module);
   bind_tensor(module);
 }

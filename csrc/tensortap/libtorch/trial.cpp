@@ -2,10 +2,12 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <cstring>
 
-#include "tensortap/base/error.h"
+#include "tensortap/base/text.h"
 #include "tensortap/libtorch/warn.h"
+#include "tensortap/store/table_reader.h"
 #include "tensortap/store/tensor_reader.h"
 #include "tensortap/torch/reducer.h"
 
@@ -19,7 +21,10 @@ using MaybeWorker = std::optional<std::string>;
 
 template <typename Action>
 auto read(RunReader& run, const Action& action) {
-  return detail::with_warnings(run.warnings(), action);
+  return detail::with_warnings(run.warnings(), [&] {
+    const auto lock = run.lock();
+    return action();
+  });
 }
 
 at::Tensor to_tensor(const detail::StoredValue& stored) {
@@ -119,6 +124,44 @@ TrialTensor Trial::tensor(const std::string& name) const {
   return TrialTensor(read(*reader_, [&] { return std::make_shared<TensorReader>(reader_, name); }));
 }
 
+at::Tensor Table::operator[](const std::string& reduction) const {
+  const auto found = std::ranges::find(reductions_, reduction);
+  if (found != reductions_.end()) return numbers_[found - reductions_.begin()];
+  detail::fail(Error::Kind::not_found, "the table has no reduction ", detail::quote(reduction),
+               ". It has ", detail::quote_some(reductions_, 20), ".");
+}
+
+Table Trial::table(const TableFilter& filter) const {
+  return read(*reader_, [&] {
+    Table table;
+    reader_->refresh();
+    const Mode mode = reader_->mode_or_default(filter.mode);
+    table.names_ = reader_->tensor_names({{}, mode, filter.regex, filter.collection});
+    const detail::TableReader source(reader_, {table.names_, mode, filter.worker});
+    table.steps_ = source.steps().numbers;
+    if (auto wanted = filter.steps) {
+      std::ranges::sort(*wanted);
+      std::erase_if(table.steps_,
+                    [&](auto step) { return !std::ranges::binary_search(*wanted, step); });
+    }
+    table.reductions_ = filter.reductions ? *filter.reductions : source.saved_columns(table.steps_);
+
+    const std::vector<detail::TableColumn> columns(table.reductions_.begin(),
+                                                   table.reductions_.end());
+    table.numbers_ =
+        at::empty({std::ssize(columns), std::ssize(table.names_), std::ssize(table.steps_)},
+                  at::dtype(at::kDouble));
+    const std::size_t size = table.names_.size() * table.steps_.size();
+    std::vector<double*> arrays(columns.size());
+    for (std::size_t i = 0; i < arrays.size(); ++i)
+      arrays[i] = table.numbers_.data_ptr<double>() + i * size;
+    std::vector<std::uint8_t> saved(columns.size() * table.names_.size());
+    detail::TableCells cells(columns, arrays, size, saved, true);
+    source.read(table.steps_, cells);
+    return table;
+  });
+}
+
 std::vector<std::int64_t> Trial::steps(MaybeMode mode) const {
   return read(*reader_, [&] { return reader_->steps(mode); });
 }
@@ -153,7 +196,8 @@ std::vector<std::string> Trial::collection(const std::string& name) const {
 
 void Trial::wait_for_steps(const std::vector<std::int64_t>& steps, MaybeMode mode,
                            std::optional<double> timeout_seconds) const {
-  read(*reader_, [&] { reader_->wait_for_steps(steps, mode, timeout_seconds); });
+  detail::with_warnings(reader_->warnings(),
+                        [&] { reader_->wait_for_steps(steps, mode, timeout_seconds); });
 }
 
 std::optional<Finding> Trial::first_nonfinite() const {

@@ -77,8 +77,36 @@ struct TensorFilter {
   std::optional<std::string> collection{};
 };
 
-/// A recorded run. A trial, its copies and its tensors share one reader, so only one thread may use
-/// them at a time.
+/// Chooses the values of `Trial::table`. The mode and the worker default as for a TrialTensor.
+struct TableFilter {
+  std::optional<std::string> regex{};
+  std::optional<std::string> collection{};
+  std::optional<Mode> mode{};
+  std::optional<std::string> worker{};
+  std::optional<std::vector<std::int64_t>> steps{};
+  std::optional<std::vector<std::string>> reductions{};  ///< By default, all that were saved.
+};
+
+/// The reductions of many tensors at many steps.
+class Table {
+ public:
+  const std::vector<std::string>& names() const { return names_; }
+  const std::vector<std::int64_t>& steps() const { return steps_; }
+  const std::vector<std::string>& reductions() const { return reductions_; }
+  /// Returns a float64 tensor of names by steps, which is NaN where nothing was saved. Throws if
+  /// the table lacks the reduction.
+  at::Tensor operator[](const std::string& reduction) const;
+
+ private:
+  friend class Trial;
+
+  std::vector<std::string> names_;
+  std::vector<std::int64_t> steps_;
+  std::vector<std::string> reductions_;
+  at::Tensor numbers_;
+};
+
+/// A recorded run. Several threads may use a trial, its copies and its tensors at once.
 class Trial {
  public:
   /// Throws if the folder holds no run.
@@ -88,6 +116,8 @@ class Trial {
   std::vector<std::string> tensor_names(const TensorFilter& filter = {}) const;
   bool has_tensor(const std::string& name) const;
   TrialTensor tensor(const std::string& name) const;
+  /// Reads many values at once, which is much faster than asking each tensor.
+  Table table(const TableFilter& filter = {}) const;
 
   std::vector<std::int64_t> steps(std::optional<Mode> mode = {}) const;
   std::vector<Mode> modes() const;

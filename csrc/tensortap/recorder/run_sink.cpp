@@ -171,10 +171,10 @@ void RunSink::stop_for_device(const std::string& cause) {
   if (writer_) writer_->stop_for_device(cause);
 }
 
-bool RunSink::flush() {
+bool RunSink::flush(Spool::Wait for_bucket) {
   start_copies_();
   hand_over_ended_steps();
-  return !writer_ || writer_->flush();
+  return !writer_ || writer_->flush(for_bucket);
 }
 
 void RunSink::close(SegmentEnd reason) {

@@ -74,7 +74,7 @@ class RunSink {
   /// Says that a device has failed or hangs, so that nothing waits for it again.
   void stop_for_device(const std::string& cause);
   /// Returns true once every ended step is in the files.
-  bool flush();
+  bool flush(Spool::Wait for_bucket);
   void close(SegmentEnd reason);
 
  private:

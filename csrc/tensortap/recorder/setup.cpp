@@ -57,9 +57,14 @@ Setup checked(Setup setup) {
   check(setup.options);
   const std::string folder = setup.out_dir.string();
   if (folder.empty()) fail(Error::Kind::argument, "out_dir is empty. Name a folder.");
-  if (folder.find("://") != std::string::npos) {
+  if (!setup.bucket && folder.find("://") != std::string::npos) {
     fail(Error::Kind::argument, "out_dir ", quote(folder),
-         " is a URL. Name a local or mounted folder.");
+         " is a URL. Name a local folder, and upload it with: tensortap sync FOLDER URL --follow");
+  }
+  if (setup.bucket && setup.options.export_tensorboard && !setup.options.tensorboard_dir) {
+    fail(Error::Kind::argument,
+         "TensorBoard events cannot go to a bucket. Name a local folder in "
+         "tensorboard_dir.");
   }
   if (!setup.rank || !setup.world_size) {
     const auto [rank, size] = variables_of_launcher();
@@ -79,7 +84,7 @@ std::optional<WriterOptions> writer_options(const Setup& setup) {
   if (options.export_tensorboard && !tensorboard_dir) {
     tensorboard_dir = default_tensorboard_dir(setup.out_dir);
   }
-  return WriterOptions{.log = {.folder = setup.out_dir,
+  WriterOptions writer{.log = {.folder = setup.out_dir,
                                .header = {.rank = *setup.rank,
                                           .world_size = *setup.world_size,
                                           .writers = all ? *setup.world_size : 1},
@@ -90,6 +95,20 @@ std::optional<WriterOptions> writer_options(const Setup& setup) {
                        .max_queue_bytes = static_cast<std::size_t>(options.max_queue_bytes),
                        .patience = setup.patience,
                        .interrupted = setup.interrupted};
+  if (setup.bucket) {
+    constexpr std::uint64_t queues_in_a_spool = 4;
+    constexpr std::uint64_t min_spool_bytes = std::uint64_t{1} << 20;
+    // A segment leaves the spool only once it has ended, so the spool must hold several.
+    constexpr std::uint64_t segments_in_a_spool = 8;
+    const std::uint64_t queue = std::min<std::uint64_t>(writer.max_queue_bytes, max_count);
+    const std::uint64_t bytes = std::max(queues_in_a_spool * queue, min_spool_bytes);
+    writer.spool = {setup.bucket->uploader_socket, bytes};
+    writer.log.url = setup.out_dir.string();
+    writer.log.bucket = setup.bucket->bucket;
+    writer.log.folder = setup.bucket->spool;
+    writer.log.limits.bytes = std::min(writer.log.limits.bytes, bytes / segments_in_a_spool);
+  }
+  return writer;
 }
 
 }  // namespace tensortap::detail

@@ -14,11 +14,20 @@
 
 namespace tensortap::detail {
 
+class FileSystem;
 struct WriterOptions;
+
+/// What a frontend provides to record to a bucket. See Note [Recording to a bucket].
+struct BucketSetup {
+  std::shared_ptr<FileSystem> bucket;  ///< It is read only while the recording is being opened.
+  std::filesystem::path spool;
+  int uploader_socket = -1;
+};
 
 /// The user's options for a recording, and what the frontend adds to them.
 struct Setup {
   std::filesystem::path out_dir;
+  std::optional<BucketSetup> bucket;  ///< It is set if `out_dir` is a URL.
   Options options;
   /// By default they come from the variables of torchrun, MPI or SLURM, or else are 0 and 1.
   std::optional<std::int64_t> rank;

@@ -3,10 +3,13 @@
 #include "tensortap/stats/reductions.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <cstdlib>
 #include <limits>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "tensortap/stats/cpu/elements.h"
@@ -174,8 +177,36 @@ constexpr ReductionKind kinds[] = {
     {.name = "histogram", .op = Op::histogram},
 };
 
+// This is compiled for each row, so that the loop loads only the fields that its formula reads.
+template <std::size_t row>
+void evaluate_row(SummaryColumns fields, bool derives_abs, std::span<double> out) {
+  constexpr const ReductionKind& kind = kinds[row];
+  for (std::size_t i = 0; i < out.size(); ++i) {
+    const auto count = [&](int field) { return static_cast<std::int64_t>(fields[field][i]); };
+    const auto real = [&](int field) { return std::bit_cast<double>(fields[field][i]); };
+    [[maybe_unused]] const Summary summary{count(0), count(1), count(2), count(3), real(4),
+                                           real(5),  real(6),  real(7),  real(8),  real(9)};
+    if constexpr (kind.count != nullptr) {
+      out[i] = static_cast<double>(summary.*kind.count);
+    } else if constexpr (kind.op == Op::statistic) {
+      out[i] = evaluate(kind.formula, summary, derives_abs);
+    }
+  }
+}
+
+template <std::size_t... rows>
+constexpr auto evaluators(std::index_sequence<rows...> /*rows*/) {
+  return std::array{evaluate_row<rows>...};
+}
+
 }  // namespace
 
 std::span<const ReductionKind> reduction_kinds() { return kinds; }
+
+void evaluate_all(const ReductionKind& kind, const SummaryColumns& summaries, bool derives_abs,
+                  std::span<double> out) {
+  static constexpr auto all = evaluators(std::make_index_sequence<std::size(kinds)>());
+  all[&kind - kinds](summaries, derives_abs, out);
+}
 
 }  // namespace tensortap::detail

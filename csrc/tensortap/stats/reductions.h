@@ -10,7 +10,11 @@
 // 3. Give its expected value in tests/cpp/stats/reference.cpp. The tests then run it on the CPU and
 //    on devices, over every dtype and many layouts.
 
+#include <algorithm>
+#include <array>
+#include <cmath>
 #include <cstdint>
+#include <limits>
 #include <span>
 #include <string_view>
 
@@ -55,5 +59,23 @@ struct ReductionKind {
 
 /// Returns all rows, in the order in which error messages list them.
 std::span<const ReductionKind> reduction_kinds();
+
+/// Many summaries, with an array of 64-bit words for each field, in the order of the fields.
+using SummaryColumns = std::array<const std::uint64_t*, 10>;
+
+/// Writes a statistic of the first `out.size()` summaries. `kind` must be one of
+/// `reduction_kinds()`, and `derives_abs` is as for `evaluate`.
+void evaluate_all(const ReductionKind& kind, const SummaryColumns& summaries, bool derives_abs,
+                  std::span<double> out);
+
+/// Applies a statistic's formula. With `derives_abs`, it first turns the summary into that of the
+/// absolute values, which is possible unless `abs_needs_pass` is set.
+inline double evaluate(double (*formula)(const Summary&), Summary summary, bool derives_abs) {
+  if (derives_abs) {
+    summary.max = std::max(std::abs(summary.min), std::abs(summary.max));
+    summary.sum = summary.l1;
+  }
+  return summary.finite == 0 ? std::numeric_limits<double>::quiet_NaN() : formula(summary);
+}
 
 }  // namespace tensortap::detail

@@ -11,21 +11,6 @@ namespace {
 
 constexpr double nan = std::numeric_limits<double>::quiet_NaN();
 
-/// Returns a Summary of the absolute values in which the fields that `reduction` reads are right.
-Summary abs_summary_for(const Result& result, const Reduction& reduction) {
-  if (!reduction.kind->abs_needs_pass) {
-    Summary derived = result.summary;
-    derived.max = std::max(std::abs(derived.min), std::abs(derived.max));
-    derived.sum = derived.l1;
-    return derived;
-  }
-  if (!result.abs_summary) {
-    fail(Error::Kind::not_found, "The reduction ", quote(reduction.name),
-         " was not taken. Add it to the ReductionConfig.");
-  }
-  return *result.abs_summary;
-}
-
 }  // namespace
 
 void divide(Result& result, const Request& request, double divisor) {
@@ -69,9 +54,12 @@ Number statistic(const Result& result, const Reduction& reduction) {
          " does not follow from a summary.");
   }
   if (kind.count != nullptr) return result.summary.*kind.count;
-  const auto evaluate = [&](const Summary& of) { return of.finite == 0 ? nan : kind.formula(of); };
-  return reduction.absolute ? evaluate(abs_summary_for(result, reduction))
-                            : evaluate(result.summary);
+  if (needs_abs_summary(reduction) && !result.abs_summary) {
+    fail(Error::Kind::not_found, "The reduction ", quote(reduction.name),
+         " was not taken. Add it to the ReductionConfig.");
+  }
+  if (needs_abs_summary(reduction)) return evaluate(kind.formula, *result.abs_summary, false);
+  return evaluate(kind.formula, result.summary, reduction.absolute);
 }
 
 }  // namespace tensortap::detail

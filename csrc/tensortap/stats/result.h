@@ -34,4 +34,9 @@ using Number = std::variant<double, std::int64_t>;
 /// a count, it is NaN if no element is finite. The request of `result` must include `reduction`.
 Number statistic(const Result& result, const Reduction& reduction);
 
+/// Whether a statistic comes from the summary of the absolute values.
+inline bool needs_abs_summary(const Reduction& reduction) {
+  return reduction.absolute && reduction.kind->abs_needs_pass;
+}
+
 }  // namespace tensortap::detail

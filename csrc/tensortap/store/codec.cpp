@@ -14,19 +14,6 @@ void assign(Field* field, const Items& items) {
   if (!items.empty()) field->Add(items.begin(), items.end());
 }
 
-void encode(const Summary& summary, proto::Summary& out) {
-  out.set_finite(summary.finite);
-  out.set_nans(summary.nans);
-  out.set_infs(summary.infs);
-  out.set_zeros(summary.zeros);
-  out.set_min(summary.min);
-  out.set_max(summary.max);
-  out.set_sum(summary.sum);
-  out.set_l1(summary.l1);
-  out.set_l2(summary.l2);
-  out.set_spread(summary.spread);
-}
-
 void encode(const Histogram& histogram, proto::Histogram& out) {
   assign(out.mutable_edges(), histogram.edges);
   assign(out.mutable_counts(), histogram.counts);
@@ -68,11 +55,7 @@ bool decode(const proto::Value& in, const ReductionList& list, Result& out) {
   if (static_cast<std::size_t>(in.extras_size()) != list.extras.size()) return false;
   out.summary = decode(in.summary());
   if (list.request->needs_abs_summary()) out.abs_summary = decode(in.abs_summary());
-  for (const auto& extra : list.request->extras()) {
-    const auto at = std::ranges::find(list.extras, extra.name);
-    if (at == list.extras.end()) return false;
-    out.extras.push_back(in.extras(static_cast<int>(at - list.extras.begin())));
-  }
+  for (const auto at : list.positions) out.extras.push_back(in.extras(static_cast<int>(at)));
   return decode(in.histogram(), out.histogram) && decode(in.abs_histogram(), out.abs_histogram);
 }
 
@@ -106,13 +89,17 @@ void encode(const Header& header, proto::Header& out) {
   out.set_is_resumed(header.resumed_from.has_value());
   out.set_first_train_step(header.resumed_from.value_or(0));
   out.set_overwritten_writers(header.overwritten_writers);
+  out.set_is_sorted(header.is_sorted);
   out.set_producer("tensortap " TENSORTAP_VERSION);
 }
 
-void encode(const StepEnd& end, proto::StepEnd& out) {
-  encode(end.step, *out.mutable_step());
-  out.set_wall_time(end.wall_time);
-  out.set_loss_scale(end.loss_scale);
+void encode(const Block& block, proto::Index& out) {
+  out.add_block_modes(static_cast<proto::Mode>(block.end.step.mode));
+  out.add_block_numbers(block.end.step.number);
+  out.add_block_globals(block.end.step.global);
+  out.add_block_has_values(block.has_values);
+  out.add_block_wall_times(block.end.wall_time);
+  out.add_block_loss_scales(block.end.loss_scale);
 }
 
 void encode(const FindingRecord& record, proto::Finding& out) {
@@ -146,30 +133,33 @@ void encode(std::uint32_t id, const TensorInfo& tensor, proto::Tensor& out) {
   }
 }
 
-void encode(std::uint32_t id, const ReductionList& list, proto::ReductionList& out) {
+void encode(std::uint32_t id, const Request& request, proto::ReductionList& out) {
   out.set_id(id);
-  for (const auto& reduction : list.request->reductions()) out.add_names(reduction.name);
-  assign(out.mutable_extras(), list.extras);
+  for (const auto& reduction : request.reductions()) out.add_names(reduction.name);
+  for (const auto& extra : request.extras()) out.add_extras(extra.name);
 }
 
-void encode(const Measurement& measurement, proto::Value& out) {
-  const Result& result = measurement.result;
-  out.set_dtype(static_cast<std::uint32_t>(measurement.dtype));
-  assign(out.mutable_shape(), measurement.shape);
-  out.set_raw(measurement.raw.has_value());
-  assign(out.mutable_extras(), result.extras);
-  measurement.request ? encode(result.summary, *out.mutable_summary()) : out.clear_summary();
-  result.abs_summary ? encode(*result.abs_summary, *out.mutable_abs_summary())
-                     : out.clear_abs_summary();
+void encode(const Result& result, proto::Arrays& out) {
   result.histogram.counts.empty() ? out.clear_histogram()
                                   : encode(result.histogram, *out.mutable_histogram());
   result.abs_histogram.counts.empty() ? out.clear_abs_histogram()
                                       : encode(result.abs_histogram, *out.mutable_abs_histogram());
 }
 
+bool decode(const proto::Arrays& in, Result& out) {
+  return decode(in.histogram(), out.histogram) && decode(in.abs_histogram(), out.abs_histogram);
+}
+
 bool parse(const Frame& frame, proto::Record& out) {
   return frame.state == Frame::State::whole &&
          out.ParseFromArray(frame.message.data(), static_cast<int>(frame.message.size()));
+}
+
+bool read_raw(FrameReader& file, const Frame& frame, Bytes& raw) {
+  if (frame.payload_bytes != raw.size) return false;
+  const std::shared_ptr<std::byte[]> data(new std::byte[raw.size]);
+  raw.data = {data, data.get()};
+  return file.read_payload(frame, {reinterpret_cast<char*>(data.get()), raw.size});
 }
 
 std::optional<Step> decode_step(int mode, std::uint64_t number, std::uint64_t global) {
@@ -196,7 +186,9 @@ Header decode(const proto::Header& header, const std::filesystem::path& file) {
           count(header.first_global_step()),
           header.start_time(),
           header.is_resumed() ? std::optional(count(header.first_train_step())) : std::nullopt,
-          header.overwritten_writers()};
+          header.overwritten_writers(),
+          header.format_version(),
+          header.is_sorted()};
 }
 
 std::optional<FindingRecord> decode(const proto::Finding& in) {
@@ -220,7 +212,7 @@ SegmentEnd decode(const proto::SegmentEnd& end) {
                                                          : SegmentEnd::stopped;
 }
 
-void decode(const proto::Definitions& definitions, SegmentIndex& into) {
+void decode(const proto::Definitions& definitions, SegmentIndex& into, SharedInfos& infos) {
   for (const auto& in : definitions.tensors()) {
     if (in.name().size() > max_name_bytes || into.tensors.contains(in.id())) continue;
     const bool known_kind = proto::Tensor::Kind_IsValid(in.kind());
@@ -237,22 +229,49 @@ void decode(const proto::Definitions& definitions, SegmentIndex& into) {
       tensor.placement = {count(placement.part()), count(placement.parts()),
                           counts(placement.whole_shape())};
     }
-    into.define(in.id(), std::make_shared<const TensorInfo>(std::move(tensor)));
+    into.define(in.id(), infos.share(std::move(tensor)));
   }
   for (const auto& in : definitions.reduction_lists()) {
     auto names = strings(in.names());
     if (std::max<std::size_t>(names.size(), in.extras_size()) > max_reductions) continue;
     std::erase_if(names, std::not_fn(is_known_reduction));
-    into.reduction_lists.try_emplace(
-        in.id(), ReductionList{std::make_shared<const Request>(names), strings(in.extras())});
+    ReductionList list{std::make_shared<const Request>(names), strings(in.extras())};
+    for (const auto& extra : list.request->extras()) {
+      list.positions.push_back(std::ranges::find(list.extras, extra.name) - list.extras.begin());
+    }
+    if (std::ranges::count(list.positions, list.extras.size()) > 0) continue;
+    into.reduction_lists.try_emplace(in.id(), std::move(list));
   }
+}
+
+std::optional<std::vector<Block>> decode_blocks(const proto::Index& in) {
+  const int count = in.block_modes_size();
+  for (const int size :
+       {in.block_numbers_size(), in.block_globals_size(), in.block_has_values_size(),
+        in.block_wall_times_size(), in.block_loss_scales_size()}) {
+    if (size != count) return std::nullopt;
+  }
+  std::vector<Block> blocks;
+  blocks.reserve(count);
+  for (int i = 0; i < count; ++i) {
+    const auto step = decode_step(in.block_modes(i), in.block_numbers(i), in.block_globals(i));
+    if (!step) return std::nullopt;
+    blocks.push_back({{*step, in.block_wall_times(i), in.block_loss_scales(i)},
+                      i < in.block_ends_size() ? in.block_ends(i) : 0,
+                      in.block_has_values(i)});
+  }
+  return blocks;
+}
+
+DType decode_dtype(std::uint64_t number) {
+  return number <= static_cast<std::uint64_t>(last_dtype) ? static_cast<DType>(number)
+                                                          : DType::unknown;
 }
 
 std::optional<Measurement> decode(const proto::Value& value, std::uint64_t payload_bytes,
                                   const SegmentIndex& index) {
   Measurement out;
-  const bool known_dtype = value.dtype() <= static_cast<std::uint32_t>(last_dtype);
-  out.dtype = known_dtype ? static_cast<DType>(value.dtype()) : DType::unknown;
+  out.dtype = decode_dtype(value.dtype());
   out.shape = counts(value.shape());
   const auto elements = checked_size(out.shape);
   if (!elements) return std::nullopt;

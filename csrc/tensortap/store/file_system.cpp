@@ -1,8 +1,10 @@
 #include "tensortap/store/file_system.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <pthread.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -27,7 +29,10 @@ auto retry_if_interrupted(const Call& call) {
 
 class RealFile final : public OutputFile {
  public:
-  explicit RealFile(const fs::path& path) : file_(path, O_WRONLY | O_CREAT | O_EXCL, "create") {}
+  explicit RealFile(const fs::path& path) : file_(path, O_WRONLY | O_CREAT | O_EXCL, "create") {
+    struct statfs about{};
+    is_on_nfs_ = ::fstatfs(file_.get(), &about) == 0 && about.f_type == NFS_SUPER_MAGIC;
+  }
 
   std::size_t write_some(std::string_view bytes) override {
     const auto written =
@@ -45,6 +50,13 @@ class RealFile final : public OutputFile {
     // Some network and FUSE file systems have no sync.
     if (failed && errno != EINVAL && errno != ENOSYS && errno != ENOTSUP) file_.fail_to("sync");
   }
+
+  // NFS keeps written pages on this host until a sync, and only then reports a full quota.
+  void publish() override {
+    if (is_on_nfs_ && std::exchange(published_, size_) != size_) sync();
+  }
+
+  void close() override { file_.close(); }
 
   bool is_at_its_path() const override {
     struct stat named{};
@@ -68,12 +80,72 @@ class RealFile final : public OutputFile {
   Descriptor file_;
   off_t size_ = 0;
   off_t advised_ = 0;
+  off_t published_ = 0;
+  bool is_on_nfs_ = false;
 };
 
 class RealDisk final : public Disk {
   std::unique_ptr<OutputFile> create(const fs::path& path) override {
     return std::make_unique<RealFile>(path);
   }
+};
+
+class LocalInputFile final : public InputFile {
+ public:
+  explicit LocalInputFile(const fs::path& path) : file_(path, O_RDONLY, "read") {
+    struct stat status{};
+    if (::fstat(file_.get(), &status) < 0) fail_to_read();
+    size_ = static_cast<std::uint64_t>(status.st_size);
+  }
+
+  std::uint64_t size() const override { return size_; }
+
+  std::size_t read(std::uint64_t offset, std::span<char> into) const override {
+    std::size_t done = 0;
+    while (done < into.size()) {
+      const auto got = retry_if_interrupted([&] {
+        return ::pread(file_.get(), &into[done], into.size() - done,
+                       static_cast<off_t>(offset + done));
+      });
+      if (got < 0) fail_to_read();
+      if (got == 0) break;
+      done += static_cast<std::size_t>(got);
+    }
+    return done;
+  }
+
+ private:
+  [[noreturn]] void fail_to_read() const {
+    if (errno == ESTALE) throw FileReplacedError(file_.path());  // By another host, on NFS.
+    file_.fail_to("read");
+  }
+
+  Descriptor file_;
+  std::uint64_t size_ = 0;
+};
+
+class LocalFileSystem final : public FileSystem {
+  void list(const fs::path& folder, std::string_view prefix, IfUnreadable policy,
+            const Visit& visit) override {
+    list_folder(folder, policy, [&](const fs::path& path) {
+      if (prefix.empty() || path.filename().string().starts_with(prefix)) visit(path);
+    });
+  }
+
+  std::optional<FileStatus> status(const fs::path& path) override {
+    struct stat status{};
+    if (::stat(path.c_str(), &status) < 0) return std::nullopt;
+    const auto modified = std::chrono::seconds(status.st_mtim.tv_sec) +
+                          std::chrono::nanoseconds(status.st_mtim.tv_nsec);
+    return FileStatus{static_cast<std::uint64_t>(status.st_size), FileTime(modified),
+                      S_ISDIR(status.st_mode)};
+  }
+
+  std::unique_ptr<InputFile> open(const fs::path& path) override {
+    return std::make_unique<LocalInputFile>(path);
+  }
+
+  bool is_locked(const fs::path& lock) override { return WorkerLock::may_be_held(lock); }
 };
 
 struct HeldLocks {
@@ -158,6 +230,8 @@ void remove_files(const Paths& paths, std::string_view remedy) {
 
 std::shared_ptr<Disk> real_disk() { return std::make_shared<RealDisk>(); }
 
+std::shared_ptr<FileSystem> local_file_system() { return std::make_shared<LocalFileSystem>(); }
+
 Descriptor::Descriptor(fs::path path, int flags, std::string_view action)
     : path_(std::move(path)),
       // Without O_NONBLOCK, this would hang on a pipe that has the name of one of the run's files.
@@ -166,34 +240,22 @@ Descriptor::Descriptor(fs::path path, int flags, std::string_view action)
   if (number_ < 0) fail_to(action);
 }
 
-Descriptor::~Descriptor() { ::close(number_); }
+Descriptor::~Descriptor() {
+  if (number_ >= 0) ::close(number_);
+}
+
+void Descriptor::close() {
+  // Linux closes the descriptor even if the call is interrupted.
+  if (::close(std::exchange(number_, -1)) < 0 && errno != EINTR) fail_to("write");
+}
 
 void Descriptor::fail_to(std::string_view action) const {
   const auto cause = std::generic_category().message(errno);
   fail(Error::Kind::storage, "cannot ", action, " ", quote(path_.string()), ": ", cause, ".");
 }
 
-InputFile::InputFile(const fs::path& path) : file_(path, O_RDONLY, "read") {}
-
-std::uint64_t InputFile::size() const {
-  struct stat status{};
-  if (::fstat(file_.get(), &status) < 0) file_.fail_to("read");
-  return static_cast<std::uint64_t>(status.st_size);
-}
-
-std::size_t InputFile::read(std::uint64_t offset, std::span<char> into) const {
-  std::size_t done = 0;
-  while (done < into.size()) {
-    const auto got = retry_if_interrupted([&] {
-      return ::pread(file_.get(), &into[done], into.size() - done,
-                     static_cast<off_t>(offset + done));
-    });
-    if (got < 0) file_.fail_to("read");
-    if (got == 0) break;
-    done += static_cast<std::size_t>(got);
-  }
-  return done;
-}
+FileReplacedError::FileReplacedError(const fs::path& path)
+    : Error(Kind::storage, quote(path.string()) + " was replaced while it was read. Try again.") {}
 
 // This is an open-file-description lock. Unlike with flock, a reader can test it without taking it.
 // Unlike a process lock, it also excludes a second writer in the same process.
@@ -216,6 +278,8 @@ WorkerLock::~WorkerLock() {
   ::fcntl(file_.get(), F_OFD_SETLK, &range);
   held.descriptors.erase(file_.get());
 }
+
+void WorkerLock::touch() const { ::futimens(file_.get(), nullptr); }
 
 bool WorkerLock::may_be_held(const fs::path& path) {
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);

@@ -8,9 +8,12 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
+
+#include "tensortap/base/error.h"
 
 namespace tensortap::detail {
 
@@ -43,6 +46,10 @@ class OutputFile {
   virtual std::size_t write_some(std::string_view bytes) = 0;
   /// Waits until the written bytes are on the disk.
   virtual void sync() = 0;
+  /// Makes the written bytes visible to other hosts, where writing alone does not.
+  virtual void publish() {}
+  /// Closes the file. A network file system may report a full quota only now.
+  virtual void close() = 0;
   /// Returns false if the file, or a folder above it, is known to have been removed or moved.
   virtual bool is_at_its_path() const { return true; }
 
@@ -72,6 +79,8 @@ class Descriptor {
 
   int get() const { return number_; }
   const std::filesystem::path& path() const { return path_; }
+  /// Closes the file, and throws if that reports an error of an earlier write.
+  void close();
   /// Throws the error "cannot <action> <path>", with the current `errno` as the cause.
   [[noreturn]] void fail_to(std::string_view action) const;
 
@@ -80,19 +89,57 @@ class Descriptor {
   int number_;
 };
 
+/// Thrown by a read of a file that has been replaced since it was opened. Open it again.
+class FileReplacedError : public Error {
+ public:
+  explicit FileReplacedError(const std::filesystem::path& path);
+};
+
 /// A file that is open for reading at any offset.
 class InputFile {
  public:
-  explicit InputFile(const std::filesystem::path& path);
-
-  std::uint64_t size() const;
+  virtual ~InputFile() = default;
+  /// Returns the size that the file had when it was opened.
+  virtual std::uint64_t size() const = 0;
   /// Fills `into` and returns the number of bytes read, which is smaller only at the end of the
   /// file.
-  std::size_t read(std::uint64_t offset, std::span<char> into) const;
-
- private:
-  Descriptor file_;
+  virtual std::size_t read(std::uint64_t offset, std::span<char> into) const = 0;
 };
+
+using FileTime = std::chrono::system_clock::time_point;
+
+struct FileStatus {
+  std::uint64_t size = 0;
+  FileTime modified;  ///< A bucket has none for a folder.
+  bool is_folder = false;
+
+  bool operator==(const FileStatus&) const = default;
+};
+
+/// Everything that a reader asks of a disk or of a bucket.
+class FileSystem {
+ public:
+  using Visit = std::function<void(const std::filesystem::path&)>;
+
+  virtual ~FileSystem() = default;
+  /// Like `list_folder`, for the entries whose names begin with `prefix`.
+  virtual void list(const std::filesystem::path& folder, std::string_view prefix,
+                    IfUnreadable policy, const Visit& visit) = 0;
+  /// Returns nothing if the path does not exist.
+  virtual std::optional<FileStatus> status(const std::filesystem::path& path) = 0;
+  virtual std::unique_ptr<InputFile> open(const std::filesystem::path& path) = 0;
+  /// Whether a writer may hold this lock file.
+  virtual bool is_locked(const std::filesystem::path& lock) = 0;
+
+  /// Whether each read is a request over a network, so that few large reads are best.
+  virtual bool is_remote() const { return false; }
+  /// A bucket answers `list` and `status` from memory until this is called.
+  virtual void forget_listings() {}
+
+  bool exists(const std::filesystem::path& path) { return status(path).has_value(); }
+};
+
+std::shared_ptr<FileSystem> local_file_system();
 
 /// Marks a worker's files as being written, until the lock is destroyed or the process dies. A
 /// forked child does not inherit it. On a file system without locks, it does not stop a second
@@ -106,6 +153,9 @@ class WorkerLock {
   /// Whether a writer holds the lock. If the file system cannot tell, it returns whether one of the
   /// worker's files has changed within `longest_silence`.
   static bool may_be_held(const std::filesystem::path& path);
+
+  /// Sets the lock file's time to now, which tells `tensortap sync` to upload at once.
+  void touch() const;
 
  private:
   Descriptor file_;

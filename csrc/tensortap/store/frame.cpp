@@ -5,6 +5,7 @@
 
 #include "tensortap/base/text.h"
 #include "tensortap/store/crc32c.h"
+#include "tensortap/store/pieces.h"
 
 namespace tensortap::detail {
 namespace {
@@ -15,6 +16,7 @@ constexpr std::size_t checked_header_bytes = 16;
 constexpr std::size_t chunk_bytes = std::size_t{256} << 10;
 constexpr std::size_t min_unbuffered_bytes = std::size_t{32} << 10;
 constexpr std::size_t min_window_bytes = 1024;
+constexpr std::size_t max_remote_window_bytes = std::size_t{8} << 20;
 
 // The checksum includes the frame's offset. So frames that lie within a payload, as when a run's
 // file is saved as a tensor of bytes, are never mistaken for records.
@@ -54,23 +56,29 @@ void FrameWriter::append(std::string_view message, std::string_view payload) {
     if (chunk.size() < min_unbuffered_bytes) {
       buffer_ += chunk;
     } else {
-      flush();
+      write_buffer();
       write(chunk);
     }
   }
   if (!payload.empty()) put_uint(buffer_, crc, 4);
-  if (buffer_.size() >= chunk_bytes) flush();
+  if (buffer_.size() >= chunk_bytes) write_buffer();
 }
 
 void FrameWriter::flush() {
+  write_buffer();
+  file_->publish();
+}
+
+void FrameWriter::write_buffer() {
   if (buffer_.empty()) return;
   write(buffer_);
   buffer_.clear();
 }
 
-void FrameWriter::sync() {
-  flush();
+void FrameWriter::close() {
+  write_buffer();
   file_->sync();
+  file_->close();
 }
 
 void FrameWriter::write(std::string_view bytes) {
@@ -79,7 +87,8 @@ void FrameWriter::write(std::string_view bytes) {
   if (on_progress_) on_progress_();
 }
 
-FrameReader::FrameReader(const std::filesystem::path& path) : file_(path), size_(file_.size()) {}
+FrameReader::FrameReader(const std::filesystem::path& path, FileSystem& system)
+    : file_(open_joined(system, path)), size_(file_->size()), is_remote_(system.is_remote()) {}
 
 Frame FrameReader::read(std::uint64_t offset) {
   const auto header = bytes_at(offset, frame_header_bytes);
@@ -103,10 +112,20 @@ bool FrameReader::read_payload(const Frame& frame, std::span<char> into) {
   const std::size_t got =
       into.size() < min_unbuffered_bytes
           ? bytes_at(frame.payload_offset, into.size()).copy(into.data(), into.size())
-          : file_.read(frame.payload_offset, into);
+          : file_->read(frame.payload_offset, into);
   const auto trailer = bytes_at(frame.payload_offset + into.size(), 4);
   return got == into.size() && trailer.size() == 4 &&
          get_uint(trailer, 0, 4) == crc32c({into.data(), into.size()});
+}
+
+std::optional<std::string_view> FrameReader::payload(const Frame& frame) {
+  const std::size_t size = frame.payload_bytes;
+  if (size == 0) return std::string_view();
+  const auto bytes = bytes_at(frame.payload_offset, size + 4);
+  if (bytes.size() != size + 4 || get_uint(bytes, size, 4) != crc32c(bytes.substr(0, size))) {
+    return std::nullopt;
+  }
+  return bytes.substr(0, size);
 }
 
 std::optional<std::uint64_t> FrameReader::find_next(std::uint64_t offset) {
@@ -119,24 +138,28 @@ std::optional<std::uint64_t> FrameReader::find_next(std::uint64_t offset) {
   return std::nullopt;
 }
 
+void FrameReader::prefetch(std::uint64_t offset, std::size_t needed, std::size_t count) {
+  if (offset >= size_) return;
+  needed = std::min<std::uint64_t>(needed, size_ - offset);
+  if (offset >= window_offset_ && offset + needed <= window_offset_ + window_.size()) return;
+  window_.resize(std::min<std::uint64_t>(std::max(needed, count), size_ - offset));
+  window_offset_ = offset;
+  try {
+    window_.resize(file_->read(offset, window_));
+  } catch (...) {
+    window_.clear();
+    throw;
+  }
+}
+
 std::string_view FrameReader::bytes_at(std::uint64_t offset, std::size_t count) {
   if (offset >= size_) return {};
-  count = std::min<std::uint64_t>(count, size_ - offset);
-  const std::uint64_t window_end = window_offset_ + window_.size();
-  if (offset < window_offset_ || offset + count > window_end) {
-    // Read ahead only while the reads are consecutive. Reading one tensor skips most of the file.
-    const bool follows = offset >= window_offset_ && offset <= window_end + min_window_bytes;
-    const std::size_t ahead = follows ? std::min(2 * window_.size(), chunk_bytes) : 0;
-    window_.resize(
-        std::min<std::uint64_t>(std::max({count, ahead, min_window_bytes}), size_ - offset));
-    window_offset_ = offset;
-    try {
-      window_.resize(file_.read(offset, window_));
-    } catch (const Error&) {
-      window_.clear();
-      throw;
-    }
-  }
+  // Read ahead only while the reads are consecutive. Reading one tensor skips most of the file.
+  const std::size_t least = is_remote_ ? min_unbuffered_bytes : min_window_bytes;
+  const std::size_t most = is_remote_ ? max_remote_window_bytes : chunk_bytes;
+  const std::uint64_t reach = window_offset_ + window_.size() + (is_remote_ ? chunk_bytes : least);
+  const bool follows = offset >= window_offset_ && offset <= reach;
+  prefetch(offset, count, std::max(follows ? std::min(2 * window_.size(), most) : 0, least));
   return std::string_view(window_).substr(offset - window_offset_, count);
 }
 

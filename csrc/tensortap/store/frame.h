@@ -46,13 +46,14 @@ class FrameWriter {
   void append(std::string_view message, std::string_view payload = {});
   /// Returns the offset at which the next frame will start.
   std::uint64_t offset() const { return written_ + buffer_.size(); }
-  /// Hands the buffer to the operating system.
+  /// Makes the frames visible to readers.
   void flush();
-  /// Flushes, and waits until the file is on the disk.
-  void sync();
+  /// Flushes, waits until the file is on the disk, and closes it.
+  void close();
   const OutputFile& file() const { return *file_; }
 
  private:
+  void write_buffer();
   void write(std::string_view bytes);
 
   std::unique_ptr<OutputFile> file_;
@@ -78,21 +79,28 @@ struct Frame {
 /// Reads frames from a file. It ignores bytes that are appended after it opens the file.
 class FrameReader {
  public:
-  explicit FrameReader(const std::filesystem::path& path);
+  explicit FrameReader(const std::filesystem::path& path,
+                       FileSystem& system = *local_file_system());
 
   std::uint64_t size() const { return size_; }
   /// Reads the frame at `offset` and checks its header and message. It does not read the payload.
   Frame read(std::uint64_t offset);
   /// Fills `into`, which must have the payload's size. Returns false if the payload is damaged.
   bool read_payload(const Frame& frame, std::span<char> into);
+  /// Returns the payload, or nothing if it is damaged. It is valid until the reader's next call.
+  std::optional<std::string_view> payload(const Frame& frame);
+  /// Reads `count` bytes at once, for the calls that follow, unless it has the first `needed` of
+  /// them already.
+  void prefetch(std::uint64_t offset, std::size_t needed, std::size_t count);
   /// Returns the offset of the first valid frame header after `offset`, to skip damaged bytes.
   std::optional<std::uint64_t> find_next(std::uint64_t offset);
 
  private:
   std::string_view bytes_at(std::uint64_t offset, std::size_t count);
 
-  InputFile file_;
+  std::unique_ptr<InputFile> file_;
   std::uint64_t size_;
+  bool is_remote_;
   std::string window_;
   std::uint64_t window_offset_ = 0;
 };

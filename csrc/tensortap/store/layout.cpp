@@ -4,19 +4,18 @@
 #include <charconv>
 #include <string_view>
 
-#include "tensortap/store/file_system.h"
+#include "tensortap/store/pieces.h"
 
 namespace tensortap::detail {
 namespace {
 
 constexpr std::string_view worker_prefix = "worker_";
 
-std::string file_name(std::int64_t rank, std::int64_t number, FileKind kind) {
-  return worker_name(rank) + "." + zero_padded(number, 6) +
-         (kind == FileKind::segment ? ".tensortap" : ".tensortap-index");
+std::string file_name(std::int64_t rank, std::int64_t number, const char* suffix = "") {
+  return worker_name(rank) + "." + zero_padded(number, 6) + ".tensortap" + suffix;
 }
 
-std::uint32_t number_at(const std::string& name, std::size_t at) {
+std::uint32_t number_at(std::string_view name, std::size_t at) {
   std::uint32_t number = 0;
   std::from_chars(name.data() + std::min(at, name.size()), name.data() + name.size(), number);
   return number;
@@ -34,25 +33,55 @@ std::string worker_name(std::int64_t rank) {
 }
 
 std::filesystem::path WorkerFiles::segment(std::int64_t number) const {
-  return folder / file_name(rank, number, FileKind::segment);
+  return folder / file_name(rank, number);
+}
+
+std::filesystem::path WorkerFiles::arrays(std::int64_t number) const {
+  return folder / file_name(rank, number, "-arrays");
+}
+
+std::filesystem::path WorkerFiles::draft(std::int64_t number) const {
+  return folder / file_name(rank, number, "-draft");
 }
 
 std::filesystem::path WorkerFiles::index(std::int64_t number) const {
-  return folder / file_name(rank, number, FileKind::index);
+  return folder / file_name(rank, number, "-index");
 }
 
 std::filesystem::path WorkerFiles::lock() const {
   return folder / (worker_name(rank) + ".tensortap-lock");
 }
 
-std::map<std::int64_t, std::set<std::int64_t>> list_files(const std::filesystem::path& folder,
-                                                          FileKind kind) {
-  std::map<std::int64_t, std::set<std::int64_t>> found;
-  list_folder(folder, IfUnreadable::fail, [&](const std::filesystem::path& path) {
-    const std::string name = path.filename().string();
+std::filesystem::path WorkerFiles::end_marker(std::int64_t number) const {
+  return folder / file_name(rank, number, "-end");
+}
+
+bool WorkerFiles::has_traces_of(std::int64_t number) const {
+  return system->exists(end_marker(number)) || system->exists(index(number)) ||
+         system->exists(arrays(number));
+}
+
+Paths WorkerFiles::existing() const {
+  const std::string prefix = worker_name(rank) + ".";
+  Paths paths;
+  system->list(folder, prefix, IfUnreadable::fail, [&](const std::filesystem::path& path) {
+    const std::string own = path.filename().string();
+    const auto name = without_piece_suffix(own);
+    for (const char* suffix : {"", "-arrays", "-draft", "-end", "-index"}) {
+      if (name == file_name(rank, number_at(name, prefix.size()), suffix)) paths.push_back(path);
+    }
+  });
+  return paths;
+}
+
+SegmentNumbers list_segments(const std::filesystem::path& folder, FileSystem& system) {
+  SegmentNumbers found;
+  system.list(folder, "", IfUnreadable::fail, [&](const std::filesystem::path& path) {
+    const std::string own = path.filename().string();
+    const auto name = without_piece_suffix(own);
     const std::int64_t rank = number_at(name, worker_prefix.size());
     const std::int64_t number = number_at(name, name.find('.') + 1);
-    if (name == file_name(rank, number, kind)) found[rank].insert(number);
+    if (name == file_name(rank, number)) found[rank].insert(number);
   });
   return found;
 }

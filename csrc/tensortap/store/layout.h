@@ -5,8 +5,11 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
+
+#include "tensortap/store/file_system.h"
 
 namespace tensortap::detail {
 
@@ -16,22 +19,34 @@ std::string zero_padded(std::int64_t number, std::size_t width);
 /// Returns "worker_<rank>".
 std::string worker_name(std::int64_t rank);
 
-/// Gives the paths of one worker's files. Its segments are numbered from 0, and each finished
-/// segment has an index file.
+/// Gives the paths of one worker's files. Its segments are numbered from 0.
 struct WorkerFiles {
   std::filesystem::path folder;
   std::int64_t rank = 0;
+  std::shared_ptr<FileSystem> system = local_file_system();
 
   std::filesystem::path segment(std::int64_t number) const;
+  /// Holds the segment's raw values and histograms.
+  std::filesystem::path arrays(std::int64_t number) const;
+  /// The sorted form of the segment, until it is complete and takes the segment's name.
+  std::filesystem::path draft(std::int64_t number) const;
+  /// An empty file, which says that the segment will not change any more.
+  std::filesystem::path end_marker(std::int64_t number) const;
+  /// Only format 1 has index files.
   std::filesystem::path index(std::int64_t number) const;
   std::filesystem::path lock() const;
+
+  /// Whether a file shows that this segment has existed.
+  bool has_traces_of(std::int64_t number) const;
+  /// Returns the paths of all these files that exist, and of their pieces, except for the lock.
+  Paths existing() const;
 };
 
-enum class FileKind : std::uint8_t { segment, index };
+/// For each rank, the numbers of its segments.
+using SegmentNumbers = std::map<std::int64_t, std::set<std::int64_t>>;
 
-/// Returns the numbers of each rank's files of this kind, and ignores all other files. Throws if
-/// the folder cannot be listed.
-std::map<std::int64_t, std::set<std::int64_t>> list_files(const std::filesystem::path& folder,
-                                                          FileKind kind);
+/// Throws if the folder cannot be listed.
+SegmentNumbers list_segments(const std::filesystem::path& folder,
+                             FileSystem& system = *local_file_system());
 
 }  // namespace tensortap::detail

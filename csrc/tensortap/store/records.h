@@ -16,7 +16,7 @@
 
 namespace tensortap::detail {
 
-constexpr std::uint32_t format_version = 1;
+constexpr std::uint32_t format_version = 2;
 
 // A reader accepts only files within these limits, which docs/guarantees.md lists. `max_count` is
 // far above any real count or step, and low enough that a few of them add up without overflow.
@@ -41,6 +41,8 @@ struct Header {
   double start_time = 0;
   std::optional<std::int64_t> resumed_from;  ///< A TRAIN step.
   std::int64_t overwritten_writers = 0;
+  std::uint32_t version = format_version;
+  bool is_sorted = false;
 };
 
 /// One tensor at one step, as the writer takes it.

@@ -19,17 +19,19 @@ constexpr auto not_found = Error::Kind::not_found;
 
 // Returns a hint for the error message, because users often give the folder above their runs or
 // mistype a run's name.
-std::string runs_near(const std::filesystem::path& parent, const std::string& wanted) {
-  constexpr std::size_t max_folders = 200;
+std::string runs_near(FileSystem& system, const std::filesystem::path& parent,
+                      const std::string& wanted) {
+  const std::size_t max_folders = system.is_remote() ? 10 : 200;
   std::vector<std::string> runs;
-  std::error_code error;
   std::size_t seen = 0;
-  for (std::filesystem::directory_iterator entry(parent, error), end;
-       !error && entry != end && seen++ < max_folders; entry.increment(error)) {
-    if (path_exists(WorkerFiles{entry->path()}.segment(0)) || smdebug::holds_run(entry->path())) {
-      runs.push_back(entry->path().filename().string());
+  system.list(parent, "", IfUnreadable::skip, [&](const std::filesystem::path& path) {
+    if (seen++ >= max_folders) return;
+    const WorkerFiles files{path};
+    if (system.exists(files.segment(0)) || system.exists(files.lock()) ||
+        smdebug::holds_run(system, path)) {
+      runs.push_back(path.filename().string());
     }
-  }
+  });
   std::ranges::sort(runs);
   if (!wanted.empty()) return suggestion(wanted, runs);
   return runs.empty() ? "" : " There are runs in its folders " + quote_some(runs) + ".";
@@ -37,28 +39,60 @@ std::string runs_near(const std::filesystem::path& parent, const std::string& wa
 
 }  // namespace
 
-RunReader::RunReader(const std::filesystem::path& folder) {
+bool Cursor::extends(const Cursor& earlier) const {
+  return std::ranges::all_of(earlier.ends, [&](const auto& entry) {
+    const auto now = ends.find(entry.first);
+    return now != ends.end() && now->second.generation == entry.second.generation;
+  });
+}
+
+RunReader::RunReader(const std::filesystem::path& folder, std::shared_ptr<FileSystem> system)
+    : folder_(folder), system_(std::move(system)) {
   constexpr std::string_view remedy = " Give the out_dir that the run was recorded to.";
   if (folder.empty()) fail(not_found, "the path of the run is empty.", remedy);
-  folder_ = std::filesystem::absolute(folder);
-  if (std::error_code ignored; !is_directory(folder_, ignored)) {
-    fail(not_found, "there is no folder ", quote(folder.string()), ".", remedy,
-         runs_near(folder_.parent_path(), folder_.filename().string()));
+  if (!system_->is_remote()) {
+    if (folder.string().find("://") != std::string::npos) {
+      fail(Error::Kind::argument, quote(folder.string()),
+           " is a URL, which only Python can read. Copy the run to a local folder.");
+    }
+    folder_ = std::filesystem::absolute(folder);
+    if (!system_->status(folder_).value_or(FileStatus{}).is_folder) {
+      fail(not_found, "there is no folder ", quote(folder.string()), ".", remedy,
+           runs_near(*system_, folder_.parent_path(), folder_.filename().string()));
+    }
   }
-  format_ = std::make_unique<SegmentFolder>(folder_, warnings_);
+  format_ = std::make_unique<SegmentFolder>(folder_, system_, warnings_);
   refresh();
   if (!workers_.empty()) return;
-  if (!smdebug::holds_run(folder_)) {
+  if (!smdebug::holds_run(*system_, folder_)) {
     fail(not_found, quote(folder.string()), " holds no tensortap run.", remedy,
-         runs_near(folder_, ""));
+         runs_near(*system_, folder_, ""));
   }
-  format_ = std::make_unique<smdebug::Folder>(folder_, warnings_);
+  format_ = std::make_unique<smdebug::Folder>(folder_, system_, warnings_);
   refresh();
 }
 
 void RunReader::refresh() {
   if (in_use_ != nullptr) std::exchange(in_use_, nullptr)->release();
+  system_->forget_listings();
   state_ = format_->refresh(workers_);
+}
+
+Cursor RunReader::cursor() const {
+  Cursor cursor;
+  for (const auto& [rank, worker] : workers_) {
+    cursor.ends[rank] = worker.end();
+    cursor.tensor_changes += worker.tensor_changes();
+  }
+  return cursor;
+}
+
+std::int64_t RunReader::step_count(Mode mode) const {
+  std::int64_t count = 0;
+  for (const auto& worker : workers_ | std::views::values) {
+    count = std::max(count, worker.steps().count(mode));
+  }
+  return count;
 }
 
 void RunReader::refresh_if_restarted() {
@@ -113,14 +147,13 @@ std::vector<std::int64_t> RunReader::steps(std::optional<Mode> mode) {
 }
 
 Step RunReader::step(Mode mode, std::int64_t number) {
-  std::int64_t count = 0;
   for (const bool again : {false, true}) {
     if (again) refresh();
     for (const auto& worker : workers_ | std::views::values) {
       if (const auto found = worker.steps().find(mode, number)) return *found;
-      count = std::max(count, worker.steps().count(mode));
     }
   }
+  const std::int64_t count = step_count(mode);
   fail(not_found, "the run has no ", name_of(mode), " step ", number, ".",
        count > 0 ? concat(" Its last is ", count - 1, ".") : "");
 }
@@ -226,31 +259,34 @@ std::optional<Finding> RunReader::first_nonfinite() {
   return first != nullptr ? std::optional(first->finding) : std::nullopt;
 }
 
+// Throws if the run has ended without the step. If `mode` is empty, it is set to the default one.
+bool RunReader::has_reached(std::int64_t step, std::optional<Mode>& mode) {
+  const auto held = lock();
+  refresh();
+  mode = mode_or_default(mode);
+  bool reached = false;
+  bool coming = workers_.empty() && state_ == RunState::live;
+  for (const auto& worker : workers_ | std::views::values) {
+    const bool there = worker.steps().count(*mode) > step;
+    reached |= there;
+    coming |= !there && worker.state() == RunState::live;
+  }
+  if (coming || reached) return !coming;
+  fail(not_found, "the run ", state_ == RunState::dead ? "died" : "ended", " before ",
+       name_of(*mode), " step ", step, ".");
+}
+
 void RunReader::wait_for_steps(std::span<const std::int64_t> steps, std::optional<Mode> mode,
                                std::optional<double> timeout_seconds,
                                const std::function<void(std::chrono::milliseconds)>& sleep) {
-  constexpr auto interval = std::chrono::milliseconds(100);
+  const auto interval = std::chrono::milliseconds(system_->is_remote() ? 1000 : 100);
   if (steps.empty()) return;
   const std::int64_t last = std::ranges::max(steps);
   const auto start = std::chrono::steady_clock::now();
-  while (true) {
-    refresh();
-    const Mode counting = mode_or_default(mode);
-    bool reached = false;
-    bool coming = workers_.empty() && state_ == RunState::live;
-    for (const auto& worker : workers_ | std::views::values) {
-      const bool there = worker.steps().count(counting) > last;
-      reached |= there;
-      coming |= !there && worker.state() == RunState::live;
-    }
-    if (!coming && reached) return;
-    if (!coming) {
-      fail(not_found, "the run ", state_ == RunState::dead ? "died" : "ended", " before ",
-           name_of(counting), " step ", last, ".");
-    }
+  for (auto counting = mode; !has_reached(last, counting); counting = mode) {
     const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
     if (timeout_seconds && waited.count() >= *timeout_seconds) {
-      fail(Error::Kind::timeout, name_of(counting), " step ", last, " did not come within ",
+      fail(Error::Kind::timeout, name_of(*counting), " step ", last, " did not come within ",
            *timeout_seconds, " s. The run is still being written.");
     }
     sleep ? sleep(interval) : std::this_thread::sleep_for(interval);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <ranges>
-#include <system_error>
 
 #include "tensortap/base/text.h"
 #include "tensortap/store/attempts.h"
@@ -12,9 +11,9 @@ namespace tensortap::detail {
 RunState SegmentFolder::refresh(WorkerLogs& logs) {
   if (!may_have_changed(logs)) return state_;
   changed_at_ = time_of_last_change();
-  auto listed = list_files(folder_, FileKind::segment);
+  auto listed = list_segments(folder_, *system_);
   for (const auto rank : listed | std::views::keys) {
-    logs.try_emplace(rank, WorkerFiles{folder_, rank}, warnings_);
+    logs.try_emplace(rank, WorkerFiles{folder_, rank, system_}, shared_);
   }
   RunState state = RunState::finished;
   std::vector<Header> of_rank_0;
@@ -36,20 +35,37 @@ RunState SegmentFolder::refresh(WorkerLogs& logs) {
   return state_;
 }
 
-std::filesystem::file_time_type SegmentFolder::time_of_last_change() const {
-  std::error_code ignored;
-  return std::filesystem::last_write_time(folder_, ignored);
+// A bucket keeps no such time, so there any moment may be the last change.
+FileTime SegmentFolder::time_of_last_change() const {
+  if (system_->is_remote()) return FileTime::clock::now();
+  return system_->status(folder_).value_or(FileStatus{}).modified;
+}
+
+bool SegmentFolder::may_have_restarted() const {
+  constexpr auto trusted_age_of_listing = std::chrono::seconds(30);
+  const FileTime changed = time_of_last_change();
+  return system_->is_remote() ? changed - changed_at_ > trusted_age_of_listing
+                              : changed != changed_at_;
+}
+
+std::optional<FileTime> SegmentFolder::last_write_time(const WorkerLogs& logs) const {
+  std::optional<FileTime> last;
+  for (const auto& log : logs | std::views::values) last = std::max(last, log.last_write_time());
+  return last;
 }
 
 // Reading a run asks this for each tensor and worker, so it must not look at every worker's files.
 // The folder's time alone would not do, since some file systems keep it coarsely or not at all.
 bool SegmentFolder::may_have_changed(const WorkerLogs& logs) const {
-  if (state_ == RunState::live || logs.empty() || may_have_restarted()) return true;
+  if (state_ == RunState::live || logs.empty() || system_->is_remote() || may_have_restarted()) {
+    return true;
+  }
   const auto workers = logs | std::views::values;
   // Where locks do not work across hosts, a worker that seems dead may still be writing.
   const auto dead = std::ranges::find(workers, RunState::dead, &WorkerLog::state);
-  if (workers.front().has_changed() || (dead != workers.end() && (*dead).has_changed()))
+  if (workers.front().has_changed() || (dead != workers.end() && (*dead).has_changed())) {
     return true;
+  }
   std::int64_t absent = 0;
   while (logs.contains(absent)) ++absent;
   return absent < workers.front().header().writers &&
@@ -76,9 +92,10 @@ void SegmentFolder::warn_of_stale_workers(const WorkerLogs& logs,
     }
   }
   if (stale.empty()) return;
-  warnings_->once("stale workers",
-                  concat("the files of ", quote_some(stale), " in ", quote(folder_.string()),
-                         " are left from an older attempt. Remove them if they do not belong."));
+  shared_->warnings->once(
+      "stale workers",
+      concat("the files of ", quote_some(stale), " in ", quote(folder_.string()),
+             " are left from an older attempt. Remove them if they do not belong."));
 }
 
 }  // namespace tensortap::detail

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,7 +8,6 @@
 #include <utility>
 #include <vector>
 
-#include "tensortap/store/frame.h"
 #include "tensortap/store/records.h"
 
 namespace tensortap::detail {
@@ -17,19 +15,29 @@ namespace tensortap::detail {
 /// The reductions that a value was saved with.
 struct ReductionList {
   std::shared_ptr<const Request> request;
-  std::vector<std::string> extras;  ///< The names of a value's stored extras.
+  std::vector<std::string> extras;     ///< The names of a value's stored extras.
+  std::vector<std::size_t> positions;  ///< Where each of the request's extras is among those.
 };
 
-/// A block is a group of adjacent values of one step. It reaches from the end of the previous block
-/// to `end_offset`. A step has several blocks if values were added to it later.
+/// A block is a group of values of one step that were written together. A step has several blocks
+/// if values were added to it later.
 struct Block {
   StepEnd end;
-  std::uint64_t end_offset = 0;
+  std::uint64_t end_offset = 0;  ///< Where its values end, if they have offsets.
   bool has_values = false;
 };
 
-/// Lists the tensors, the steps and the offsets of the values in one segment. The writer builds it
-/// while it writes. A reader loads it from the index file, or rebuilds it by scanning the segment.
+/// Lets all segments and workers that define a tensor alike share one TensorInfo.
+class SharedInfos {
+ public:
+  std::shared_ptr<const TensorInfo> share(TensorInfo info);
+
+ private:
+  std::unordered_map<std::string, std::shared_ptr<const TensorInfo>> latest_;
+};
+
+/// Lists the tensors and the steps of one segment. Where each value is a record of its own, as in
+/// format 1 and in smdebug's files, it also lists their offsets.
 class SegmentIndex {
  public:
   struct Tensor {
@@ -73,18 +81,5 @@ class SegmentIndex {
   std::vector<std::pair<std::uint64_t, std::uint32_t>> open_values_;  // (order, tensor)
   bool open_block_has_new_tensor_ = false;
 };
-
-/// Writes the index file. It holds only what a scan of the segment would find, and saves the reader
-/// that scan.
-void write_index(const SegmentIndex& index, std::uint64_t segment_bytes, FrameWriter& out);
-
-/// Reads an index file, except for the tensors' offsets. Returns nothing if the file is missing, is
-/// damaged or belongs to another segment.
-std::optional<SegmentIndex> read_index(const std::filesystem::path& path, std::uint64_t segment_id,
-                                       std::uint64_t segment_bytes);
-
-/// Reads one tensor's offsets from position `at`. Returns nothing if they are damaged or missing.
-std::optional<std::vector<std::uint64_t>> read_postings(const std::filesystem::path& path,
-                                                        std::uint64_t at, std::uint32_t tensor);
 
 }  // namespace tensortap::detail

@@ -25,6 +25,9 @@ struct StoredValue : Measurement {
   /// Whether it has a raw value whose bytes were not read.
   bool lacks_bytes() const { return raw && !raw->data; }
 
+  /// Whether `row_numbers` or `single_value` needs those bytes.
+  bool needs_bytes_for_numbers() const { return lacks_bytes() && (!request || is_single(*this)); }
+
   /// Whether the tensor's elements were saved.
   virtual bool has_value() const { return raw.has_value(); }
   /// Returns the names of the saved reductions, histograms included.
@@ -63,29 +66,45 @@ struct StoredValue : Measurement {
   /// An importer throws if its reductions cannot be merged across workers.
   virtual void check_mergeable(const std::string& /*tensor*/) const {}
 
-  StepEnd end;  ///< The value's step, the time when it was saved, and the loss scale.
+  bool has_shape = true;  ///< Only an imported value may lack it.
+  StepEnd end;            ///< The value's step, the time when it was saved, and the loss scale.
 };
 
-/// Holds consecutive steps of one worker. It is a segment, or the files of an imported run.
+/// How much of a value to read. Each level includes the ones before it.
+enum class Detail : std::uint8_t { numbers, histograms, raw };
+
+/// Holds consecutive steps of one worker. It is a segment, or the files of an imported run. A
+/// method that takes a tensor's id needs one that the index defines.
 class Source {
  public:
   virtual ~Source() = default;
 
   virtual const SegmentIndex& index() const = 0;
-  /// Returns the offsets of a tensor's values, in ascending order. The index must define the
-  /// tensor.
-  virtual std::span<const std::uint64_t> offsets(std::uint32_t tensor) = 0;
-  /// Reads the value at `offset`, which the index lists for this tensor and step. Returns null if
-  /// the record is damaged. Without `with_raw`, a raw value has its size but may lack its bytes.
-  virtual std::unique_ptr<StoredValue> read(std::uint64_t offset, std::uint32_t tensor,
-                                            const StepEnd& end, bool with_raw) = 0;
+  /// Returns the blocks that hold a value of the tensor, in ascending order.
+  virtual std::vector<std::uint32_t> blocks_of(std::uint32_t tensor);
+  /// Whether the block holds a value of the tensor, which may be damaged.
+  virtual bool holds(std::uint32_t tensor, std::uint32_t block);
+  /// Reads a value that the block holds. Returns null if it is damaged. Below `Detail::raw`, a raw
+  /// value has its size but may lack its bytes.
+  virtual std::unique_ptr<StoredValue> read(std::uint32_t tensor, std::uint32_t block,
+                                            Detail detail) = 0;
   /// Returns the tensors of a block, in execution order.
   virtual std::vector<std::uint32_t> tensors_in(std::size_t block) = 0;
+  /// Returns the reductions that any of its values may have been saved with.
+  virtual std::vector<std::string> reduction_names() const;
 
   /// Closes any file that a read has left open.
   virtual void release() = 0;
   /// Returns the name of the file that holds the step, for messages.
   virtual std::string file_name(const Step& step) const = 0;
+
+ protected:
+  /// If each value is a record of its own, this returns the offsets of a tensor's values, in
+  /// ascending order. `blocks_of` and `holds` use them, unless they are overridden.
+  virtual std::span<const std::uint64_t> offsets(std::uint32_t tensor) {
+    return index().tensors.at(tensor).offsets;
+  }
+  std::optional<std::uint64_t> offset_of(std::uint32_t tensor, std::uint32_t block);
 };
 
 }  // namespace tensortap::detail

@@ -59,6 +59,13 @@ std::string nearest_steps(const std::vector<std::int64_t>& steps, std::int64_t s
 
 }  // namespace
 
+std::string describe_damage(const std::string& tensor, const WorkerLog& worker,
+                            const WorkerLog::Location& location) {
+  const Step& step = location.end.step;
+  return concat("the record of ", quote(tensor), " at ", name_of(step.mode), " step ", step.number,
+                ", in ", worker.file_of(location), ", is damaged.");
+}
+
 TensorReader::TensorReader(std::shared_ptr<RunReader> run, const std::string& name)
     : run_(std::move(run)), info_(run_->tensor(name)) {}
 
@@ -126,8 +133,9 @@ std::vector<TensorReader::Found> TensorReader::look_up(std::int64_t step,
 // Returns one value. With the worker "all", it returns one for each distinct shard of the tensor.
 std::vector<TensorReader::Found> TensorReader::find(std::int64_t step, const Scope& scope) const {
   run_->refresh_if_restarted();
-  auto found = is_all(scope) ? std::vector<Found>{} : look_up(step, scope);
-  if (found.empty()) {
+  auto found = look_up(step, scope);
+  if (found.empty() ||
+      (is_all(scope) && std::ssize(found) < found[0].worker->writers_at(found[0].location))) {
     run_->refresh();
     found = look_up(step, scope);
   }
@@ -174,10 +182,10 @@ void TensorReader::drop_replicas(std::vector<Found>& found) const {
   std::erase_if(found, [&](const Found& one) {
     const auto& placement = one.worker->placement_of(one.location);
     if (!placement) return false;
-    const auto stored = read(one, false);
+    const auto stored = read(one, Detail::numbers);
     const bool only_raw = stored->raw && !stored->request;
     const Summary summary =
-        only_raw ? computed_answer(*read(one, true), {}).summary : stored->result.summary;
+        only_raw ? computed_answer(*read(one, Detail::raw), {}).summary : stored->result.summary;
     const auto [part, is_new_part] = parts.try_emplace(placement->part);
     const bool differs = part->second.add(stored->shape, summary);
     const bool has_new_shape = shapes.insert(stored->shape).second;
@@ -210,21 +218,16 @@ std::vector<std::string> TensorReader::workers(std::int64_t step, std::optional<
   return names;
 }
 
-std::string TensorReader::describe_damage(const Found& found) const {
-  const Step& step = found.location.end.step;
-  return concat("the record of ", quote(info_.name), " at ", name_of(step.mode), " step ",
-                step.number, ", in ", found.worker->file_of(found.location), ", is damaged.");
-}
-
-std::unique_ptr<StoredValue> TensorReader::read(const Found& found, bool with_raw) const {
-  auto stored = run_->use(*found.worker).read(found.location, with_raw);
-  if (!stored) fail(Error::Kind::storage, describe_damage(found), " Other steps can be read.");
-  return stored;
+std::unique_ptr<StoredValue> TensorReader::read(const Found& found, Detail detail) const {
+  auto stored = run_->use(*found.worker).read(found.location, detail);
+  if (stored) return stored;
+  throw DamagedValueError(describe_damage(info_.name, *found.worker, found.location) +
+                          " Other steps can be read.");
 }
 
 std::unique_ptr<StoredValue> TensorReader::describe(std::int64_t step, const Scope& scope) const {
   const Found first = find(step, scope).front();
-  auto stored = read(first, false);
+  auto stored = read(first, Detail::numbers);
   const auto& placement = first.worker->placement_of(first.location);
   if (is_all(scope) && placement && placement->parts > 1) stored->shape = placement->whole_shape;
   return stored;
@@ -236,26 +239,13 @@ std::vector<std::int64_t> TensorReader::shape(std::int64_t step, const Scope& sc
 
 std::unique_ptr<StoredValue> TensorReader::value(std::int64_t step, const Scope& scope) const {
   refuse_all(scope);
-  auto stored = read(find(step, scope).front(), true);
+  auto stored = read(find(step, scope).front(), Detail::raw);
   if (!stored->has_value()) {
     fail(not_found, "the raw value of ", quote(info_.name), " was not saved at step ", step,
          "; the run has ", stored->describe_contents(),
          ". Use reduction_value(), or record with save_raw_tensor.");
   }
   return stored;
-}
-
-void TensorReader::for_each(WorkerLog& worker, Mode mode, bool with_raw,
-                            const std::function<void(const StoredValue&)>& visit) const {
-  run_->use(worker).for_each_step(*worker.tensor(info_.name), mode, [&](const auto& location) {
-    if (const auto stored =
-            with_raw ? worker.read(location, true) : worker.read_for_numbers(location)) {
-      visit(*stored);
-    } else {
-      const auto message = describe_damage({&worker, location}) + " It is left out.";
-      run_->warnings().once(message, message);
-    }
-  });
 }
 
 void TensorReader::for_each_value(
@@ -267,12 +257,18 @@ void TensorReader::for_each_value(
   if (holders.empty()) return;
   bool any = false;
   std::optional<std::int64_t> reduced_step;
-  for_each(*holders.front(), mode, true, [&](const StoredValue& stored) {
-    if (stored.has_value()) {
+  WorkerLog& worker = run_->use(*holders.front());
+  worker.for_each_step(*worker.tensor(info_.name), mode, [&](const auto& location) {
+    auto stored = worker.read(location, Detail::numbers);
+    if (stored && stored->lacks_bytes()) stored = worker.read(location, Detail::raw);
+    if (!stored) {
+      const auto message = describe_damage(info_.name, worker, location) + " It is left out.";
+      run_->warnings().once(message, message);
+    } else if (stored->has_value()) {
       any = true;
-      visit(stored.end.step.number_in(mode), stored);
+      visit(location.end.step.number_in(mode), *stored);
     } else {
-      reduced_step = stored.end.step.number_in(mode);
+      reduced_step = location.end.step.number_in(mode);
     }
   });
   if (!any && reduced_step) value(*reduced_step, scope);  // Throws, and says what to record.
@@ -282,7 +278,7 @@ void TensorReader::for_each_value(
 Result TensorReader::reduce_part(const Found& part, const StoredValue& stored, std::int64_t step,
                                  const Scope& scope, const Request& request) const {
   if (auto answer = stored_answer(stored, request)) return std::move(*answer);
-  if (stored.lacks_bytes()) return computed_answer(*read(part, true), request);
+  if (stored.lacks_bytes()) return computed_answer(*read(part, Detail::raw), request);
   if (stored.raw) return computed_answer(stored, request);
   if (is_all(scope)) stored.check_mergeable(info_.name);
   fail(not_found, quote(request.reductions().front().name), " of ", quote(info_.name),
@@ -294,8 +290,10 @@ Result TensorReader::reduce(const std::vector<Found>& parts, std::int64_t step, 
                             const Request& request) const {
   std::vector<Result> results;
   results.reserve(parts.size());
+  const bool has_bins = request.needs_histogram() || request.needs_abs_histogram();
+  const Detail detail = has_bins ? Detail::histograms : Detail::numbers;
   for (const auto& part : parts) {
-    results.push_back(reduce_part(part, *read(part, false), step, scope, request));
+    results.push_back(reduce_part(part, *read(part, detail), step, scope, request));
   }
   return merged_answer(results, request);
 }
@@ -308,14 +306,14 @@ Number TensorReader::reduction_value(std::int64_t step, const std::string& name,
   }
   const auto parts = find(step, scope);
   if (parts.size() > 1) return numbers_of(reduce(parts, step, scope, request), request)[0].second;
-  const auto stored = read(parts.front(), false);
+  const auto stored = read(parts.front(), Detail::numbers);
   if (const auto saved = stored->saved_number(request)) return *saved;
   return numbers_of(reduce_part(parts.front(), *stored, step, scope, request), request)[0].second;
 }
 
 NamedNumbers TensorReader::reduction_values(std::int64_t step, const Scope& scope) const {
   const auto parts = find(step, scope);
-  const auto first = read(parts.front(), false);
+  const auto first = read(parts.front(), Detail::numbers);
   auto saved = first->saved_numbers();
   const bool has_reductions = first->request || !saved.empty();
   if (has_reductions ? parts.size() == 1 : !first->raw) return saved;
@@ -335,15 +333,15 @@ Histogram TensorReader::histogram(std::int64_t step, const Scope& scope, bool ab
   return std::move(absolute ? result.abs_histogram : result.histogram);
 }
 
-void TensorReader::for_each_row(
-    const Scope& scope,
-    const std::function<void(const std::string&, const StoredValue&)>& visit) const {
-  run_->refresh();
-  const Mode mode = mode_of(scope);
-  for (auto* worker : workers_of(scope)) {
-    for_each(*worker, mode, false,
-             [&](const StoredValue& stored) { visit(worker->name(), stored); });
-  }
+std::vector<std::unique_ptr<StoredValue>> TensorReader::shards(std::int64_t step, Mode mode,
+                                                               Detail detail) const {
+  auto found = look_up(step, {mode, "all"});
+  if (!found.empty()) warn_of_missing_workers(found);
+  if (found.size() > 1) drop_replicas(found);
+  std::vector<std::unique_ptr<StoredValue>> values;
+  values.reserve(found.size());
+  for (const auto& one : found) values.push_back(read(one, detail));
+  return values;
 }
 
 }  // namespace tensortap::detail

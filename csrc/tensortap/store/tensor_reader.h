@@ -18,6 +18,15 @@ struct Scope {
   std::optional<std::string> worker;
 };
 
+class DamagedValueError : public Error {
+ public:
+  explicit DamagedValueError(const std::string& message) : Error(Kind::storage, message) {}
+};
+
+/// Says, for a message, which value is damaged.
+std::string describe_damage(const std::string& tensor, const WorkerLog& worker,
+                            const WorkerLog::Location& location);
+
 /// Reads one tensor of a run. A method throws if what it is asked for was not saved or is damaged.
 class TensorReader {
  public:
@@ -49,11 +58,10 @@ class TensorReader {
   NamedNumbers reduction_values(std::int64_t step, const Scope& scope) const;
   Histogram histogram(std::int64_t step, const Scope& scope, bool absolute = false) const;
 
-  /// Calls `visit(worker, value)` for every step, and for every worker if the scope names none.
-  /// Each value has the bytes that its `row_numbers` needs. It skips a damaged value, with a
-  /// warning.
-  void for_each_row(const Scope& scope,
-                    const std::function<void(const std::string&, const StoredValue&)>& visit) const;
+  /// Returns the value of each distinct shard at a step, with its raw bytes if `detail` asks for
+  /// them. It does not look for new steps.
+  std::vector<std::unique_ptr<StoredValue>> shards(std::int64_t step, Mode mode,
+                                                   Detail detail) const;
 
  private:
   struct Found {
@@ -67,14 +75,11 @@ class TensorReader {
   std::vector<Found> find(std::int64_t step, const Scope& scope) const;
   void warn_of_missing_workers(const std::vector<Found>& found) const;
   void drop_replicas(std::vector<Found>& found) const;
-  std::string describe_damage(const Found& found) const;
-  std::unique_ptr<StoredValue> read(const Found& found, bool with_raw) const;
+  std::unique_ptr<StoredValue> read(const Found& found, Detail detail) const;
   Result reduce_part(const Found& part, const StoredValue& stored, std::int64_t step,
                      const Scope& scope, const Request& request) const;
   Result reduce(const std::vector<Found>& parts, std::int64_t step, const Scope& scope,
                 const Request& request) const;
-  void for_each(WorkerLog& worker, Mode mode, bool with_raw,
-                const std::function<void(const StoredValue&)>& visit) const;
 
   std::shared_ptr<RunReader> run_;
   TensorInfo info_;

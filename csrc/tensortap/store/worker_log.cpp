@@ -1,12 +1,14 @@
 #include "tensortap/store/worker_log.h"
 
 #include <algorithm>
+#include <atomic>
 #include <ranges>
 #include <tuple>
 #include <utility>
 
 #include "tensortap/base/text.h"
 #include "tensortap/store/attempts.h"
+#include "tensortap/store/pieces.h"
 
 namespace tensortap::detail {
 namespace {
@@ -21,8 +23,8 @@ void add_missing(std::vector<std::string>& to, const std::vector<std::string>& f
 
 }  // namespace
 
-WorkerLog::WorkerLog(WorkerFiles files, std::shared_ptr<Warnings> warnings)
-    : files_(std::move(files)), name_(worker_name(files_.rank)), warnings_(std::move(warnings)) {}
+WorkerLog::WorkerLog(WorkerFiles files, std::shared_ptr<ReaderState> state)
+    : files_(std::move(files)), name_(worker_name(files_.rank)), shared_(std::move(state)) {}
 
 WorkerLog::WorkerLog(std::string name, std::shared_ptr<Source> source)
     : name_(std::move(name)),
@@ -32,27 +34,45 @@ WorkerLog::WorkerLog(std::string name, std::shared_ptr<Source> source)
 void WorkerLog::refresh(const std::set<std::int64_t>& numbers) {
   release();
   // Test the lock before reading the files. If it is free, the files are already complete.
-  const bool held = WorkerLock::may_be_held(files_.lock());
-  while (!refresh_parts(numbers)) {
+  const bool held = files_.system->is_locked(files_.lock());
+  while (!refresh_parts(numbers, held)) {
     parts_.clear();
+    segments_.clear();
     view_ = {};
     header_ = {};
   }
-  // An index is written after its segment, so one without a segment shows that a file was lost.
   const std::int64_t next_number = parts_.empty() ? 0 : parts_.back().number + 1;
   const auto next = files_.segment(next_number);
-  if (!held && path_exists(files_.index(next_number)) && !path_exists(next)) warn_of_missing(next);
+  FileSystem& system = *files_.system;
+  if (!held && files_.has_traces_of(next_number) && !system.exists(next)) warn_of_missing(next);
   const auto end = parts_.empty() ? std::nullopt : parts_.back().source->index().end;
   if (end && end != SegmentEnd::sealed) {
     update_from_sources(RunState::finished);
   } else {
-    update_from_sources(held || path_exists(next) ? RunState::live : RunState::dead);
+    update_from_sources(held || system.exists(next) ? RunState::live : RunState::dead);
   }
 }
 
 bool WorkerLog::has_changed() const {
-  return parts_.empty() || last_segment_->has_changed() ||
-         path_exists(files_.segment(parts_.back().number + 1));
+  return parts_.empty() || segments_.back()->has_changed() ||
+         files_.system->exists(files_.segment(parts_.back().number + 1)) ||
+         std::ranges::any_of(segments_, &Segment::has_damage);
+}
+
+std::uint64_t WorkerLog::new_generation() {
+  static std::atomic<std::uint64_t> count = 0;
+  return ++count;
+}
+
+LogPosition WorkerLog::end() const {
+  if (parts_.empty()) return {view_.generation};
+  return {view_.generation, {parts_.size() - 1, parts_.back().blocks_added}};
+}
+
+std::optional<FileTime> WorkerLog::last_write_time() const {
+  if (segments_.empty()) return std::nullopt;
+  const auto status = joined_status(*files_.system, files_.segment(parts_.back().number));
+  return status ? std::optional(status->modified) : std::nullopt;
 }
 
 std::vector<Header> WorkerLog::attempts() const {
@@ -103,9 +123,16 @@ void WorkerLog::update_from_sources(RunState state) {
 }
 
 // Returns false if the files that were read earlier have been replaced.
-bool WorkerLog::refresh_parts(const std::set<std::int64_t>& numbers) {
-  if (!parts_.empty() && !(numbers.contains(parts_.back().number) && last_segment_->refresh())) {
-    return false;
+bool WorkerLog::refresh_parts(const std::set<std::int64_t>& numbers, bool is_live) {
+  for (std::size_t i = segments_.size(); i-- > 0;) {
+    Segment& segment = *segments_[i];
+    const bool is_last = i + 1 == segments_.size();
+    if (!is_last && segment.is_complete()) continue;
+    const std::int64_t number = parts_[i].number;
+    if (!numbers.contains(number) || !segment.refresh(is_live && number == *numbers.rbegin())) {
+      return false;
+    }
+    if (!is_last && segment.index().blocks.size() != parts_[i].blocks_added) return false;
   }
   const auto use_last_header = [&] {
     const auto& header = parts_.back().source->index().header;
@@ -118,18 +145,16 @@ bool WorkerLog::refresh_parts(const std::set<std::int64_t>& numbers) {
     const std::int64_t expected = parts_.empty() ? 0 : parts_.back().number + 1;
     if (number < expected) continue;
     if (number > expected) warn_of_missing(files_.segment(expected));
-    auto segment = std::make_shared<Segment>(files_, number, warnings_);
-    segment->refresh();
-    parts_.push_back({number, segment, nothing_hidden});
-    last_segment_ = std::move(segment);
+    segments_.push_back(Segment::open(files_, number, shared_));
+    parts_.push_back({number, segments_.back(), nothing_hidden});
     use_last_header();
   }
   return true;
 }
 
 void WorkerLog::warn_of_missing(const std::filesystem::path& segment) {
-  warnings_->once(segment.string(),
-                  quote(segment.string()) + " is missing, and with it the steps that it held.");
+  shared_->warnings->once(segment.string(), quote(segment.string()) +
+                                                " is missing, and with it the steps that it held.");
 }
 
 // The last segment starts a resumed attempt, which replaces the steps from `global_step` on.
@@ -171,10 +196,18 @@ void WorkerLog::add_tensor(std::uint32_t segment, std::uint32_t id, Mode mode) {
   const TensorInfo& info = *parts_[segment].source->index().tensors.at(id).info;
   const auto [entry, is_new] = view_.tensors.try_emplace(info.name);
   Tensor& tensor = entry->second;
-  tensor.in_mode[index_of(mode)] = tensor.in_mode[index_of(Mode::GLOBAL)] = true;
-  if (!tensor.ids.emplace(segment, id).second) return;
+  bool& has_mode =
+      mode == Mode::GLOBAL ? tensor.has_modeless_steps : tensor.in_mode[index_of(mode)];
+  if (!std::exchange(has_mode, true)) ++view_.tensor_changes;
+  tensor.in_mode[index_of(Mode::GLOBAL)] = true;
+  const std::pair key(segment, id);
+  const auto place = std::ranges::lower_bound(tensor.ids, key);
+  if (place != tensor.ids.end() && *place == key) return;
+  tensor.ids.insert(place, key);
   if (is_new) tensor.info = info;
+  const std::size_t collections = tensor.info.collections.size();
   add_missing(tensor.info.collections, info.collections);
+  view_.tensor_changes += tensor.info.collections.size() - collections;
   add_missing(tensor.info.aliases, info.aliases);
   for (const auto& alias : info.aliases) view_.aliases.try_emplace(alias, info.name);
 }
@@ -230,14 +263,9 @@ void WorkerLog::for_each_location(const Tensor& tensor, Mode mode,
                                   const std::function<void(const Location&)>& visit) {
   for (const auto& [segment, id] : tensor.ids) {
     const auto& blocks = parts_[segment].source->index().blocks;
-    auto block = blocks.begin();
-    for (const auto offset : open(segment).offsets(id)) {
-      while (block != blocks.end() && block->end_offset <= offset) ++block;
-      if (block == blocks.end()) break;
-      const Step& step = block->end.step;
-      if (step.is_in(mode) && !parts_[segment].hides(step.global)) {
-        visit({block->end, segment, id, offset});
-      }
+    for (const auto block : open(segment).blocks_of(id)) {
+      const StepEnd& end = blocks[block].end;
+      if (end.step.is_in(mode) && !hides(segment, end.step)) visit({end, segment, id, block});
     }
   }
 }
@@ -255,7 +283,7 @@ void WorkerLog::for_each_step(const Tensor& tensor, Mode mode,
   std::vector<Location> locations;
   for_each_location(tensor, mode, [&](const Location& location) { locations.push_back(location); });
   std::ranges::sort(locations, {}, [&](const Location& one) {
-    return std::tuple(global(one), one.segment, one.offset);
+    return std::tuple(global(one), one.segment, one.block);
   });
   for (std::size_t i = 0; i < locations.size(); ++i) {
     if (i + 1 == locations.size() || global(locations[i + 1]) != global(locations[i])) {
@@ -267,30 +295,22 @@ void WorkerLog::for_each_step(const Tensor& tensor, Mode mode,
 std::optional<WorkerLog::Location> WorkerLog::find(const Tensor& tensor, const Step& step) {
   for (const auto& entry : view_.steps.blocks_of(step) | std::views::reverse) {
     Source& segment = open(entry.segment);
-    const auto& blocks = segment.index().blocks;
-    const std::uint64_t start = entry.block == 0 ? 0 : blocks[entry.block - 1].end_offset;
-    for (auto id = tensor.ids.lower_bound({entry.segment, 0});
-         id != tensor.ids.end() && id->first == entry.segment; ++id) {
-      const auto offsets = segment.offsets(id->second);
-      const auto offset = std::ranges::lower_bound(offsets, start);
-      if (offset != offsets.end() && *offset < blocks[entry.block].end_offset) {
-        return Location{blocks[entry.block].end, entry.segment, id->second, *offset};
+    for (const auto& [number, id] : tensor.ids_in(entry.segment) | std::views::reverse) {
+      if (segment.holds(id, entry.block)) {
+        return Location{segment.index().blocks[entry.block].end, number, id, entry.block};
       }
     }
   }
   return std::nullopt;
 }
 
-std::unique_ptr<StoredValue> WorkerLog::read(const Location& location, bool with_raw) {
-  return open(location.segment).read(location.offset, location.id, location.end, with_raw);
+std::unique_ptr<StoredValue> WorkerLog::read(const Location& location, Detail detail) {
+  return open(location.segment).read(location.id, location.block, detail);
 }
 
-std::unique_ptr<StoredValue> WorkerLog::read_for_numbers(const Location& location) {
-  auto value = read(location, false);
-  if (value && value->lacks_bytes() && (!value->request || is_single(*value))) {
-    return read(location, true);
-  }
-  return value;
+std::unique_ptr<StoredValue> WorkerLog::read_for_numbers(const Location& location, Detail detail) {
+  auto value = read(location, detail);
+  return value && value->needs_bytes_for_numbers() ? read(location, Detail::raw) : std::move(value);
 }
 
 void WorkerLog::release() {
@@ -307,15 +327,14 @@ Source& WorkerLog::open(std::uint32_t segment) {
 std::vector<Header> read_headers(const WorkerFiles& files, const std::set<std::int64_t>& numbers) {
   std::vector<Header> headers;
   for (const auto number : numbers) {
-    Segment segment(files, number, std::make_shared<Warnings>());
-    if (const auto header = segment.read_header()) headers.push_back(*header);
+    if (const auto header = Segment::read_header(files, number)) headers.push_back(*header);
   }
   return headers;
 }
 
 WorkerLog open_log(const WorkerFiles& run, std::shared_ptr<Warnings> warnings) {
-  WorkerLog log(run, std::move(warnings));
-  log.refresh(list_files(run.folder, FileKind::segment)[run.rank]);
+  WorkerLog log(run, std::make_shared<ReaderState>(std::move(warnings)));
+  log.refresh(list_segments(run.folder, *run.system)[run.rank]);
   return log;
 }
 

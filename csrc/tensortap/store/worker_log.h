@@ -52,6 +52,14 @@ class NameOrder {
 
 enum class RunState : std::uint8_t { finished, dead, live };
 
+/// A place in the sequence of one worker's blocks, in the order in which they were written.
+struct LogPosition {
+  /// It changes whenever blocks are hidden or replaced. Positions of two generations cannot be
+  /// compared.
+  std::uint64_t generation = 0;
+  std::pair<std::uint32_t, std::uint32_t> block;  ///< (segment, block)
+};
+
 /// Reads all segments of one worker as one sequence of steps. If the run was resumed from a step,
 /// it hides that step and all later ones of the earlier attempts.
 class WorkerLog {
@@ -59,7 +67,14 @@ class WorkerLog {
   struct Tensor {
     TensorInfo info;  ///< Has the collections and aliases of all its definitions.
     std::array<bool, 4> in_mode{};
-    std::set<std::pair<std::uint32_t, std::uint32_t>> ids;  ///< (segment, id)
+    bool has_modeless_steps = false;
+    std::vector<std::pair<std::uint32_t, std::uint32_t>> ids;  ///< (segment, id), sorted.
+
+    /// Returns those of `ids` that belong to one segment.
+    auto ids_in(std::uint32_t segment) const {
+      return std::ranges::equal_range(ids, segment, {},
+                                      &std::pair<std::uint32_t, std::uint32_t>::first);
+    }
   };
 
   /// The step of one value, and where it is in the files.
@@ -67,10 +82,10 @@ class WorkerLog {
     StepEnd end;
     std::uint32_t segment = 0;
     std::uint32_t id = 0;
-    std::uint64_t offset = 0;
+    std::uint32_t block = 0;
   };
 
-  WorkerLog(WorkerFiles files, std::shared_ptr<Warnings> warnings);
+  WorkerLog(WorkerFiles files, std::shared_ptr<ReaderState> state);
   /// Makes the log of an imported run. The importer adds to `source` and then calls
   /// `update_from_sources`.
   WorkerLog(std::string name, std::shared_ptr<Source> source);
@@ -99,6 +114,22 @@ class WorkerLog {
   std::vector<std::string> names_at(const Step& step);
   std::vector<FindingRecord> findings() const;
 
+  /// Returns the position after the last block.
+  LogPosition end() const;
+  /// Counts how often a tensor has appeared, or has joined a mode or a collection.
+  std::uint64_t tensor_changes() const { return view_.tensor_changes; }
+  /// Returns when one of the worker's segments was last written.
+  std::optional<FileTime> last_write_time() const;
+
+  std::size_t segments() const { return parts_.size(); }
+  const Source& segment(std::uint32_t number) const { return *parts_[number].source; }
+  /// Returns a segment for reading, and closes the one that was read before.
+  Source& open(std::uint32_t segment);
+  /// Whether a later attempt has replaced this step of the segment.
+  bool hides(std::uint32_t segment, const Step& step) const {
+    return parts_[segment].hides(step.global);
+  }
+
   /// Visits the tensor's values in file order. A step may appear twice, or after a later step.
   void for_each_location(const Tensor& tensor, Mode mode,
                          const std::function<void(const Location&)>& visit);
@@ -108,10 +139,11 @@ class WorkerLog {
                      const std::function<void(const Location&)>& visit);
   std::optional<Location> find(const Tensor& tensor, const Step& step);
   /// Returns null if the record is damaged.
-  std::unique_ptr<StoredValue> read(const Location& location, bool with_raw);
+  std::unique_ptr<StoredValue> read(const Location& location, Detail detail);
   /// The same, but reads the raw bytes only where a chart or a table needs them: for a scalar, and
   /// for a value that was saved without reductions.
-  std::unique_ptr<StoredValue> read_for_numbers(const Location& location);
+  std::unique_ptr<StoredValue> read_for_numbers(const Location& location,
+                                                Detail detail = Detail::numbers);
   std::string file_of(const Location& location) const {
     return parts_[location.segment].source->file_name(location.end.step);
   }
@@ -142,27 +174,30 @@ class WorkerLog {
       return global >= std::min(hidden_from, abandoned_from_global);
     }
   };
+  static std::uint64_t new_generation();
+
   struct View {
     StepTable steps{true};
     NameOrder order;
     std::unordered_map<std::string, Tensor> tensors;
     std::unordered_map<std::string, std::string> aliases;
+    std::uint64_t tensor_changes = 0;
+    std::uint64_t generation = new_generation();
   };
 
-  bool refresh_parts(const std::set<std::int64_t>& numbers);
+  bool refresh_parts(const std::set<std::int64_t>& numbers, bool is_live);
   void hide_from(std::int64_t global_step);
   void clear_view();
   void warn_of_missing(const std::filesystem::path& segment);
   const Tensor* find_by_name_or_alias(const std::string& name) const;
   void add_new_blocks(std::uint32_t segment);
   void add_tensor(std::uint32_t segment, std::uint32_t id, Mode mode);
-  Source& open(std::uint32_t segment);
 
   WorkerFiles files_;
   std::string name_;
-  std::shared_ptr<Warnings> warnings_;
+  std::shared_ptr<ReaderState> shared_;
   std::vector<Part> parts_;
-  std::shared_ptr<Segment> last_segment_;  // The only one that can grow.
+  std::vector<std::shared_ptr<Segment>> segments_;  // The parts' sources, unless they are imported.
   View view_;
   Header header_;
   RunState state_ = RunState::live;
@@ -187,6 +222,8 @@ class RunFolder {
   virtual RunState refresh(WorkerLogs& logs) = 0;
   /// Whether a job may have resumed or overwritten the run since the last `refresh`. It is cheap.
   virtual bool may_have_restarted() const { return false; }
+  /// Returns when the run was last written to.
+  virtual std::optional<FileTime> last_write_time(const WorkerLogs& logs) const = 0;
   /// Whether the files define a collection of this name, even though no tensor may belong to it.
   virtual bool declares_collection(const std::string& /*name*/) const { return false; }
 };

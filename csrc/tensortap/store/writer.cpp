@@ -49,6 +49,7 @@ struct Writer::Shared {
       : options(std::move(given)), warnings(std::move(sink)) {
     log.emplace(options.log, [this] { ++progress; });
     events.emplace(options.tensorboard_dir, options.log, warnings, [this] { ++progress; });
+    if (options.spool) spool.emplace(*options.spool, options.log, warnings);
   }
 
   void run();
@@ -62,6 +63,7 @@ struct Writer::Shared {
   // Once the thread has started, only it uses these two.
   std::optional<LogWriter> log;
   std::optional<LiveExport> events;
+  std::optional<Spool> spool;
   std::atomic<std::uint64_t> progress = 0;
   std::atomic<bool> stopped = false;
 
@@ -122,6 +124,7 @@ void Writer::Shared::serve() {
       log->flush();
     }
     events->flush(!fits || ending);
+    if (spool) spool->check();
     lock.lock();
     if (!fits) {
       stop(concat("the run has reached max_bytes (", *options.log.max_bytes,
@@ -171,6 +174,7 @@ bool Writer::Shared::write(Batch batch) {
   std::erase_if(batch.values, [&](const Value& value) { return !is_storable(value, *warnings); });
   if (batch.loss_scale) settle(*batch.loss_scale);
   ++progress;
+  if (spool && !spool->admit(batch)) return true;
   if (!log->write(batch, events->prepare(batch))) return false;
   events->commit();
   return true;
@@ -199,6 +203,11 @@ Writer::~Writer() {
 void Writer::start() {
   shared_->events->start();
   shared_->log->start();
+  // A bucket that refuses the first upload is an error, as a folder that cannot be written is.
+  if (shared_->spool) {
+    shared_->spool->upload(Spool::Wait::one_attempt, shared_->options.interrupted);
+    shared_->spool->check();
+  }
   thread_ = std::thread([shared = shared_] { shared->run(); });
   started_ = true;
   at_termination_.emplace([&shared = *shared_] {
@@ -208,6 +217,8 @@ void Writer::start() {
     shared.work.notify_one();
     shared.changed.wait_for(lock, longest_last_flush,
                             [&] { return shared.stopped || shared.flushed >= goal; });
+    lock.unlock();
+    if (shared.spool) shared.spool->upload(Spool::Wait::briefly);
   });
 }
 
@@ -236,11 +247,13 @@ void Writer::push(Batch batch) {
   }
 }
 
-bool Writer::flush() {
+bool Writer::flush(Spool::Wait for_bucket) {
   Shared& shared = *shared_;
   std::unique_lock lock(shared.mutex);
   const auto done = [&] { return shared.stopped || shared.flushed == shared.pushed; };
-  return wait(lock, done) && !shared.stopped;
+  if (!wait(lock, done) || shared.stopped) return false;
+  lock.unlock();
+  return !shared.spool || !started_ || shared.spool->upload(for_bucket, shared.options.interrupted);
 }
 
 void Writer::close(SegmentEnd reason) {
@@ -256,8 +269,17 @@ void Writer::close(SegmentEnd reason) {
   const auto fault = shared.fault;
   lock.unlock();
   exited ? thread_.join() : thread_.detach();
+  const auto& interrupted = shared.options.interrupted;
+  const bool is_uploaded =
+      !shared.spool || !exited || shared.spool->upload(Spool::Wait::patiently, interrupted);
   at_termination_.reset();
   if (fault) throw Error(*fault);
+  if (is_uploaded || (interrupted && interrupted())) return;
+  shared.spool->check();
+  const std::string message =
+      concat("the end of the run has not reached ", quote(shared.options.log.url),
+             ". Uploads are tried for ten more minutes. ", shared.spool->describe_remainder());
+  shared.warnings->once("remainder", message);
 }
 
 // Waits until `done`. Returns false if the wait was interrupted, or the writer made no progress.

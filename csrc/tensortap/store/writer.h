@@ -10,6 +10,7 @@
 
 #include "tensortap/base/warnings.h"
 #include "tensortap/store/log_writer.h"
+#include "tensortap/store/spool.h"
 #include "tensortap/store/termination.h"
 
 namespace tensortap::detail {
@@ -18,6 +19,8 @@ struct WriterOptions {
   LogOptions log;
   /// If this is set, TensorBoard events are written to this folder too.
   std::optional<std::filesystem::path> tensorboard_dir;
+  /// It is set if the run goes to a bucket. See Note [Recording to a bucket].
+  std::optional<SpoolOptions> spool;
   std::size_t max_queue_bytes = std::size_t{512} << 20;
   /// Recording stops when a caller has waited this long and the writer has made no progress.
   std::chrono::milliseconds patience = std::chrono::seconds(60);
@@ -50,9 +53,9 @@ class Writer {
   /// Queues the batch, and first waits while the queue is full. A batch that is larger than the
   /// queue waits until the queue is empty.
   void push(Batch batch);
-  /// Waits until every pushed batch is in the files. Returns false if the wait was interrupted or
-  /// the writer has stopped.
-  bool flush();
+  /// Waits until every pushed batch is in the files, and in the bucket if there is one. Returns
+  /// false if the wait was interrupted, the writer has stopped or the upload has failed.
+  bool flush(Spool::Wait for_bucket = Spool::Wait::one_attempt);
   /// Writes what is queued, ends the run and releases the files.
   void close(SegmentEnd reason = SegmentEnd::closed);
 

@@ -133,11 +133,12 @@ std::optional<Finding> Recorder::take_alarm() {
   return recording_->take_alarm();
 }
 
-bool Recorder::flush() {
+bool Recorder::flush(bool is_brief) {
   if (fork_.in_child() || is_locked_by_this_thread()) return false;
   const Lock lock(*this);
   try {
-    return recording_->run().flush() && !fault_;
+    const auto wait = is_brief ? Spool::Wait::briefly : Spool::Wait::one_attempt;
+    return recording_->run().flush(wait) && !fault_;
   } catch (const std::exception& error) {
     stop(error);
     return false;

@@ -57,7 +57,8 @@ class Recorder final : public BackwardListener {
             std::span<const std::string> collections = {});
 
   /// Returns true once every ended step is in the files, or false if the recording has stopped.
-  bool flush();
+  /// With `is_brief`, it waits only a few seconds for a bucket, and not at all during an outage.
+  bool flush(bool is_brief = false);
   /// It may be called twice.
   void close();
   /// Closes a recorder that has not started, and leaves the folder's earlier run as it is.

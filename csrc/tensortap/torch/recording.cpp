@@ -505,7 +505,7 @@ void Recording::write_alarm() {
   if (watch_.write_kept_steps() || run_.holds_back_earlier_steps()) {
     run_.write_open_step(observer_.loss_scale());
   }
-  run_.flush();
+  run_.flush(Spool::Wait::briefly);
 }
 
 // Values that the user saves

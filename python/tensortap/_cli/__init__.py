@@ -16,7 +16,7 @@ from tensortap._cli.terminal import note, write_to_stderr
 from tensortap._errors import TensortapError
 from tensortap._modes import modes
 
-_RUN_HELP = "the folder that the run was recorded to"
+_RUN_HELP = "the folder that the run was recorded to, or its s3://, gs:// or az:// URL"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -60,8 +60,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--all", action="store_true", help="print every finding of a group in full")
 
     add = command("diff", "diff", "Find where two runs first diverge")
-    add("a", help="the folder of the first run")
-    add("b", help="the folder of the second run")
+    add("a", help="the folder or URL of the first run")
+    add("b", help="the folder or URL of the second run")
     add("--rtol", type=float, default=1e-4, help="the relative tolerance; default: 1e-4")
     add("--atol", type=float, default=1e-7, help="the absolute tolerance; default: 1e-7")
 
@@ -76,11 +76,18 @@ def _parser() -> argparse.ArgumentParser:
         ("--tensorboard", "FOLDER", "TensorBoard events; default: RUN/tensorboard"),
         ("--csv", "FILE", "a row for each tensor and step; default: RUN/export.csv"),
         ("--parquet", "FILE", "the same table as Parquet; default: RUN/export.parquet"),
+        ("--dataset", "FOLDER", "the same table as partitioned Parquet; default: RUN/dataset"),
         ("--npz", "FILE", "each tensor's curves and raw values; default: RUN/export.npz"),
     ):
         add(flag, nargs="?", const=True, metavar=metavar, help=f"write {meaning}")
     _add_filters(add)
     add("--force", action="store_true", help="replace FILE if it exists")
+
+    add = command("sync", "sync", "Upload a run from a folder to a bucket")
+    add("run", help="the folder that the run was recorded to")
+    add("url", help="where it goes, such as s3://bucket/runs/a")
+    add("--follow", action="store_true", help="keep uploading a live run until it ends")
+    add("--force", action="store_true", help="replace another run that is at the URL")
     return parser
 
 

@@ -11,6 +11,7 @@ from itertools import groupby
 from typing import Any
 
 from tensortap import _store
+from tensortap._arguments import Url
 from tensortap._cli.terminal import Progress, note, paragraph, print_json
 from tensortap._errors import ArgumentError, NotFoundError
 from tensortap._finding import Finding
@@ -18,9 +19,10 @@ from tensortap._query.trial import Trial
 from tensortap._text import abridged, counted
 from tensortap.rules import SimilarAcrossRuns
 from tensortap.rules._base import Rule
-from tensortap.rules._check import Outcome, default_rules, group, rule_class, run_rules
+from tensortap.rules._check import Checker, Outcome, default_rules, group, rule_class
 
 _POLL_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 5.0
 
 
 def check(options: argparse.Namespace) -> int:
@@ -29,7 +31,7 @@ def check(options: argparse.Namespace) -> int:
     if options.follow:
         return _follow(trial, rules, options)
     with Progress("checking") as progress:
-        outcome = run_rules(trial, rules, progress)
+        outcome = Checker(trial, rules).run(progress)
     groups = group(outcome.findings)
     if options.json:
         skipped = {name: str(error) for name, error in outcome.skipped.items()}
@@ -82,14 +84,18 @@ def _with_argument(rule: Any, argument: str, text: str) -> Any:
 
 def _follow(trial: Trial, rules: list[Rule], options: argparse.Namespace) -> int:
     printed: dict[tuple[str, str | None], Finding] = {}
+    checker = Checker(trial, rules)
+    # Each look at a bucket is a request, and its run grows only every few seconds.
+    interval = _POLL_SECONDS * (5 if isinstance(trial.path, Url) else 1)
     if trial._run.state() == "live":
         note(f"following {trial.path} until it ends. Ctrl-C stops.")
     while True:
         # Read the state first, so that the last pass sees everything that the run wrote.
         is_live, start = trial._run.state() == "live", time.monotonic()
         with Progress("checking") as progress:
-            outcome = run_rules(trial, rules, progress)
-        fresh = [f for f in outcome.findings if printed.setdefault((f.rule, f.tensor), f) is f]
+            outcome = checker.run(progress)
+        fresh = [f for f in outcome.findings if (f.rule, f.tensor) not in printed]
+        printed.update(((f.rule, f.tensor), f) for f in fresh)
         if options.json:
             for finding in fresh:
                 print_json(finding)
@@ -100,10 +106,8 @@ def _follow(trial: Trial, rules: list[Rule], options: argparse.Namespace) -> int
             return _conclude(
                 trial, dataclasses.replace(outcome, findings=[*printed.values()]), options
             )
-        # Each pass reads the whole run, so pause to leave the CPU to the training job.
-        until = time.monotonic() + max(_POLL_SECONDS, 4 * (time.monotonic() - start))
-        while time.monotonic() < until and trial._run.state() == "live":
-            time.sleep(_POLL_SECONDS / 4)
+        # After a slow pass, pause for longer, to leave the CPU to the training job.
+        time.sleep(min(max(interval, 4 * (time.monotonic() - start)), _LONGEST_PAUSE_SECONDS))
 
 
 def _print_groups(groups: list[list[Finding]], in_full: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from tensortap import _store
 from tensortap._arguments import as_mode
 from tensortap._cli.terminal import Progress, cell, paragraph, print_json, table
-from tensortap._errors import ArgumentError, NotFoundError, StorageError, warn
+from tensortap._errors import ArgumentError, DamagedValueError, NotFoundError, warn
 from tensortap._modes import modes
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
@@ -24,10 +24,15 @@ _OVERVIEW = ["shape", "value", "mean", "std", "min", "max", "zeros", "isnan", "i
 def ls(options: argparse.Namespace) -> int:
     trial = Trial(options.run)
     names = chosen_names(trial, options)
+    counted_in, cursor = as_mode(options.mode or "global"), trial._run.cursor()
+    # This is a table without its Python side, which would import NumPy.
+    counts = _store.Table(
+        trial._run, names, counted_in.value, None, False, True, None, cursor
+    ).counts()
     rows = []
     with Progress("listing") as progress:
-        for name in names:
-            rows.append(_describe(trial.tensor(name), options.mode))
+        for name, (count, first) in zip(names, counts, strict=True):
+            rows.append(_describe(trial.tensor(name), count, first, counted_in))
             progress(len(rows), len(names))
     state, workers, collections = trial._run.state(), trial.workers(), list(trial.collections())
     steps = {mode.name.lower(): _span(trial.steps(mode)) for mode in trial._saved_modes()}
@@ -53,9 +58,7 @@ def _span(steps: list[int]) -> dict[str, int]:
     return {"saved": len(steps), "first": steps[0], "last": steps[-1]}
 
 
-def _describe(tensor: Tensor, mode: str | None) -> dict[str, Any]:
-    counted_in = mode or modes.GLOBAL
-    steps = tensor.steps(counted_in)
+def _describe(tensor: Tensor, count: int, first_step: int, mode: modes) -> dict[str, Any]:
     row = {
         "name": tensor.name,
         "kind": tensor.kind,
@@ -63,13 +66,13 @@ def _describe(tensor: Tensor, mode: str | None) -> dict[str, Any]:
         "layer_class": tensor.layer_class,
         "call": tensor.call,
         "collections": tensor._collections,
-        "steps": len(steps),
+        "steps": count,
     }
-    try:
-        shape, dtype, is_raw, _ = tensor._describe(steps[0], counted_in, None)
-    except (StorageError, IndexError):
-        return {**row, "shape": None, "dtype": None, "saved": "damaged"}
-    return {**row, "shape": shape, "dtype": dtype, "saved": "raw" if is_raw else "summary"}
+    if count:
+        with contextlib.suppress(DamagedValueError):
+            shape, dtype, is_raw, _ = tensor._describe(first_step, mode, None)
+            return {**row, "shape": shape, "dtype": dtype, "saved": "raw" if is_raw else "summary"}
+    return {**row, "shape": None, "dtype": None, "saved": "damaged"}
 
 
 def show(options: argparse.Namespace) -> int:
@@ -109,7 +112,7 @@ def _rows(
         for done, (tensor, step) in enumerate(places, 1):
             try:
                 rows.append((tensor, step, _numbers(tensor, step, mode, worker)))
-            except StorageError as error:
+            except DamagedValueError as error:
                 warn(str(error))
             except NotFoundError:
                 pass  # Only another worker saved it.

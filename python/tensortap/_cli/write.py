@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import re
 from pathlib import Path
 
 from tensortap import _arguments as check
-from tensortap._arguments import as_mode
+from tensortap._arguments import Location, Url, as_mode
+from tensortap._bucket.client import Bucket
 from tensortap._cli.read import chosen_names
 from tensortap._cli.terminal import Progress, paragraph, print_json
 from tensortap._errors import ArgumentError, NotFoundError, RunExistsError
 from tensortap._query.trial import Trial
-from tensortap._reporters.export import export_file, export_tensorboard
+from tensortap._reporters import dataset_files
+from tensortap._reporters.export import export_table, export_tensorboard
 
 _DEFAULT_NAMES = {
     "tensorboard": "tensorboard",
     "csv": "export.csv",
     "parquet": "export.parquet",
+    "dataset": "dataset",
     "npz": "export.npz",
 }
 
@@ -41,7 +45,7 @@ def report(options: argparse.Namespace) -> int:
 def export(options: argparse.Namespace) -> int:
     given = {name: to for name in _DEFAULT_NAMES if (to := getattr(options, name)) is not None}
     if not given:
-        raise ArgumentError("choose a format: --tensorboard, --csv, --parquet or --npz.")
+        raise ArgumentError("choose a format: --tensorboard, --csv, --parquet, --dataset or --npz.")
     run, last = options.run, [name for name, value in given.items() if value is not True]
     if run is None and len(last) == 1:  # In `export --csv RUN`, the option took the run.
         run, given[last[0]] = given[last[0]], True
@@ -59,34 +63,40 @@ def export(options: argparse.Namespace) -> int:
     }
     if len({path.resolve() for path in paths.values()}) < len(paths):
         raise ArgumentError("two formats name the same file. Give each its own.")
-    tensors = [trial.tensor(name) for name in chosen_names(trial, options)]
-    if not tensors:
+    if not (names := chosen_names(trial, options)):
         raise NotFoundError("the run has saved no tensor, so there is nothing to export.")
 
     for name, path in paths.items():
         with Progress(f"writing {name}") as progress:
             if name == "tensorboard":
-                export_tensorboard(trial, path, progress)
+                export_tensorboard(trial, check.path("--tensorboard", path), progress)
             else:
-                export_file(name, path, tensors, as_mode(options.mode or "global"), progress)
-        if not options.json and (path.is_file() or path.is_dir()):  # Not if the output is a pipe.
+                export_table(name, path, trial, names, as_mode(options.mode or "global"), progress)
+        # Print nothing if the output is a pipe.
+        if not options.json and (isinstance(path, Url) or path.is_file() or path.is_dir()):
             paragraph(f"Wrote {path}")
     if options.json:
         print_json({"written": [str(path) for path in paths.values()]})
     return 0
 
 
-def _target(name: str, given: str, force: bool) -> Path:
-    if name != "tensorboard":
+def _target(name: str, given: str, force: bool) -> Location:
+    if name not in ("tensorboard", "dataset"):
         return _output_file(given, force)
-    folder = check.path("the output", given)
-    if folder.exists() and not folder.is_dir():
-        raise ArgumentError(f"{str(folder)!r} is a file. --tensorboard takes a folder.")
+    folder = (check.path if name == "tensorboard" else check.location)(f"--{name}", given)
+    if isinstance(folder, Path) and folder.exists() and not folder.is_dir():
+        raise ArgumentError(f"{str(folder)!r} is a file. --{name} takes a folder.")
+    if name == "dataset" and dataset_files(folder) and not force:
+        raise RunExistsError(
+            f"{str(folder)!r} holds a dataset. Name another folder, or add --force."
+        )
     return folder
 
 
 def _default_output(trial: Trial, name: str) -> str:
-    """Use the run's folder. If smdebug wrote the run, leave that as it is and write outside it."""
+    """Use the run's folder. Leave a bucket, and a folder that smdebug wrote, as they are."""
+    if isinstance(trial.path, Url):
+        return f"{trial.path.name}-{name}"
     if trial._run.smdebug_collections() is None:
         return str(trial.path / name)
     run = trial.path.resolve()
@@ -94,15 +104,19 @@ def _default_output(trial: Trial, name: str) -> str:
     return str(folder / f"{run.name}-{name}")
 
 
-def _output_file(given: str, force: bool) -> Path:
+def _output_file(given: str, force: bool) -> Location:
     """Check the output's path before the slow work starts."""
-    path = check.path("the output", given)
+    path = check.location("the output", given)
+    if re.search(r"\.tensortap[^.]*(\.\d+-\d+)?$", path.name):
+        raise ArgumentError(f"{str(path)!r} is named like a file of a run. Choose another name.")
+    if isinstance(path, Url):
+        if not force and Bucket(path).read(path, 0, 1) is not None:
+            raise RunExistsError(f"{str(path)!r} exists. Name another file, or add --force.")
+        return path
     if path.is_dir():
         raise ArgumentError(f"{str(path)!r} is a folder. Name a file.")
     if not path.parent.is_dir():
         raise NotFoundError(f"there is no folder {str(path.parent)!r}. Make it first.")
-    if path.suffix.startswith(".tensortap"):
-        raise ArgumentError(f"{str(path)!r} is named like a file of a run. Choose another name.")
     if path.exists() and not force:
         raise RunExistsError(f"{str(path)!r} exists. Name another file, or add --force.")
     return path

@@ -1,15 +1,13 @@
 """Builds the pandas table of `Trial.to_dataframe`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensortap._errors import DependencyError
-from tensortap._modes import modes
-from tensortap._query.table import LABELS, STEP_COLUMNS, Columns, columns_of, is_integer, labels_of
-from tensortap._query.tensor import Tensor
+from tensortap._query.parts import batches_of
+from tensortap._query.rows import LABELS, STEP_COLUMNS, is_integer
+from tensortap._query.table import LAST_STEP, Query
 
 try:
     import pandas as pd
@@ -17,20 +15,19 @@ except ImportError as error:
     raise DependencyError("to_dataframe needs pandas. Run: pip install pandas") from error
 
 
-def to_dataframe(
-    tensors: Sequence[Tensor], step: int | None, mode: modes, worker: str | None
-) -> pd.DataFrame:
-    parts = [_rows_of(tensor, step, mode, worker) for tensor in tensors]
-    if not parts:
+def to_dataframe(query: Query, step: int | None, workers: Sequence[str | None]) -> pd.DataFrame:
+    if not query.names:
         return pd.DataFrame(columns=[*LABELS, *STEP_COLUMNS])
-
-    def joined(name: str) -> NDArray[Any]:
-        return np.concatenate(
-            [part.get(name, np.full(len(part["step"]), np.nan)) for part in parts]
-        )
-
-    names = dict.fromkeys(name for part in parts for name in part)
-    frame = pd.DataFrame({name: joined(name) for name in names})
+    steps = (0, LAST_STEP) if step is None else (step, step)
+    columns = ["loss_scale", *query.table(*steps).reductions]
+    names = [*LABELS, *STEP_COLUMNS, *columns]
+    parts = [
+        [batch.column(name) for name in names]
+        for batch in batches_of(query, workers, columns, *steps)
+    ]
+    frame = pd.DataFrame(
+        dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+    )
     # These columns have gaps, which pandas's Int64 allows and NumPy's int64 does not.
     with_gaps = [name for name in names if is_integer(name) and name not in STEP_COLUMNS]
     frame = frame.astype(dict.fromkeys(with_gaps, "Int64"))
@@ -39,15 +36,3 @@ def to_dataframe(
     if (frame["numel"] < 0).any():
         frame["numel"] = frame["numel"].astype("Int64").mask(frame["numel"] < 0)
     return frame.sort_values("global_step", kind="stable", ignore_index=True)
-
-
-def _rows_of(tensor: Tensor, step: int | None, mode: modes, worker: str | None) -> Columns:
-    columns = columns_of(tensor, mode, worker)
-    workers = columns["worker"]
-    kept = np.full(len(workers), True)
-    if worker is None and len(workers):
-        kept &= workers == workers[0]
-    if step is not None:
-        kept &= columns["global_step" if mode is modes.GLOBAL else "step"] == step
-    labels = {name: np.full(len(workers), one, object) for name, one in labels_of(tensor).items()}
-    return {name: column[kept] for name, column in (labels | columns).items()}

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
+import bisect
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Real
 
+import numpy as np
+
 from tensortap import _arguments as check
-from tensortap._errors import ArgumentError, NotFoundError, StorageError
+from tensortap._errors import ArgumentError, DamagedValueError, NotFoundError, warn
 from tensortap._modes import modes
 from tensortap._query.pairs import (
     Pair,
     Pairing,
+    SharedSteps,
     Tolerance,
     as_trial,
     compare,
-    first_difference,
     pair_tensors,
-    shared_rows,
+    shared_steps,
 )
+from tensortap._query.table import Flags, Table
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
 from tensortap._text import abridged, counted, printable
@@ -81,7 +85,7 @@ def find_difference(
     atol: float,
     progress: check.Progress | None = None,
 ) -> Difference | None:
-    """Like `diff`, and calls `progress` with the number of tensors done and their total."""
+    """Like `diff`, and calls `progress` as it goes."""
     for name, value in (("rtol", rtol), ("atol", atol)):
         if not isinstance(value, Real):
             check.refuse(name, "a number", value)
@@ -89,11 +93,8 @@ def find_difference(
             raise ArgumentError(f"{name} must be finite and 0 or more, not {value}.")
     a, b = as_trial("a", a), as_trial("b", b)
     pairing, tolerance = pair_tensors(a, b), Tolerance(rtol, atol)
-    found = (
-        _at_first_step(a, pairing.pairs, tolerance)
-        or _at_any_step(a, pairing.pairs, tolerance, progress)
-        or _in_one_run_only(a, b, pairing)
-    )
+    found = _first_divergence(a, b, pairing.pairs, tolerance, progress)
+    found = found or _in_one_run_only(a, b, pairing)
     if found is None:
         return None
     only_a, only_b = (
@@ -135,71 +136,88 @@ def _divergence(a: Trial, pair: Pair, mode: modes, step: int, evidence: str) -> 
     return _difference_at(tensor, mode, step, pair.worker_a, message)
 
 
-def _in_order(a: Trial, pairs: list[Pair], global_step: int) -> list[Pair]:
-    names = a.tensor_names(step=global_step, mode=modes.GLOBAL)
-    order = {name: position for position, name in enumerate(names)}
-    return sorted((p for p in pairs if p.a.name in order), key=lambda pair: order[pair.a.name])
+class _Search:
+    """Finds the first step at which any pair differs, and the pairs that may differ there."""
+
+    def __init__(self, a: Trial, tolerance: Tolerance) -> None:
+        self._a, self._tolerance = a, tolerance
+        self.global_step: float = math.inf
+        self.suspects: list[tuple[Pair, modes, int]] = []
+
+    def is_needed(self, table: Table) -> Flags:
+        if self.global_step == math.inf:
+            return np.full(len(table._steps), True)
+        global_step = partial(self._a.global_step, table._query.mode)
+        kept = bisect.bisect(table.steps, self.global_step, key=global_step)
+        return np.arange(len(table._steps)) < kept
+
+    def add(self, part: SharedSteps) -> None:
+        suspects = part.suspects(self._tolerance)
+        for at in np.flatnonzero(suspects.any(axis=0)).tolist():
+            rows = np.flatnonzero(suspects[:, at]).tolist()
+            global_step = self._a.global_step(part.mode, part.a.steps[at])
+            places = [(part.pairs[row], part.mode, part.a.steps[at]) for row in rows]
+            if global_step >= self.global_step:
+                self.suspects += places if global_step == self.global_step else []
+                return
+            if any(self.evidence(*place) for place in places):
+                self.global_step, self.suspects = global_step, places
+                return
+
+    def evidence(self, pair: Pair, mode: modes, step: int) -> str | None:
+        try:
+            return compare(pair, mode, step, self._tolerance)
+        except DamagedValueError as error:
+            warn(str(error))
+            return None
 
 
-def _at_first_step(a: Trial, pairs: list[Pair], tolerance: Tolerance) -> Difference | None:
-    """Most runs that differ do so at their first step, which is quick to read."""
-    for first in a.steps(modes.GLOBAL)[:1]:
-        mode, step = a.mode(first), a.mode_step(first)
-        for pair in _in_order(a, pairs, first):
-            # `_at_any_step` warns about a damaged record later.
-            with contextlib.suppress(NotFoundError, StorageError):
-                if evidence := compare(pair, mode, step, tolerance):
-                    return _divergence(a, pair, mode, step, evidence)
-    return None
-
-
-def _at_any_step(
-    a: Trial, pairs: list[Pair], tolerance: Tolerance, progress: check.Progress | None
+def _first_divergence(
+    a: Trial, b: Trial, pairs: list[Pair], tolerance: Tolerance, progress: check.Progress | None
 ) -> Difference | None:
-    earliest = math.inf
-    found: dict[Pair, Difference] = {}
-    share_a_step = False
-    for done, pair in enumerate(pairs, 1):
-        rows = shared_rows(pair)
-        share_a_step |= len(rows.step) > 0
-        if result := first_difference(pair, rows, tolerance, earliest):
-            row, evidence = result
-            if rows.global_step[row] < earliest:
-                earliest, found = int(rows.global_step[row]), {}
-            found[pair] = _divergence(a, pair, *rows.place(row), evidence)
+    search, share_a_step, done = _Search(a, tolerance), False, 0.0
+    for part in shared_steps(a, b, pairs, search.is_needed):
+        share_a_step |= bool(part.both.any())
+        search.add(part)
+        done += part.share_of_work
         if progress:
-            progress(done, len(pairs))
+            progress(round(done * 1000), 1000)
     if pairs and not share_a_step:
         raise NotFoundError(
             "the runs saved no tensor at the same step, so there is nothing to compare. Record both"
             " with the same save_config, and with the model in the same mode, train() or eval()."
         )
-    if not found:
+    if not search.suspects:
         return None
-    return found[next(iter(_in_order(a, list(found), int(earliest)) or found))]
+    _, mode, step = search.suspects[0]
+    order = {name: position for position, name in enumerate(a.tensor_names(step=step, mode=mode))}
+    for place in sorted(search.suspects, key=lambda one: order.get(one[0].a.name, len(order))):
+        if evidence := search.evidence(*place):
+            return _divergence(a, *place, evidence)
+    return None
 
 
 def _in_one_run_only(a: Trial, b: Trial, pairing: Pairing) -> Difference | None:
     agree = (
         "the runs agree in all that both saved." if pairing.pairs else "the runs share no tensor."
     )
-    firsts = [
-        (steps[0], trial, tensor)
-        for trial, tensors in ((a, pairing.only_in_a), (b, pairing.only_in_b))
-        for tensor in tensors
-        if (steps := tensor.steps(modes.GLOBAL))
-    ]
+    firsts = []
+    for trial, tensors in ((a, pairing.only_in_a), (b, pairing.only_in_b)):
+        query = trial._query([tensor.name for tensor in tensors], modes.GLOBAL, is_any_worker=True)
+        if (table := query.table()._at(slice(1))).steps:
+            firsts.append((table.steps[0], trial, tensors[int((table["_is_raw"] >= 0).argmax())]))
     if firsts:
         first, trial, tensor = min(firsts, key=lambda entry: entry[0])
         return _difference_at(tensor, trial.mode(first), trial.mode_step(first), None, agree)
     if not pairing.pairs:
         raise NotFoundError("neither run has saved a tensor, so there is nothing to compare.")
     for one, other in ((a, b), (b, a)):
-        if extra := [worker for worker in one.workers() if worker not in other.workers()]:
+        shared = set(other.workers())
+        if extra := [worker for worker in one.workers() if worker not in shared]:
             message = f"{agree} Only {_name(one)} has {abridged(extra)}."
             return Difference(step=0, tensor=None, message=message, worker=extra[0])
         for mode in one.modes() if other._run.state() != "live" else ():
-            count, fewer = one._step_count(mode), other._step_count(mode)
+            count, fewer = one._run.step_count(mode.value), other._run.step_count(mode.value)
             if count > fewer:
                 steps_text = (
                     f"step {fewer}" if count == fewer + 1 else f"steps {fewer} to {count - 1}"

@@ -6,8 +6,11 @@ import contextlib
 import math
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,8 @@ from numpy.typing import NDArray
 from tensortap import _arguments as check
 from tensortap._errors import NotFoundError
 from tensortap._modes import modes
+from tensortap._query.parts import read_ahead
+from tensortap._query.table import Flags, Query, Table, groups_by_schedule
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
 
@@ -23,7 +28,6 @@ _KINDS_OF_A_CALL = ("input", "output", "activation_gradient")
 # Rounding can turn a tiny value into a zero, and a product has no useful error bound.
 _NOT_COMPARED = ("numel", "zeros", "dead_units", "prod")
 _ELEMENTS_AT_ONCE = 1 << 20
-_PROBES = 128
 
 
 @dataclass(frozen=True)
@@ -39,21 +43,6 @@ class Pairing:
     pairs: list[Pair]
     only_in_a: list[Tensor]
     only_in_b: list[Tensor]
-
-
-@dataclass(frozen=True)
-class Rows:
-    """The steps at which both tensors of a pair were saved, in the order of the first run."""
-
-    mode: NDArray[np.int64]
-    step: NDArray[np.int64]
-    global_step: NDArray[np.int64]
-    a: dict[str, NDArray[np.float64]]
-    """The first tensor's reductions and its "numel". `b` holds the same of the second."""
-    b: dict[str, NDArray[np.float64]]
-
-    def place(self, row: int) -> tuple[modes, int]:
-        return modes(int(self.mode[row])), int(self.step[row])
 
 
 def as_trial(name: str, run: Trial | check.PathLike) -> Trial:
@@ -79,8 +68,8 @@ def pair_tensors(a: Trial, b: Trial) -> Pairing:
         left = [tensor for tensor in left if tensor not in partners]
         right = [tensor for tensor in right if tensor not in taken]
 
-    workers = [(name, name) for name in a.workers() if name in b.workers()]
-    workers = workers or [(a.workers()[0], b.workers()[0])]
+    of_a, of_b = a.workers(), b.workers()
+    workers = [(name, name) for name in of_a if name in of_b] or [(of_a[0], of_b[0])]
     pairs = [Pair(t, partners[t], *names) for names in workers for t in tensors if t in partners]
     return Pairing(pairs, left, right)
 
@@ -106,21 +95,6 @@ def _role_without_root(tensor: Tensor) -> Hashable:
     return None, tensor.call, tensor.kind, key, tensor._is_loss
 
 
-def shared_rows(pair: Pair) -> Rows:
-    a = pair.a._columns(modes.GLOBAL, pair.worker_a)
-    b = pair.b._columns(modes.GLOBAL, pair.worker_b)
-    keys_a, keys_b = (side["step"] * len(modes) + side["mode"] for side in (a, b))
-    _, in_a, in_b = np.intersect1d(keys_a, keys_b, return_indices=True)
-    order = np.argsort(in_a)
-    in_a, in_b = in_a[order], in_b[order]
-    numbers = (
-        {"numel": side["numel"][kept].astype(np.float64)}
-        | {name: column[kept] for name, column in side["reductions"].items()}
-        for side, kept in ((a, in_a), (b, in_b))
-    )
-    return Rows(a["mode"][in_a], a["step"][in_a], a["global_step"][in_a], *numbers)
-
-
 @dataclass(frozen=True)
 class Tolerance:
     rtol: float
@@ -131,7 +105,7 @@ class Tolerance:
 
         For example, a mean near zero is judged by the size of the elements, not by its own size.
         """
-        count = np.maximum(b["numel"], 1)
+        count = np.fmax(b["numel"], 1)
         typical = np.nan_to_num(b["l2"] / np.sqrt(count) if "l2" in b else b.get("std", 0.0))
         exceeded = {}
         for name in (name for name in a if name in b):
@@ -210,32 +184,98 @@ def _compare_raw(a: NDArray[Any], b: NDArray[Any], tolerance: Tolerance) -> str 
     return f"{count:,} of its {a.size:,} values differ, most at {index}: {ours} against {theirs}"
 
 
-def first_difference(
-    pair: Pair, rows: Rows, tolerance: Tolerance, last_global_step: float = math.inf
-) -> tuple[int, str] | None:
-    """Return the first row at which the two tensors differ, and a description of how."""
-    wanted = np.flatnonzero(rows.global_step <= last_global_step)
-    if not len(wanted):
-        return None
-    # Comparing step by step is slow, so skip the steps whose reductions agree. Raw values can
-    # differ while their reductions agree, so skip nothing if a sample of the steps has raw values.
-    probes = wanted[np.linspace(0, len(wanted) - 1, min(len(wanted), _PROBES)).astype(int)]
-    if "value" in rows.a or not any(_has_raw(pair, rows, row) for row in probes):
-        suspect = rows.a["numel"] != rows.b["numel"]
-        suspect[0] = True
-        with np.errstate(all="ignore"):
-            for differs in tolerance.exceeded(rows.a, rows.b).values():
-                suspect |= differs
-        if "value" in rows.a:
-            suspect |= np.abs(rows.a["value"]) >= 2**53  # float64 rounds larger integers.
-            suspect |= (rows.a["numel"] > 1) | (rows.a["value"] != rows.b.get("value", np.nan))
-        wanted = wanted[suspect[wanted]]
-    for row in wanted.tolist():
-        if evidence := compare(pair, *rows.place(row), tolerance):
-            return row, evidence
-    return None
+@dataclass(frozen=True)
+class SharedSteps:
+    """Some pairs, at some of the steps of one mode that both runs saved."""
+
+    pairs: list[Pair]
+    mode: modes
+    a: Table
+    b: Table
+    reductions: list[str]
+    share_of_work: float
+
+    @cached_property
+    def both(self) -> Flags:
+        """Where both tensors of a pair were saved."""
+        return (self.a["_is_raw"] >= 0) & (self.b["_is_raw"] >= 0)
+
+    def suspects(self, tolerance: Tolerance) -> Flags:
+        """Flag the values that may differ. Only `compare` can tell, but it is slow."""
+        a, b = self.a, self.b
+        suspect = np.abs(a["_shape_id"] - b["_shape_id"]) > 0
+        # Comparing the bits is quick, and takes two NaNs for equal.
+        unequal = [
+            name
+            for name in self.reductions
+            if not np.array_equal(a[name].view(np.int64), b[name].view(np.int64))
+        ]
+        if unequal:
+            scale = [name for name in ("numel", "l2", "std") if name in b._arrays]
+            ours, theirs = {n: a[n] for n in unequal}, {n: b[n] for n in (*unequal, *scale)}
+            with np.errstate(all="ignore"):
+                for name, differs in tolerance.exceeded(ours, theirs).items():
+                    suspect |= differs & (a._saved[name] & b._saved[name])[:, None]
+        # Raw values can differ while their reductions agree.
+        if (is_raw := (a["_is_raw"] > 0) | (b["_is_raw"] > 0)).any():
+            suspect |= is_raw & ~self._has_equal_elements()
+        return suspect & self.both
+
+    def _has_equal_elements(self) -> Flags:
+        value = self.a._load(["value"])["value"]
+        equal: Flags = (value == self.b._load(["value"])["value"]) & (
+            np.abs(value) < 2**53
+        )  # Larger integers round.
+        for row in np.flatnonzero(equal.any(axis=1)).tolist():
+            pair, step = self.pairs[row], int(self.a._steps[equal[row].argmax()])
+            if "complex" in pair.a.dtype(step, self.mode, pair.worker_a):
+                equal[row] = False  # The table has only its magnitude.
+        return equal
 
 
-def _has_raw(pair: Pair, rows: Rows, row: int) -> bool:
-    mode, step = rows.place(row)
-    return pair.a._is_raw(step, mode, pair.worker_a) or pair.b._is_raw(step, mode, pair.worker_b)
+def shared_steps(
+    a: Trial, b: Trial, pairs: list[Pair], is_needed: Callable[[Table], Flags] | None = None
+) -> Iterator[SharedSteps]:
+    """Read the pairs in parts. `is_needed` is asked which steps of each part to read."""
+    saved_modes = [mode for mode in a._saved_modes() if mode in b._saved_modes()]
+
+    def parts() -> Iterator[SharedSteps]:
+        for (worker_a, worker_b), some in groupby(pairs, lambda p: (p.worker_a, p.worker_b)):
+            by_name = {pair.a.name: pair for pair in some}
+            for mode in saved_modes:
+                ours = a._query(list(by_name), mode, worker=worker_a, is_exact_mode=True)
+                theirs = b._query([], mode, worker=worker_b, is_exact_mode=True)
+                for names in groups_by_schedule(ours.of(ours.present())):
+                    group = [by_name[name] for name in names]
+                    share = len(group) / len(pairs) / len(saved_modes)
+                    other = theirs.of([pair.b.name for pair in group])
+                    yield from _parts_of(group, ours.of(names), other, share, is_needed)
+
+    with ThreadPoolExecutor(1) as thread:
+
+        def read(part: SharedSteps) -> None:
+            columns = ["_is_raw", "_shape_id", "numel", *part.reductions]
+            reading = thread.submit(part.b._load, columns)
+            part.a._load(columns)
+            reading.result()
+
+        yield from read_ahead(read, parts())
+
+
+def _parts_of(
+    pairs: list[Pair], a: Query, b: Query, share: float, is_needed: Callable[[Table], Flags] | None
+) -> Iterator[SharedSteps]:
+    theirs = b.reader.possible_columns()
+    reductions = [
+        name
+        for name in a.reader.possible_columns()
+        if name in theirs and name.removeprefix("abs_") not in _NOT_COMPARED
+    ]
+    table = a.table()
+    table = table._at(np.isin(table._steps, b.table()._steps))
+    for whole in table._by_steps():
+        part = whole._at(is_needed(whole)) if is_needed else whole
+        if len(part._steps):
+            other = Table(b, part._steps, part._segments)
+            done = share * len(part._steps) / len(table._steps)
+            yield SharedSteps(pairs, a.mode, part, other, reductions, done)

@@ -60,12 +60,10 @@ class Tensor:
     call: int | None
 
     def __init__(self, run: _store.Run, name: str) -> None:
-        self._run = run
         self._reader = _store.Tensor(run, name)
         info = self._reader.info()
         self.name, self.kind, layer, layer_class, self.call, self._key, self._collections = info
         self.layer, self.layer_class = layer or None, layer_class or None
-        run.warn()
 
     def __repr__(self) -> str:
         return f"<tensortap.Tensor {self.name!r}>"
@@ -76,9 +74,7 @@ class Tensor:
         Args:
             mode: The mode whose steps to list.
         """
-        steps = self._reader.steps(_scope(mode, None))
-        self._run.warn()
-        return steps
+        return self._reader.steps(_scope(mode, None))
 
     def workers(self, step: int, mode: ModeLike | None = None) -> list[str]:
         """Return the workers that saved the tensor at a step.
@@ -108,9 +104,7 @@ class Tensor:
         Args:
             mode, worker: As for `value`.
         """
-        values = self._reader.values(_scope(mode, worker))
-        self._run.warn()
-        return values
+        return self._reader.values(_scope(mode, worker))
 
     def shape(
         self, step: int, mode: ModeLike | None = None, worker: str | None = None
@@ -175,16 +169,6 @@ class Tensor:
     def _is_loss(self) -> bool:
         return "losses" in self._collections
 
-    def _columns(self, mode: ModeLike | None, worker: str | None) -> _store.Columns:
-        """Read the reductions of all steps at once. If `worker` is None, read every worker's."""
-        columns = self._reader.columns(_scope(mode, worker))
-        self._run.warn()
-        return columns
-
     def _describe(self, step: int, mode: ModeLike | None, worker: str | None) -> Description:
         shape, dtype, is_raw, reductions = self._reader.describe(*_at(step, mode, worker))
         return Description(None if shape is None else tuple(shape), dtype, is_raw, reductions)
-
-    def _is_raw(self, step: int, mode: ModeLike | None, worker: str | None) -> bool:
-        """A faster `_describe(...).is_raw`, for loops over many steps."""
-        return self._reader.describe(step, _scope(mode, worker))[2]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from tensortap import _arguments as check
 from tensortap import _store
-from tensortap._arguments import PathLike, Regex, as_mode, mode_number
-from tensortap._errors import NotFoundError
+from tensortap._arguments import PathLike, Regex, Url, as_mode, mode_number
+from tensortap._bucket.client import Bucket
 from tensortap._finding import Finding
 from tensortap._modes import ModeLike, is_training
 from tensortap._modes import modes as Mode
@@ -18,9 +18,8 @@ from tensortap._query.tensor import Tensor
 if TYPE_CHECKING:
     import pandas
 
+    from tensortap._query.table import Query, Table
     from tensortap.rules._check import RuleLike
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,12 @@ class SavedCollection:
 class Trial:
     """A finished or a live run. Each call sees what a live run has written so far.
 
+    Several threads may use one trial at once.
+
     In all methods, `mode` defaults to TRAIN, or to the run's first mode if it has no TRAIN step.
 
     Args:
-        path: The folder that the run was recorded to.
+        path: The folder that the run was recorded to, or its URL in a bucket.
 
     Example:
         >>> trial = tt.Trial("runs/a")
@@ -49,9 +50,8 @@ class Trial:
     """
 
     def __init__(self, path: PathLike) -> None:
-        self.path = check.path("path", path)
-        self._run = _store.Run(self.path)
-        self._run.warn()
+        self.path = check.location("path", path)
+        self._run = _store.Run(self.path, Bucket(self.path) if isinstance(self.path, Url) else None)
 
     def __repr__(self) -> str:
         return f"<tensortap.Trial {str(self.path)!r}>"
@@ -76,13 +76,11 @@ class Trial:
             >>> trial.tensor_names(regex="weight", collection="gradients")
             ['gradient/fc.weight']
         """
-        return self._after_warnings(
-            self._run.tensor_names(
-                check.optional_integer("step", step),
-                mode_number(mode),
-                None if regex is None else check.regex("regex", regex),
-                check.optional_text("collection", collection),
-            )
+        return self._run.tensor_names(
+            check.optional_integer("step", step),
+            mode_number(mode),
+            None if regex is None else check.regex("regex", regex),
+            check.optional_text("collection", collection),
         )
 
     def tensor(self, name: str) -> Tensor:
@@ -99,7 +97,7 @@ class Trial:
         Args:
             name: The tensor's name, or one of its aliases.
         """
-        return self._after_warnings(self._run.has_tensor(check.text("name", name)))
+        return self._run.has_tensor(check.text("name", name))
 
     def steps(self, mode: ModeLike | None = None) -> list[int]:
         """Return the steps at which anything was saved.
@@ -107,7 +105,7 @@ class Trial:
         Args:
             mode: The mode whose steps to list.
         """
-        return self._after_warnings(self._run.steps(mode_number(mode)))
+        return self._run.steps(mode_number(mode))
 
     def modes(self) -> list[Mode]:
         """Return the modes in which anything was saved. GLOBAL is never listed."""
@@ -140,11 +138,11 @@ class Trial:
 
     def workers(self) -> list[str]:
         """Return the names of the workers, such as "worker_0". Each rank is one worker."""
-        return self._after_warnings(self._run.workers())
+        return self._run.workers()
 
     def collections(self) -> dict[str, SavedCollection]:
         """Return the collections that hold at least one saved tensor, by name."""
-        members = self._after_warnings(self._run.collections())
+        members = self._run.collections()
         return {name: SavedCollection(name, names) for name, names in members.items()}
 
     def collection(self, name: str) -> SavedCollection:
@@ -168,7 +166,6 @@ class Trial:
         if timeout is not None and not isinstance(timeout, int | float):
             check.refuse("timeout", "a number of seconds", timeout)
         self._run.wait_for_steps(check.integers("steps", steps), mode_number(mode), timeout)
-        self._run.warn()
 
     def first_nonfinite(self) -> Finding | None:
         """Return the watch's finding about the first harmful NaN or Inf, or None.
@@ -177,7 +174,7 @@ class Trial:
             >>> if finding := trial.first_nonfinite():
             ...     print(finding.step, finding.layer)
         """
-        return self._after_warnings(self._run.first_nonfinite())
+        return self._run.first_nonfinite()
 
     def check(self, rules: RuleLike | Iterable[RuleLike] | None = None) -> list[Finding]:
         """Run rules, and return their findings. Likely causes come before their effects.
@@ -194,6 +191,39 @@ class Trial:
         from tensortap.rules._check import check_trial
 
         return check_trial(self, rules)
+
+    def table(
+        self,
+        *,
+        regex: Regex | None = None,
+        collection: str | None = None,
+        mode: ModeLike | None = None,
+        worker: str | None = None,
+        steps: int | Iterable[int] | None = None,
+        reductions: str | Iterable[str] | None = None,
+    ) -> Table:
+        """Return the reductions of many tensors at many steps. This is the fast way to read a run.
+
+        Args:
+            regex, collection: Choose the tensors, as for `tensor_names`.
+            mode: The mode whose steps to read. GLOBAL reads those of all modes.
+            worker: By default the first worker that has each tensor. "all" merges the workers.
+            steps: Read only these steps, such as `range(1000, 2000)`.
+            reductions: Read only these. By default, all that were saved.
+
+        Example:
+            >>> table = trial.table(collection="gradients", reductions="l2")
+            >>> largest = table["l2"].max(axis=1)  # For each of table.names.
+        """
+        from tensortap._query.table import make_table
+
+        chosen = as_mode(mode) if mode is not None else self._default_mode()
+        names = self.tensor_names(mode=chosen, regex=regex, collection=collection)
+        query = self._query(
+            names, chosen, worker=check.optional_text("worker", worker), computes=True
+        )
+        wanted = None if reductions is None else check.texts("reductions", reductions)
+        return make_table(query, steps, wanted)
 
     def to_dataframe(
         self,
@@ -219,11 +249,22 @@ class Trial:
 
         chosen = as_mode(mode) if mode is not None else self._default_mode()
         names = self.tensor_names(step=step, mode=chosen, regex=regex, collection=collection)
-        return to_dataframe([self.tensor(name) for name in names], step, chosen, worker)
+        step = check.optional_integer("step", step)
+        if check.optional_text("worker", worker) == "all":
+            return to_dataframe(
+                self._query(names, chosen, is_any_worker=True), step, self.workers()
+            )
+        return to_dataframe(self._query(names, chosen, worker=worker), step, [worker])
+
+    def _query(self, names: Sequence[str], mode: Mode, **others: Any) -> Query:
+        """Return a query of what the run held when it was last looked at."""
+        from tensortap._query.table import Query
+
+        return Query(self._run, names, mode, self._run.cursor(), **others)
 
     def _saved_modes(self) -> list[Mode]:
         """Like `modes`, but GLOBAL comes last if a saved step ran without a mode."""
-        return [Mode(number) for number in self._after_warnings(self._run.modes())]
+        return [Mode(number) for number in self._run.modes()]
 
     def _default_mode(self) -> Mode:
         return next(iter(self._saved_modes()), Mode.TRAIN)
@@ -231,29 +272,13 @@ class Trial:
     def _training_mode(self) -> Mode:
         return next(filter(is_training, self._saved_modes()), Mode.TRAIN)
 
-    def _step_count(self, mode: Mode) -> int:
-        """Return how many steps of this mode have ended, whether they were saved or not."""
-        # The reader only tells whether a given step has ended, so search with a doubling stride.
-        last, stride = max(self.steps(mode), default=-1), 1
-        while stride:
-            try:
-                self._run.step(mode.value, last + stride)
-            except NotFoundError:
-                stride //= 2
-            else:
-                last, stride = last + stride, stride * 2
-        return last + 1
-
-    def _after_warnings(self, result: T) -> T:
-        self._run.warn()
-        return result
-
 
 def create_trial(path: PathLike) -> Trial:
     """Open a finished or a live run for reading.
 
     Args:
-        path: The folder to which tensortap, or smdebug, recorded the run.
+        path: The folder to which tensortap, or smdebug, recorded the run. It may be a URL that
+            begins with s3://, gs:// or az://.
 
     Example:
         >>> trial = tt.create_trial("runs/a")

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import os
 import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensortap import _arguments as check
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
     import torch
     from typing_extensions import Self, Unpack
 
+    from tensortap._bucket.spool import Spool
+
 # A hook goes on recording even if the user keeps no reference to it, and is closed at exit.
 _open_hooks: set[Hook] = set()
 
@@ -32,7 +37,8 @@ class Hook:
     `attach` is the short way to make one. Use `Hook` itself to record several models, or none.
 
     Args:
-        out_dir: The folder of the run. It is created if it does not exist.
+        out_dir: The folder of the run, which is created if it does not exist, or a URL that begins
+            with s3://, gs:// or az://.
         **options: What to save and when, such as `save_config`. docs/recording.md lists them.
 
     Example:
@@ -68,7 +74,7 @@ class Hook:
         _open_hooks.add(self)
 
     def _open(self, out_dir: check.PathLike, options: HookOptions) -> None:
-        folder = check.path("out_dir", out_dir)
+        folder = check.location("out_dir", out_dir)
         self._folder = folder.absolute()
         self._options = parse_options(options)
         require_torch()
@@ -83,9 +89,11 @@ class Hook:
             if method := weak_deliver():
                 method()
 
-        self._recorder = _capture.Recorder(
-            folder, self._options, *distributed.rank_and_world_size(), self._frontend(), deliver
-        )
+        ranks = distributed.rank_and_world_size()
+        with _spool_for(folder, self._options) as spool:
+            self._recorder = _capture.Recorder(
+                folder, self._options, *ranks, self._frontend(), deliver, spool
+            )
         self._as_tensor = tensors.as_tensor
         self._hooks = manager.HookManager(
             self._recorder, deliver, is_full=self._options.get("watch") == "full"
@@ -219,11 +227,13 @@ class Hook:
     def flush(self) -> bool:
         """Wait until every ended step is in the files. Return False if recording has stopped.
 
+        If the run goes to a bucket, it waits for the upload, and returns False if that fails.
+
         Example:
             >>> hook.flush()
             True
         """
-        written = self._recorder.flush()
+        written = self._recorder.flush(False)
         self._deliver()
         return written
 
@@ -288,6 +298,18 @@ class Hook:
             warn(finding.message)
 
 
+def _spool_for(
+    folder: check.Location, options: dict[str, Any]
+) -> contextlib.AbstractContextManager[Spool | None]:
+    if isinstance(folder, Path):
+        return contextlib.nullcontext()
+    from tensortap._bucket.spool import Spool
+
+    return Spool(
+        folder, options.get("overwrite", False) and options.get("resume_from_step") is None
+    )
+
+
 def attach(
     model: torch.nn.Module,
     out_dir: check.PathLike,
@@ -300,7 +322,8 @@ def attach(
 
     Args:
         model: The model. All modules within it are recorded.
-        out_dir: The folder of the run. It is created if it does not exist.
+        out_dir: The folder of the run, which is created if it does not exist, or a URL that begins
+            with s3://, gs:// or az://.
         optimizer: With it, a step lasts until the optimizer has stepped, over all micro-batches.
         scaler: The GradScaler that steps the optimizer, if any.
         **options: What to save and when, such as `save_config`. docs/recording.md lists them.
@@ -333,7 +356,8 @@ def attach(
 def _close_all() -> None:
     for hook in list(_open_hooks):
         with warnings.catch_warnings():
-            if not hook._options.get("dry_run") and not hook._folder.exists():
+            is_local = isinstance(hook._folder, Path) and not hook._options.get("dry_run")
+            if is_local and not os.path.exists(hook._folder):
                 warnings.simplefilter("ignore", TensortapWarning)  # A temporary folder is gone.
             try:
                 hook.close()

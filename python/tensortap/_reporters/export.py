@@ -1,11 +1,11 @@
-"""Writes a run as TensorBoard events, CSV, Parquet or npz, one tensor at a time."""
+"""Writes a run as TensorBoard events, CSV, Parquet or npz, some tensors at a time."""
 
 from __future__ import annotations
 
 import csv
 import zipfile
-from collections.abc import Iterator, Sequence
-from itertools import repeat
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -13,51 +13,53 @@ from urllib.parse import quote
 import numpy as np
 from numpy.typing import NDArray
 
-from tensortap import _arguments as check
-from tensortap._arguments import Progress
-from tensortap._errors import DependencyError, StorageError, warn
+from tensortap._arguments import Location, Progress, Url
+from tensortap._bucket.client import Bucket
+from tensortap._errors import DamagedValueError, warn
 from tensortap._modes import modes
-from tensortap._query.table import LABELS, STEP_COLUMNS, Columns, columns_of, is_integer, labels_of
-from tensortap._query.tensor import Tensor
+from tensortap._query.parts import batches_of
+from tensortap._query.rows import (
+    LABELS,
+    STEP_COLUMNS,
+    TEXTS,
+    Batch,
+    is_integer,
+)
+from tensortap._query.table import Query, batch_of, groups_by_schedule
 from tensortap._query.trial import Trial
-from tensortap._reporters import replacing
+from tensortap._reporters import dataset_files, replacing
 from tensortap._text import printable
 
-_TEXTS = ("tensor", "layer", "kind", "mode", "worker")
-_ROWS_IN_A_GROUP = 1 << 16
+_CSV_ROWS_AT_ONCE = 1 << 14
+_ROWS_IN_A_DATASET_FILE = 1 << 22
 
 
 def export_tensorboard(trial: Trial, folder: Path, progress: Progress | None = None) -> None:
     """Write the run's events to `folder`, and remove the run's earlier events from it."""
-    trial._run.export_tensorboard(check.path("folder", folder), progress)
+    trial._run.export_tensorboard(folder, progress)
 
 
-def export_file(
-    kind: str, path: Path, tensors: Sequence[Tensor], mode: modes, progress: Progress
+def export_table(
+    kind: str, path: Location, trial: Trial, names: list[str], mode: modes, progress: Progress
 ) -> None:
-    """Write "csv", "parquet" or "npz", with the columns of `to_dataframe` but "loss_scale"."""
+    """Write "csv", "parquet", "dataset" or "npz". Only a dataset has the column "loss_scale"."""
+    workers = trial.workers()
+    query = trial._query(names, mode, is_any_worker=True)
+    # The header comes first, but any step may add a reduction to it.
+    reductions = query.table().reductions
+    if kind == "dataset":
+        _write_dataset(path, query, workers, reductions, progress)
+        return
+
+    def batches() -> Iterator[Batch]:
+        done = 0
+        for batch in batches_of(query, workers, [*reductions, *(["_is_raw"] * (kind == "npz"))]):
+            yield batch
+            progress(done := done + len(batch.tensors), len(names))
+
     write = {"csv": _write_csv, "parquet": _write_parquet, "npz": _write_npz}[kind]
     with replacing(path, "the export") as draft:
-        write(draft, tensors, mode, progress)
-
-
-def _table(
-    tensors: Sequence[Tensor], mode: modes, progress: Progress
-) -> tuple[list[str], Iterator[tuple[Tensor, Columns]]]:
-    """Read the run twice: the header comes first, but any step may add a reduction to it."""
-    names = dict.fromkeys(STEP_COLUMNS)
-    # Writing takes about nine times as long as this first pass.
-    total = 10 * len(tensors)
-    for done, tensor in enumerate(tensors, 1):
-        names.update(dict.fromkeys(tensor._columns(mode, None)["reductions"]))
-        progress(done, total)
-
-    def parts() -> Iterator[tuple[Tensor, Columns]]:
-        for done, tensor in enumerate(tensors, 1):
-            yield tensor, columns_of(tensor, mode)
-            progress(len(tensors) + 9 * done, total)
-
-    return list(names), parts()
+        write(draft, [*STEP_COLUMNS, *reductions], batches())
 
 
 def _spreadsheet_safe(label: object) -> object:
@@ -68,79 +70,104 @@ def _spreadsheet_safe(label: object) -> object:
     return f"'{label}" if label.lstrip().startswith(("=", "+", "-", "@")) else label
 
 
-def _cells(name: str, column: NDArray[Any]) -> list[Any]:
-    if column.dtype.kind == "f" and is_integer(name):
-        return [None if count != count else int(count) for count in column.tolist()]
+def _cells(batch: Batch, name: str) -> list[Any]:
+    if name in LABELS or name in TEXTS:
+        values, chosen = batch.choices(name)
+        column = np.array([*map(_spreadsheet_safe, values)], dtype=object)[chosen]
+    elif name in STEP_COLUMNS:
+        column = batch.column(name)
+    elif is_integer(name):
+        return [None if count != count else int(count) for count in batch.column(name).tolist()]
+    else:
+        column = np.where(batch.saved[name][batch.owners], batch.column(name), np.array(None))
     return list(column.tolist())
 
 
-def _write_csv(path: Path, tensors: Sequence[Tensor], mode: modes, progress: Progress) -> None:
+def _write_csv(path: Path, columns: list[str], batches: Iterator[Batch]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        names, parts = _table(tensors, mode, progress)
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow([*LABELS, *names])
-        for tensor, columns in parts:
-            labels = [repeat(_spreadsheet_safe(label)) for label in labels_of(tensor).values()]
-            cells = [_cells(n, columns[n]) if n in columns else repeat(None) for n in names]
-            writer.writerows(zip(*labels, *cells, strict=False))
+        writer.writerow(names := [*LABELS, *columns])
+        for batch in batches:
+            for part in batch.parts(_CSV_ROWS_AT_ONCE):
+                writer.writerows(zip(*(_cells(part, name) for name in names), strict=True))
 
 
-def _write_parquet(path: Path, tensors: Sequence[Tensor], mode: modes, progress: Progress) -> None:
-    try:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-    except ImportError as error:
-        raise DependencyError("Parquet needs pyarrow. Run: pip install pyarrow") from error
+def _write_parquet(path: Path, columns: list[str], batches: Iterator[Batch]) -> None:
+    from tensortap._query import arrow
 
-    def array(name: str, column: NDArray[Any] | None, length: int) -> Any:
-        if column is None:
-            return pa.nulls(length, schema.field(name).type)
-        # A count is NaN only at a step that did not save it.
-        return pa.array(column, from_pandas=is_integer(name)).cast(schema.field(name).type)
-
-    names, parts = _table(tensors, mode, progress)
-    schema = pa.schema(
-        (name, pa.string() if name in _TEXTS else pa.int64() if is_integer(name) else pa.float64())
-        for name in (*LABELS, *names)
-    )
-    with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
-        batches: list[Any] = []
-        waiting = 0
-        for tensor, columns in parts:
-            length = len(columns["step"])
-            arrays = [
-                pa.repeat(pa.scalar(label, schema.field(name).type), length)
-                for name, label in labels_of(tensor).items()
-            ]
-            arrays += [array(name, columns.get(name), length) for name in names]
-            batches.append(pa.record_batch(arrays, schema=schema))
-            waiting += length
-            if waiting >= _ROWS_IN_A_GROUP or tensor is tensors[-1]:
-                writer.write_table(pa.Table.from_batches(batches, schema))
-                batches, waiting = [], 0
+    schema = arrow.schema_of([*LABELS, *columns])
+    with path.open("wb") as file, arrow.parquet_writer(file, schema) as writer:
+        for batch in batches:
+            for part in arrow.record_batches(batch, schema, for_file=True):
+                writer.write_batch(part)
 
 
-def _arrays_of(tensor: Tensor, mode: modes) -> Iterator[tuple[str, NDArray[Any]]]:
-    columns = columns_of(tensor, mode)
-    del columns["loss_scale"]
-    for name, column in columns.items():
-        yield name, column.astype(str) if name in _TEXTS else column
+def _write_dataset(
+    folder: Location, query: Query, workers: list[str], reductions: list[str], progress: Progress
+) -> None:
+    """Write Parquet files into a folder for each mode and worker, as Hive and Spark name them."""
+    from tensortap._query import arrow
+
+    columns = ["loss_scale", *reductions]
+    names = [name for name in (*LABELS, *STEP_COLUMNS, *columns) if name not in ("mode", "worker")]
+    schema = arrow.schema_of(names)
+    obsolete = set(dataset_files(folder))
+    chosen_modes = list(modes) if query.mode is modes.GLOBAL else [query.mode]
+    parts = [
+        replace(query, mode=m, worker=w, is_exact_mode=True) for m in chosen_modes for w in workers
+    ]
+    parts = [part.of(present) for part in parts if (present := part.present())]
+    done, total = 0, sum(len(part.names) for part in parts)
+    for part in parts:
+        place = folder / f"mode={part.mode.name}" / f"worker={quote(str(part.worker), safe='')}"
+        number = 0
+        for group in groups_by_schedule(part):
+            tables = part.of(group).table()._by_steps()
+            table = next(tables, None)
+            while table is not None:
+                path, number, rows = place / f"part-{number:05}.parquet", number + 1, 0
+                with (
+                    replacing(path, "the export") as draft,
+                    arrow.parquet_writer(draft, schema) as writer,
+                ):
+                    while table is not None and rows < _ROWS_IN_A_DATASET_FILE:
+                        for batch in arrow.record_batches(batch_of([table], columns), schema):
+                            writer.write_batch(batch)
+                            rows += batch.num_rows
+                        table = next(tables, None)
+                obsolete.discard(path)
+            progress(done := done + len(group), total)
+    if isinstance(folder, Url):
+        Bucket(folder).remove([str(file) for file in obsolete])
+    else:
+        for file in obsolete:
+            Path(file).unlink()
+
+
+def _arrays_of(
+    batch: Batch, position: int, columns: dict[str, NDArray[Any]]
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    rows = slice(*np.searchsorted(batch.owners, [position, position + 1]))
+    own = {name: column[rows] for name, column in columns.items()}
+    for name, column in own.items():
+        if name in STEP_COLUMNS or batch.saved[name][position]:
+            yield name, column.astype(str) if name in TEXTS else column
     # A raw value of one element is in the column "value".
-    for row in np.flatnonzero(columns["numel"] != 1).tolist():
-        place = int(columns["step"][row]), columns["mode"][row], columns["worker"][row]
+    for row in np.flatnonzero((own["numel"] != 1) & (batch.numbers["_is_raw"][rows] == 1)).tolist():
+        place = int(own["step"][row]), own["mode"][row], own["worker"][row]
         try:
-            if tensor._is_raw(*place):
-                yield f"raw:{row}", tensor.value(*place)
-        except StorageError as error:
+            yield f"raw:{row}", batch.tensors[position].value(*place)
+        except DamagedValueError as error:
             warn(str(error))
 
 
-def _write_npz(path: Path, tensors: Sequence[Tensor], mode: modes, progress: Progress) -> None:
+def _write_npz(path: Path, names: list[str], batches: Iterator[Batch]) -> None:
     with zipfile.ZipFile(path, "w") as archive:
-        for done, tensor in enumerate(tensors, 1):
-            # Each key is a member of a zip file, so a slash in a name would make it a path.
-            name = quote(tensor.name, safe="")
-            for key, array in _arrays_of(tensor, mode):
-                with archive.open(f"{name}:{key}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array, allow_pickle=False)
-            progress(done, len(tensors))
+        for batch in batches:
+            columns = {name: batch.column(name) for name in names}
+            for position, tensor in enumerate(batch.tensors):
+                # Each key is a member of a zip file, so a slash in a name would make it a path.
+                name = quote(tensor.name, safe="")
+                for key, array in _arrays_of(batch, position, columns):
+                    with archive.open(f"{name}:{key}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array, allow_pickle=False)

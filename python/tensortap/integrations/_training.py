@@ -16,9 +16,10 @@ if TYPE_CHECKING:
     import torch
 
 # A trainer may fail without telling its callbacks, and a notebook then starts another.
-_recording: weakref.WeakValueDictionary[Path, Hook] = weakref.WeakValueDictionary()
-_unfinished: set[Path] = set()
-_finished: Counter[Path] = Counter()  # How many trainings have run to their end, by `out_dir`.
+_recording: weakref.WeakValueDictionary[check.Location, Hook] = weakref.WeakValueDictionary()
+_unfinished: set[check.Location] = set()
+# How many trainings have run to their end, by `out_dir`.
+_finished: Counter[check.Location] = Counter()
 
 
 class TrainingRecorder:
@@ -29,7 +30,7 @@ class TrainingRecorder:
             if name in options:
                 raise ArgumentError(f"the callback takes its steps from the trainer. Drop {name}.")
         parse_options(options)
-        self._out_dir = self._folder = check.path("out_dir", out_dir).absolute()
+        self._out_dir = self._folder = check.location("out_dir", out_dir).absolute()
         self._options = options
         self._hook: Hook | None = None
         self._step = 0
@@ -93,7 +94,7 @@ class TrainingRecorder:
             self._folder = self._out_dir / trial
         elif self._options.get("overwrite"):
             self._folder = self._out_dir
-        elif step == 0 and _finished[self._out_dir] and self._out_dir.exists():
+        elif step == 0 and _finished[self._out_dir] and not _is_gone(self._out_dir):
             self._folder = self._out_dir / f"training-{_finished[self._out_dir] + 1}"
             warn(f"the trainer has begun anew, so this training is recorded to {self._folder}.")
 
@@ -118,6 +119,10 @@ class TrainingRecorder:
             _finished[self._out_dir] += 1
             _unfinished.discard(self._folder)
         _close(hook)
+
+
+def _is_gone(folder: check.Location) -> bool:
+    return isinstance(folder, Path) and not folder.exists()
 
 
 def _close(hook: Hook) -> None:

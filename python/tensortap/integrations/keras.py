@@ -150,7 +150,8 @@ class TensortapCallback(keras.callbacks.Callback):  # type: ignore[misc]
             return
         self._end_step()
         self._hook.unpatch()
-        self._hook.flush()
+        self._hook._recorder.flush(True)  # An outage of a bucket must not hold up the program.
+        self._hook._deliver()
 
     def _end_step(self) -> None:
         if self._step_is_open:

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tensortap._errors import NotFoundError, StorageError
 from tensortap._finding import Finding
-from tensortap._query.curve import Curve
+from tensortap._query.table import Flags, Table
 from tensortap._query.tensor import Tensor
-from tensortap.rules._base import CurveRule, Inventory, onset, reductions_at
+from tensortap.rules._base import Inventory, Subject, reductions_at
+from tensortap.rules._history import History, Window
+from tensortap.rules._scan import TableRule
 
 # If a batch has fewer values per unit than this, a unit can be zero in all of them by chance.
 _FEWEST_SAMPLES = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeadRelu(CurveRule):
+class DeadRelu(TableRule):
     """Finds a ReLU, GELU or Hardswish whose units are zero for the whole batch.
 
     Args:
@@ -41,45 +42,45 @@ class DeadRelu(CurveRule):
         ends = ("relu", "relu6", "gelu", "geluactivation", "hardswish", "threshold")
         return tensor.kind == "output" and (tensor.layer_class or "").lower().endswith(ends)
 
-    def _prepare(self, curve: Curve) -> Curve | None:
-        if "dead_units" not in curve.columns:
-            curve = _with_dead_units(curve)
-        return super()._prepare(curve)
+    def _prepare(self, window: Window) -> bool:
+        """Compute `dead_units` from the raw values, if only those were saved."""
+        if (computable := np.isnan(window["dead_units"]) & (window["_is_raw"] == 1)).any():
+            table = window.table
+            query = replace(table._query, names=window.names, computes=True)
+            computed = Table(query, table._steps, table._segments)._load(self._needs)
+            window["dead_units"] = computed["dead_units"]
+        return bool(computable.any()) or super()._prepare(window)
 
-    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
-        dead = curve["dead_units"]
-        if dead[-1] < self.threshold:
-            return None
-        shape = curve.shape(-1) or (1,)
+    def _update(self, history: History, window: Window, inventory: Inventory) -> None:
+        dead, usable = window["dead_units"], window.usable("dead_units")
+        history.add(window, usable, dead=dead)
+        history.add_streak("mostly", window, usable, dead >= self.threshold)
+        history.add_streak("wholly", window, usable, dead >= 1)
+
+    def _suspects(self, history: History) -> Flags:
+        return history.has_lasted("mostly", self.patience)
+
+    def _inspect(self, history: History, row: int, inventory: Inventory) -> Finding | None:
+        subject, dead = history.subject(row), history.numbers["dead"][row]
+        last = subject.tensor._describe(int(history.last_step[row]), subject.mode, subject.worker)
+        shape = last.shape or (1,)
         units = shape[1 if len(shape) in (4, 5) else -1]
-        has_enough_samples = math.prod(shape) >= _FEWEST_SAMPLES * units
-        start = onset(dead >= (self.threshold if has_enough_samples else 1), self.patience)
-        if start is None:
+        streak = "mostly" if math.prod(shape) >= _FEWEST_SAMPLES * units else "wholly"
+        if not history.has_lasted(streak, self.patience)[row]:
             return None
+        start = history.since(streak, row)
         return self._report(
-            curve,
+            subject,
             start,
-            f"{curve.label} has been dead since {curve.when(start)}: {round(dead[-1] * units)} of"
-            f" its {units} units ({dead[-1]:.0%}) are zero for the whole batch, and pass no"
+            f"{subject.label} has been dead since {subject.when(start)}: {round(dead * units)} of"
+            f" its {units} units ({dead:.0%}) are zero for the whole batch, and pass no"
             " gradient. Lower the learning rate, check the bias of the layer before it, or use"
             " LeakyReLU.",
         )
 
 
-def _with_dead_units(curve: Curve) -> Curve:
-    """Compute `dead_units` from the raw values, if those were saved."""
-    try:
-        dead = [
-            curve.tensor.reduction_value(step, "dead_units", curve.mode, curve.worker)
-            for step in curve["step"].tolist()
-        ]
-    except (NotFoundError, StorageError):
-        return curve
-    return curve.with_column("dead_units", np.array(dead))
-
-
 @dataclass(frozen=True, kw_only=True)
-class SaturatedActivation(CurveRule):
+class SaturatedActivation(TableRule):
     """Finds a Tanh or Sigmoid whose outputs sit at its limits.
 
     Args:
@@ -101,33 +102,43 @@ class SaturatedActivation(CurveRule):
     def _wants(self, tensor: Tensor, inventory: Inventory) -> bool:
         return tensor.kind == "output" and tensor.layer_class in ("Tanh", "Sigmoid")
 
-    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
+    def _update(self, history: History, window: Window, inventory: Inventory) -> None:
         # Both slopes are quadratic in the output y, so two moments give their exact mean:
         # 1 - y^2 for tanh, and y - y^2, at most 1/4, for the sigmoid.
-        square = curve["l2"] ** 2 / curve["numel"]
-        is_sigmoid = "sigmoid" in (curve.tensor.layer_class or "").lower()
-        slope = 4 * (curve["mean"] - square) if is_sigmoid else 1 - square
-        start = onset(slope < self.threshold, self.patience)
+        square = window["l2"] ** 2 / window["numel"]
+        is_sigmoid = history.flags(lambda tensor: "sigmoid" in (tensor.layer_class or "").lower())
+        slope = np.where(is_sigmoid, 4 * (window["mean"] - square), 1 - square)
+        usable = window.usable(*self._needs)
+        history.add(window, usable, slope=slope, l2=window["l2"])
+        history.add_streak("flat", window, usable, slope < self.threshold)
+
+    def _suspects(self, history: History) -> Flags:
+        return history.has_lasted("flat", self.patience)
+
+    def _inspect(self, history: History, row: int, inventory: Inventory) -> Finding | None:
+        subject, start = history.subject(row), history.since("flat", row)
+        last = int(history.last_step[row]), history.numbers["l2"][row]
         # A classifier that has become confident saturates its last layer, which is no fault.
-        if start is None or (start > 0 and _is_prediction(curve, inventory)):
+        if history.was_once_good("flat", row) and _is_prediction(subject, *last, inventory):
             return None
+        slope = max(history.numbers["slope"][row], 0)
         return self._report(
-            curve,
+            subject,
             start,
-            f"{curve.label} has been saturated since {curve.when(start)}: its values sit at the"
-            f" limits, where the mean slope is {max(slope[-1], 0):.1%} of the steepest. Normalise"
+            f"{subject.label} has been saturated since {subject.when(start)}: its values sit at the"
+            f" limits, where the mean slope is {slope:.1%} of the steepest. Normalise"
             " its inputs, start with smaller weights, or lower the learning rate.",
         )
 
 
-def _is_prediction(curve: Curve, inventory: Inventory) -> bool:
+def _is_prediction(subject: Subject, step: int, l2: float, inventory: Inventory) -> bool:
     """Return whether no layer with parameters runs later, or the model returns these values."""
-    outputs = [tensor for tensor in inventory.of_kind("output") if not tensor._is_loss]
-    if curve.tensor not in outputs:
+    outputs = [tensor.name for tensor in inventory.of_kind("output") if not tensor._is_loss]
+    if subject.tensor.name not in outputs:
         return False
-    later = outputs[outputs.index(curve.tensor) + 1 :]
+    later = [inventory.by_name[name] for name in outputs[outputs.index(subject.tensor.name) + 1 :]]
     with_parameters = inventory.layers_with_parameters
     if not later or (with_parameters and all(t.layer not in with_parameters for t in later)):
         return True
-    last = reductions_at(later[-1], curve.step(-1), curve.mode, curve.worker)
-    return math.isclose(last.get("l2", math.nan), curve["l2"][-1], rel_tol=1e-6)
+    last = reductions_at(later[-1], step, subject.mode, subject.worker)
+    return math.isclose(last.get("l2", math.nan), l2, rel_tol=1e-6)

@@ -5,21 +5,24 @@ from __future__ import annotations
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from numbers import Real
-from typing import ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from tensortap import _arguments as check
-from tensortap._arguments import Progress, Regex, as_mode
-from tensortap._errors import ArgumentError, NotFoundError, StorageError, TensortapError
+from tensortap._arguments import as_mode
+from tensortap._errors import ArgumentError, DamagedValueError, NotFoundError, TensortapError
 from tensortap._finding import Finding
 from tensortap._modes import ModeLike, modes
-from tensortap._query.curve import Curve, Flags, Numbers, curves_by_worker
+from tensortap._query.table import Query
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
+from tensortap._text import printable
+
+T = TypeVar("T")
 
 
 class MissingDataError(TensortapError, LookupError):
@@ -40,10 +43,11 @@ class Rule(ABC):
     Example:
         >>> class LargeBias(tt.Rule):
         ...     def check(self, trial):
-        ...         bias = trial.tensor("fc.bias")
-        ...         for step in bias.steps():
-        ...             if bias.reduction_value(step, "abs_max") > 10:
-        ...                 yield self.finding(bias, step, "the bias is above 10.")
+        ...         table = trial.table(collection="biases")
+        ...         for name, large in zip(table.names, table["abs_max"] > 10):
+        ...             if large.any():
+        ...                 step = table.steps[large.argmax()]
+        ...                 yield self.finding(trial.tensor(name), step, "it is above 10.")
         >>> trial.check(LargeBias())
         []
     """
@@ -102,21 +106,34 @@ def is_bias(tensor: Tensor) -> bool:
 
 
 class Inventory:
-    """The tensors of a run, for rules that relate one tensor to another."""
+    """The tensors of a run, for rules that relate one tensor to another.
+
+    While a live run is followed, one inventory is used for as long as its tensors stay the same.
+    """
 
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
+        self.workers = trial.workers()
+        # What the rules read ends here. It comes first, so that the lists below lack none of that.
+        self.cursor = trial._run.cursor()
+        self.training_mode = trial._training_mode()
         self.tensors = [trial.tensor(name) for name in trial.tensor_names()]
+        self.by_name = {tensor.name: tensor for tensor in self.tensors}
         self.kinds = {tensor.kind for tensor in self.tensors}
         self.layers_with_parameters = {t.layer for t in self.of_kind("parameter", "gradient")}
         self._by_role = {(t.layer, t.call, t._key, t.kind): t for t in reversed(self.tensors)}
-        self._trains_without_mode = trial._training_mode() is modes.GLOBAL
+        self._kept: dict[Hashable, Any] = {}
 
-    def training_curves(self, tensor: Tensor) -> list[Curve]:
-        """Return each worker's curve of the training steps, or else of the tensor's first mode."""
-        if self._trains_without_mode and (curves := list(curves_by_worker(tensor, modes.GLOBAL))):
-            return curves
-        return list(curves_by_worker(tensor))
+    def query(self, names: Sequence[str], mode: modes, worker: str | None = None) -> Query:
+        """Here GLOBAL means the steps that ran without a mode."""
+        return Query(self.trial._run, names, mode, self.cursor, worker, is_exact_mode=True)
+
+    def keep(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what `make` gave when it was first called with this key."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        kept: T = self._kept[key]
+        return kept
 
     def of_kind(self, *kinds: str) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.kind in kinds]
@@ -124,6 +141,22 @@ class Inventory:
     def counterpart(self, tensor: Tensor, kind: str) -> Tensor | None:
         """Return the related tensor of another kind, such as the gradient of a parameter."""
         return self._by_role.get((tensor.layer, tensor.call, tensor._key, kind))
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A tensor of one worker in one mode, which a rule checks."""
+
+    tensor: Tensor
+    mode: modes
+    worker: str
+
+    @property
+    def label(self) -> str:
+        return printable(self.tensor.name)
+
+    def when(self, step: int) -> str:
+        return f"{self.mode.name.lower()} step {step}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,118 +185,23 @@ class BuiltInRule(Rule):
             elif field.name == "regex" and value is not None:
                 check.regex(name, value)
 
-    def _report(self, curve: Curve, row: int, message: str) -> Finding:
-        return self.finding(
-            curve.tensor, curve.step(row), message, mode=curve.mode, worker=curve.worker
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
-class CurveRule(BuiltInRule):
-    """A rule that checks one curve at a time, so that `scan` can read the run once for all of them.
-
-    A subclass sets `_needs` and `_collection`, and defines `_wants` and `_inspect`.
-    """
-
-    regex: Regex | None = None
-
-    _needs: ClassVar[tuple[str, ...]]
-    """The reductions that the rule reads."""
-    _collection: ClassVar[str]
-    """The collection that the user is told to record if no tensor fits the rule."""
-
-    def check(self, trial: Trial) -> list[Finding]:
-        (result,) = scan([self], Inventory(trial))
-        if isinstance(result, MissingDataError):
-            raise result
-        return result
+    def check(self, trial: Trial) -> Iterable[Finding]:
+        return self._check(Inventory(trial))
 
     @abstractmethod
-    def _wants(self, tensor: Tensor, inventory: Inventory) -> bool:
-        """Return whether to check this tensor. It is not called if the user gave a `regex`."""
+    def _check(self, inventory: Inventory) -> list[Finding]:
+        """Like `check`. The rules of one check share the inventory, and what they keep in it."""
 
-    @abstractmethod
-    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
-        """Return the fault that this curve shows, if any."""
-
-    def _prepare(self, curve: Curve) -> Curve | None:
-        """Return the steps to check, or None if the curve lacks the needed reductions."""
-        has_all = all(name in curve.columns for name in self._needs)
-        return curve.usable(*self._needs) if has_all else None
-
-    def _conclude(self, findings: list[Finding], inventory: Inventory) -> list[Finding]:
-        """Turn the earliest finding of each tensor into the rule's result."""
-        return findings
-
-    def _choose(self, inventory: Inventory) -> set[str]:
-        if self.regex is not None:
-            return set(inventory.trial.tensor_names(regex=self.regex))
-        return {tensor.name for tensor in inventory.tensors if self._wants(tensor, inventory)}
-
-    def _without_data(self, inventory: Inventory, chosen: set[str]) -> Result:
-        """Return the rule's result for a run in which it could check no curve."""
-        if chosen:
-            return MissingDataError(
-                f"{self.name} needs the reductions {', '.join(self._needs)} of {self._collection}."
-                " Add them to the ReductionConfig, or record with the default one."
-            )
-        if self.regex is not None:
-            return MissingDataError(
-                f"no tensor matches the regex of {self.name}, {self.regex!r}."
-                " `tensortap ls` lists the names."
-            )
-        if self._collection == "outputs" and "output" in inventory.kinds:
-            return []  # The model has no such layer.
-        return MissingDataError(
-            f"{self.name} needs the collection {self._collection}. Add"
-            f' "{self._collection}" to include_collections.'
-        )
+    def _report(self, subject: Subject, step: int, message: str) -> Finding:
+        return self.finding(subject.tensor, step, message, mode=subject.mode, worker=subject.worker)
 
 
-def scan(
-    rules: Sequence[CurveRule], inventory: Inventory, progress: Progress | None = None
-) -> list[Result]:
-    """Return each rule's result. Each tensor is read once, and only one is in memory at a time."""
-    chosen = [rule._choose(inventory) for rule in rules]
-    found: list[dict[str, Finding]] = [{} for _ in rules]
-    judged = [False] * len(rules)
-    with np.errstate(all="ignore"):
-        for done, tensor in enumerate(inventory.tensors, 1):
-            readers = [i for i, names in enumerate(chosen) if tensor.name in names]
-            for whole in inventory.training_curves(tensor) if readers else ():
-                for i in readers:
-                    curve = rules[i]._prepare(whole)
-                    judged[i] |= curve is not None
-                    if curve and (finding := rules[i]._inspect(curve, inventory)):
-                        earlier = found[i].setdefault(tensor.name, finding)
-                        if finding.step < earlier.step:
-                            found[i][tensor.name] = finding
-            if progress:
-                progress(done, len(inventory.tensors))
-        return [
-            rule._conclude(list(findings.values()), inventory)
-            if has_data
-            else rule._without_data(inventory, names)
-            for rule, names, findings, has_data in zip(rules, chosen, found, judged, strict=True)
-        ]
+def has_lasted(length: Any, count: Any, patience: int) -> Any:
+    """Return whether a fault in the last `length` of `count` saved steps is worth a finding.
 
-
-def onset(bad: Flags, patience: int) -> int | None:
-    """Return the row from which `bad` holds up to the last row, or None if that stretch is short.
-
-    The stretch must have `patience` rows, or at least half of all rows.
+    It must last for `patience` steps, or for at least half of them all.
     """
-    good = np.flatnonzero(~bad)
-    start = int(good[-1]) + 1 if len(good) else 0
-    return start if len(bad) - start >= max(1, min(patience, len(bad) / 2)) else None
-
-
-def mean_magnitude(curve: Curve) -> Numbers:
-    """Average over the nonzero elements only, since an embedding's gradient is mostly zeros."""
-    if "zeros" not in curve.columns or "l1" not in curve.columns:
-        return curve["abs_mean"]
-    mean: Numbers = curve["l1"] / np.maximum(curve["numel"] - curve["zeros"], 1)
-    return mean
+    return length >= np.maximum(1, np.minimum(patience, count / 2))
 
 
 def reductions_at(
@@ -272,14 +210,13 @@ def reductions_at(
     """Return the reductions at one step. The dict is empty if the record is missing or damaged."""
     try:
         return tensor.reduction_values(step, mode, worker)
-    except (NotFoundError, StorageError):
+    except (NotFoundError, DamagedValueError):
         return {}
 
 
-def mean_magnitude_at(tensor: Tensor, curve: Curve) -> float | None:
-    """Return the mean magnitude of `tensor` at the last step of `curve`, if it was saved then."""
-    place = curve.step(-1), curve.mode, curve.worker
-    numbers = reductions_at(tensor, *place)
-    if "l1" not in numbers or (shape := tensor._describe(*place).shape) is None:
+def mean_magnitude_at(tensor: Tensor, step: int, mode: modes, worker: str) -> float | None:
+    """Average over the nonzero elements only, since an embedding's gradient is mostly zeros."""
+    numbers = reductions_at(tensor, step, mode, worker)
+    if "l1" not in numbers or (shape := tensor._describe(step, mode, worker).shape) is None:
         return numbers.get("abs_mean")
     return numbers["l1"] / max(math.prod(shape) - numbers.get("zeros", 0), 1)

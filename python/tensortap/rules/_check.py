@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from tensortap import _arguments as check
 from tensortap import _store
@@ -11,7 +12,8 @@ from tensortap import rules as built_in
 from tensortap._errors import ArgumentError, ArgumentTypeError
 from tensortap._finding import Finding
 from tensortap._query.trial import Trial
-from tensortap.rules._base import CurveRule, Inventory, MissingDataError, Result, Rule, scan
+from tensortap.rules._base import BuiltInRule, Inventory, MissingDataError, Result, Rule
+from tensortap.rules._scan import Scan, TableRule
 
 RuleLike = Rule | type[Rule] | str
 
@@ -46,9 +48,9 @@ def rule_class(name: str) -> type[Rule]:
 def check_trial(trial: Trial, rules: RuleLike | Iterable[RuleLike] | None) -> list[Finding]:
     """Implement `Trial.check`."""
     if rules is None:
-        return run_rules(trial, default_rules()).findings
+        return Checker(trial, default_rules()).run().findings
     listed = rules if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
-    outcome = run_rules(trial, [_as_rule(rule) for rule in listed])
+    outcome = Checker(trial, [_as_rule(rule) for rule in listed]).run()
     if outcome.skipped:
         raise next(iter(outcome.skipped.values()))
     return outcome.findings
@@ -68,27 +70,54 @@ def _as_rule(rule: object) -> Rule:
     return rule
 
 
-def run_rules(trial: Trial, rules: list[Rule], progress: check.Progress | None = None) -> Outcome:
-    # A subclass that overrides `check` must run alone.
-    shared = [r for r in rules if isinstance(r, CurveRule) and type(r).check is CurveRule.check]
-    scanned = scan(shared, Inventory(trial), progress) if shared else []
-    results = dict(zip(map(id, shared), scanned, strict=True))
-    first: dict[tuple[str, str | None], Finding] = {}
-    ran, skipped = [], {}
-    for rule in rules:
-        result = results[id(rule)] if id(rule) in results else _run_alone(rule, trial)
-        if isinstance(result, MissingDataError):
-            skipped[rule.name] = result
-            continue
-        ran.append(rule.name)
-        for finding in result:
-            first.setdefault((finding.rule, finding.tensor), finding)
-    return Outcome([f for members in group(first.values()) for f in members], ran, skipped)
+class Checker:
+    """Runs rules over a run. When it is run again, the built-in rules read only what is new."""
+
+    def __init__(self, trial: Trial, rules: list[Rule]) -> None:
+        self._trial, self._rules = trial, rules
+        self._shared = [r for r in rules if isinstance(r, TableRule) and _is_unchanged(r)]
+        self._scan = Scan(self._shared)
+        self._inventory: Inventory | None = None
+
+    def run(self, progress: check.Progress | None = None) -> Outcome:
+        inventory = self._look_for_new_steps()
+        scanned = self._scan.advance(inventory, progress)
+        results = dict(zip(map(id, self._shared), scanned, strict=True))
+        first: dict[tuple[str, str | None], Finding] = {}
+        ran, skipped = [], {}
+        for rule in self._rules:
+            result = results[id(rule)] if id(rule) in results else _run_alone(rule, inventory)
+            if isinstance(result, MissingDataError):
+                skipped[rule.name] = result
+                continue
+            ran.append(rule.name)
+            for finding in result:
+                first.setdefault((finding.rule, finding.tensor), finding)
+        return Outcome([f for members in group(first.values()) for f in members], ran, skipped)
+
+    def _look_for_new_steps(self) -> Inventory:
+        if (earlier := self._inventory) is not None:
+            self._trial._run.state()
+            cursor = self._trial._run.cursor()
+            if not cursor.extends(earlier.cursor):  # Steps that were checked have been replaced.
+                self._scan = Scan(self._shared)
+            elif cursor.tensor_changes == earlier.cursor.tensor_changes:
+                earlier.cursor = cursor
+                return earlier
+        self._inventory = Inventory(self._trial)
+        return self._inventory
 
 
-def _run_alone(rule: Rule, trial: Trial) -> Result:
+def _is_unchanged(rule: Rule) -> TypeGuard[BuiltInRule]:
+    """A subclass that overrides `check` must be called through that."""
+    return isinstance(rule, BuiltInRule) and type(rule).check is BuiltInRule.check
+
+
+def _run_alone(rule: Rule, inventory: Inventory) -> Result:
     try:
-        result = rule.check(trial) or ()
+        result = (
+            rule._check(inventory) if _is_unchanged(rule) else rule.check(inventory.trial) or ()
+        )
         findings = list(result) if isinstance(result, Iterable) else [result]
     except MissingDataError as error:
         return error

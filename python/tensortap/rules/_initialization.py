@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from tensortap._finding import Finding
 from tensortap._modes import modes
 from tensortap._query.tensor import Tensor
-from tensortap._query.trial import Trial
 from tensortap._text import printable
-from tensortap.rules._base import BuiltInRule, MissingDataError, reductions_at
+from tensortap.rules._base import BuiltInRule, Inventory, MissingDataError
 
 # The weights of these layers have the shape (outputs, inputs, ...), which gives the fan-in.
 _DENSE = ("Linear", "NonDynamicallyQuantizableLinear", "Conv1d", "Conv2d", "Conv3d")
@@ -39,14 +38,16 @@ class PoorWeightInitialization(BuiltInRule):
     max_gain: float = 5.0
     variance_ratio: float = 1e5
 
-    def check(self, trial: Trial) -> list[Finding]:
-        mode = trial._training_mode()
-        names = trial.tensor_names(step=0, mode=mode)
-        tensors = [trial.tensor(name) for name in names]
+    def _check(self, inventory: Inventory) -> list[Finding]:
+        return inventory.keep(self, lambda: self._check_first_step(inventory))
+
+    def _check_first_step(self, inventory: Inventory) -> list[Finding]:
+        mode = inventory.training_mode
+        tensors = inventory.tensors
         weights = _summaries(
-            [t for t in tensors if t.kind == "parameter" and t._key == "weight"], mode
+            [t for t in tensors if t.kind == "parameter" and t._key == "weight"], inventory
         )
-        outputs = _summaries([t for t in tensors if t.kind == "output"], mode)
+        outputs = _summaries([t for t in tensors if t.kind == "output"], inventory)
         if not weights and not outputs:
             raise MissingDataError(
                 f"{self.name} needs the mean and std of the weights or the outputs at train step 0."
@@ -108,11 +109,13 @@ def _is_dense(weight: Tensor, mode: modes) -> bool:
     return len(shape) > 1 and _DENSE_NAME.search(weight.layer or "") is not None
 
 
-def _summaries(tensors: list[Tensor], mode: modes) -> dict[Tensor, dict[str, float]]:
-    """Return the reductions at step 0 of the tensors whose mean and std are finite."""
-    read = {tensor: reductions_at(tensor, 0, mode) for tensor in tensors}
+def _summaries(tensors: list[Tensor], inventory: Inventory) -> dict[Tensor, dict[str, float]]:
+    """Return the mean and the std at step 0 of the tensors for which both are finite."""
+    query = inventory.query([tensor.name for tensor in tensors], inventory.training_mode)
+    table = query.table(0, 0)._load(["mean", "std"])
+    means, stds = (table[name].ravel().tolist() for name in ("mean", "std"))
     return {
-        tensor: numbers
-        for tensor, numbers in read.items()
-        if all(math.isfinite(numbers.get(name, math.nan)) for name in ("mean", "std"))
+        tensor: {"mean": mean, "std": std}
+        for tensor, mean, std in zip(tensors, means, stds, strict=False)
+        if math.isfinite(mean) and math.isfinite(std)
     }

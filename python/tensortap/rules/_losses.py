@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from tensortap._arguments import Regex
 from tensortap._finding import Finding
-from tensortap._modes import modes
-from tensortap._query.curve import Curve, curves_by_worker
-from tensortap._query.trial import Trial
-from tensortap.rules._base import BuiltInRule, MissingDataError, onset
+from tensortap._query.table import Numbers
+from tensortap.rules._base import BuiltInRule, Inventory, has_lasted
+from tensortap.rules._loss_values import Loss, Validations, evaluations, training_losses
 
 _STANDARD_ERRORS = 3
-# Only its name tells whether a saved scalar is a training or a validation loss.
-_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|test|dev)(?![a-z])", re.IGNORECASE)
-_TRAINING = re.compile(r"(?<![a-z])(train|training)(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,20 +37,19 @@ class LossNotDecreasing(BuiltInRule):
 
     _fractions = ("min_drop",)
 
-    def check(self, trial: Trial) -> list[Finding]:
+    def _check(self, inventory: Inventory) -> list[Finding]:
         losses = [
-            curve
-            for curve in training_losses(trial, self.name, self.regex)
-            if len(curve) >= min(self.num_steps, 8)
-            and curve.step(-1) - curve.step(0) + 1 >= max(self.num_steps, 2)
+            loss
+            for loss in training_losses(inventory, self.name, self.regex)
+            if len(loss.steps) >= min(self.num_steps, 8)
+            and loss.steps[-1] - loss.steps[0] + 1 >= max(self.num_steps, 2)
         ]
-        stuck = [curve for curve in losses if not self._has_fallen(curve)]
+        stuck = [loss for loss in losses if not self._has_fallen(loss.means)]
         if len(stuck) < len(losses) and self.regex is None:
             return []
-        return [self._describe(curve) for curve in stuck]
+        return [self._describe(loss) for loss in stuck]
 
-    def _has_fallen(self, curve: Curve) -> bool:
-        loss = curve["mean"]
+    def _has_fallen(self, loss: Numbers) -> bool:
         quarter = max(len(loss) // 4, 1)
         late = loss[-quarter:]
         # Estimate the noise from the differences of neighbours, so that a trend is not noise.
@@ -72,18 +65,18 @@ class LossNotDecreasing(BuiltInRule):
                 return True
         return False
 
-    def _describe(self, curve: Curve) -> Finding:
-        quarter = max(len(curve) // 4, 1)
-        loss = curve["mean"]
+    def _describe(self, stuck: Loss) -> Finding:
+        subject, steps, loss = stuck.subject, stuck.steps, stuck.means
+        quarter = max(len(loss) // 4, 1)
         late, peak = loss[-quarter:].mean(), int(loss.argmax())
         has_spiked = loss[peak] > 3 * max(abs(loss[0]), abs(late))
-        spike = f", rose to {loss[peak]:.4g} at step {curve.step(peak)}" if has_spiked else ""
+        spike = f", rose to {loss[peak]:.4g} at step {steps[peak]}" if has_spiked else ""
         return self._report(
-            curve,
-            0,
-            f"{curve.label} has not fallen since {curve.when(0)}: it began at {loss[0]:.4g}{spike},"
-            f" and averaged {late:.4g} over steps {curve.step(-quarter)} to"
-            f" {curve.step(-1)}. Check the learning rate, that optimizer.step() is called, and that"
+            subject,
+            steps[0],
+            f"{subject.label} has not fallen since {subject.when(steps[0])}: it began at"
+            f" {loss[0]:.4g}{spike}, and averaged {late:.4g} over steps {steps[-quarter]} to"
+            f" {steps[-1]}. Check the learning rate, that optimizer.step() is called, and that"
             " the labels belong to the inputs.",
         )
 
@@ -107,21 +100,32 @@ class Overfit(BuiltInRule):
     patience: int = 2
     regex: Regex | None = None
 
-    def check(self, trial: Trial) -> Iterator[Finding]:
-        for curve, first_loss in evaluations(trial, self.name, self.regex):
-            training, validation = curve["training"], curve["validation"]
-            allowed = np.maximum(self.ratio_threshold * np.abs(training), self.min_gap * first_loss)
-            start = onset(validation - training > allowed, self.patience)
-            # A model that has not learned the training data has not overfitted it.
-            if start is not None and training[-1] < first_loss:
-                yield self._report(
-                    curve,
-                    start,
-                    f"the model has been overfitting since {curve.when(start)}: {curve.label} is"
-                    f" now {validation[-1]:.3g} in validation, against {training[-1]:.3g} in"
-                    " training. Use more data or augmentation, add dropout or weight decay, or"
-                    " shrink the model.",
-                )
+    def _check(self, inventory: Inventory) -> list[Finding]:
+        return [
+            f for one in evaluations(inventory, self.name, self.regex) if (f := self._inspect(one))
+        ]
+
+    def _inspect(self, rounds: Validations) -> Finding | None:
+        subject, training, validation = rounds.subject, rounds.training, rounds.validation
+        allowed = np.maximum(
+            self.ratio_threshold * np.abs(training), self.min_gap * rounds.first_loss
+        )
+        good = np.flatnonzero(~(validation - training > allowed))
+        start = int(good[-1]) + 1 if len(good) else 0
+        if not has_lasted(len(training) - start, len(training), self.patience):
+            return None
+        # A model that has not learned the training data has not overfitted it.
+        if not training[-1] < rounds.first_loss:
+            return None
+        step = rounds.steps[start]
+        return self._report(
+            subject,
+            step,
+            f"the model has been overfitting since {subject.when(step)}: {subject.label} is"
+            f" now {validation[-1]:.3g} in validation, against {training[-1]:.3g} in"
+            " training. Use more data or augmentation, add dropout or weight decay, or"
+            " shrink the model.",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,92 +147,28 @@ class Overtraining(BuiltInRule):
     patience: int = 3
     regex: Regex | None = None
 
-    def check(self, trial: Trial) -> Iterator[Finding]:
-        for curve, first_loss in evaluations(trial, self.name, self.regex):
-            training, validation = curve["training"], curve["validation"]
-            best = int(validation.argmin())
-            lowest, later = validation[best], validation[best + 1 :]
-            allowed = max(self.delta * abs(lowest), self.min_rise * first_loss)
-            if (
-                len(later) >= self.patience
-                and later[-self.patience :].min() - lowest > allowed
-                and training[-1] <= training[best]
-            ):
-                yield self._report(
-                    curve,
-                    best,
-                    f"training past {curve.when(best)} has made the model worse: {curve.label} rose"
-                    f" in validation from {lowest:.3g} to {later[-1]:.3g} at step {curve.step(-1)},"
-                    f" while the training loss went from {training[best]:.3g} to"
-                    f" {training[-1]:.3g}. Stop early, and keep the checkpoint of that step.",
-                )
+    def _check(self, inventory: Inventory) -> list[Finding]:
+        return [
+            f for one in evaluations(inventory, self.name, self.regex) if (f := self._inspect(one))
+        ]
 
-
-def _losses(trial: Trial, mode: modes, regex: Regex | None) -> list[Curve]:
-    names = trial.tensor_names(mode=mode, regex=regex, collection=None if regex else "losses")
-    if not regex and "loss" in trial.tensor_names(mode=trial._training_mode(), regex="^loss$"):
-        # That is the loss that is optimized. A model's own may be scaled, or be only a part of it.
-        names = [name for name in names if not name.endswith("/output_loss")] or names
-    firsts = (next(curves_by_worker(trial.tensor(name), mode), None) for name in names)
-    usable = (curve.usable("mean") for curve in firsts if curve and "mean" in curve.columns)
-    return [curve for curve in usable if curve]
-
-
-def _is_named(curve: Curve, word: re.Pattern[str]) -> bool:
-    return curve.tensor.kind == "scalar" and word.search(curve.tensor.name) is not None
-
-
-def _stem(curve: Curve) -> str:
-    """Return the part of the name that "train/loss", "val_loss" and "loss" have in common."""
-    return re.sub(r"[\W_]", "", _TRAINING.sub("", _VALIDATION.sub("", curve.tensor.name)))
-
-
-def training_losses(trial: Trial, rule: str, regex: Regex | None) -> list[Curve]:
-    curves = _losses(trial, trial._training_mode(), regex)
-    curves = [curve for curve in curves if not _is_named(curve, _VALIDATION)]
-    if not curves:
-        raise MissingDataError(
-            f"{rule} needs a training loss{' that matches its regex' if regex else ''}. Call"
-            ' hook.save_scalar("loss", loss) at each step, or hook.register_loss(criterion).'
+    def _inspect(self, rounds: Validations) -> Finding | None:
+        subject, training, validation = rounds.subject, rounds.training, rounds.validation
+        best = int(validation.argmin())
+        lowest, later = validation[best], validation[best + 1 :]
+        allowed = max(self.delta * abs(lowest), self.min_rise * rounds.first_loss)
+        if not (
+            len(later) >= self.patience
+            and later[-self.patience :].min() - lowest > allowed
+            and training[-1] <= training[best]
+        ):
+            return None
+        step = rounds.steps[best]
+        return self._report(
+            subject,
+            step,
+            f"training past {subject.when(step)} has made the model worse: {subject.label} rose"
+            f" in validation from {lowest:.3g} to {later[-1]:.3g} at step {rounds.steps[-1]},"
+            f" while the training loss went from {training[best]:.3g} to"
+            f" {training[-1]:.3g}. Stop early, and keep the checkpoint of that step.",
         )
-    return curves
-
-
-def evaluations(trial: Trial, rule: str, regex: Regex | None) -> Iterator[tuple[Curve, float]]:
-    """Yield each validation loss as `_align` returns it, and the first training loss."""
-    training = training_losses(trial, rule, regex)
-    mode = training[0].mode
-    validation = [c for c in _losses(trial, modes.EVAL, regex) if not _is_named(c, _TRAINING)]
-    validation += [c for c in _losses(trial, mode, regex) if _is_named(c, _VALIDATION)]
-    pairs = [
-        (max(partners, key=len), held_out)
-        for held_out in validation
-        if (partners := [curve for curve in training if _stem(curve) == _stem(held_out)])
-    ]
-    if not pairs and len(training) == len(validation) == 1:
-        pairs = [(training[0], validation[0])]
-    if not pairs:
-        raise MissingDataError(
-            f"{rule} needs a validation loss. Save the loss under the same name while the model is"
-            ' in eval(), or call hook.save_scalar("val_loss", loss).'
-        )
-    for trained, held_out in pairs:
-        if aligned := _align(trained, held_out):
-            yield aligned, abs(trained["mean"][0])
-
-
-def _align(training: Curve, validation: Curve) -> Curve:
-    """Return a curve with one row for each round of validation.
-
-    "step" is the last training step before the round, "validation" is the round's mean loss, and
-    "training" is the training loss at that time.
-    """
-    seen = np.searchsorted(training["global_step"], validation["global_step"], side="right")
-    ends = np.unique(seen[seen > 0])
-    means = np.bincount(seen, validation["mean"])[ends] / np.bincount(seen)[ends]
-    # Average the later half of the steps since the previous validation. During those, the model was
-    # close to the one that is validated.
-    starts = (np.concatenate([[0], ends])[:-1] + ends) // 2
-    recent = np.array([training["mean"][a:b].mean() for a, b in zip(starts, ends, strict=True)])
-    columns = {"step": training["step"][ends - 1], "validation": means, "training": recent}
-    return Curve(validation.tensor, training.mode, validation.worker, columns)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from tensortap._arguments import PathLike, Regex
 from tensortap._finding import Finding
 from tensortap._modes import modes
-from tensortap._query.pairs import Tolerance, as_trial, first_difference, pair_tensors, shared_rows
+from tensortap._query.pairs import Pair, Tolerance, as_trial, compare, pair_tensors, shared_steps
+from tensortap._query.table import Numbers
 from tensortap._query.trial import Trial
 from tensortap._text import counted, printable
-from tensortap.rules._base import BuiltInRule, MissingDataError
+from tensortap.rules._base import BuiltInRule, Inventory, MissingDataError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +31,8 @@ class StalledTraining(BuiltInRule):
 
     threshold: float = 1800.0
 
-    def check(self, trial: Trial) -> list[Finding]:
+    def _check(self, inventory: Inventory) -> list[Finding]:
+        trial = inventory.trial
         state = trial._run.state()
         if state == "finished":
             return []
@@ -37,13 +41,11 @@ class StalledTraining(BuiltInRule):
             advice = "Look in its log for a crash, a kill or a lack of memory."
         else:
             # Every step writes its end to the files, so their age tells when the last one ended.
-            files = [*trial.path.glob("*.tensortap")] or [trial.path, *trial.path.glob("index/*")]
-            written = max(file.stat().st_mtime for file in files)
-            if (idle := time.time() - written) <= self.threshold:
+            if (idle := time.time() - trial._run.last_write_time()) <= self.threshold:
                 return []
             fault = f"its process is alive, but has ended no step for {idle:,.0f} s"
             advice = "Look for a stuck data loader, or for a rank that waits for another."
-        last = trial._step_count(modes.GLOBAL) - 1
+        last = trial._run.step_count(modes.GLOBAL.value) - 1
         if last < 0:
             return [self.finding(None, 0, f"training never ended a step: {fault}. {advice}")]
         mode, step = trial.mode(last), trial.mode_step(last)
@@ -71,32 +73,61 @@ class SimilarAcrossRuns(BuiltInRule):
     atol: float = field(default=1e-8, kw_only=True)
     regex: Regex | None = field(default=None, kw_only=True)
 
-    def check(self, trial: Trial) -> Iterator[Finding]:
-        other = as_trial("other", self.other)
+    def _check(self, inventory: Inventory) -> list[Finding]:
+        trial, other = inventory.trial, as_trial("other", self.other)
         named = None if self.regex is None else set(trial.tensor_names(regex=self.regex))
-        can_tell = False
-        for pair in pair_tensors(trial, other).pairs:
-            is_default = pair.a.kind == "parameter" or pair.a._is_loss
-            if not (is_default if named is None else pair.a.name in named):
-                continue
-            rows = shared_rows(pair)
-            can_tell |= len(rows.step) > 1
-            # A frozen layer is expected to be equal in both runs.
-            moves = any((column[1:] != column[:-1]).any() for column in rows.a.values())
-            if moves and first_difference(pair, rows, Tolerance(self.rtol, self.atol)) is None:
-                mode, step = rows.place(0)
-                yield self.finding(
-                    pair.a,
-                    step,
-                    f"{printable(pair.a.name)} has been the same as in"
-                    f" {printable(str(other.path))} since {mode.name.lower()} step {step}, at all"
-                    f" {counted(len(rows.step), 'shared step')}. If the runs should differ, check"
-                    " that the seed or the setting reaches the model.",
-                    mode=mode,
-                    worker=pair.worker_a,
+        pairs = [
+            pair
+            for pair in pair_tensors(trial, other).pairs
+            if (
+                pair.a.kind == "parameter" or pair.a._is_loss
+                if named is None
+                else pair.a.name in named
+            )
+        ]
+        tolerance = Tolerance(self.rtol, self.atol)
+        counts: Counter[Pair] = Counter()
+        firsts: dict[Pair, tuple[modes, int, Numbers]] = {}
+        moving, differing = set(), set()
+        for part in shared_steps(trial, other, pairs):
+            suspects = part.suspects(tolerance)
+            for row in np.flatnonzero(part.both.any(axis=1)).tolist():
+                pair, kept = part.pairs[row], part.both[row]
+                steps = part.a._steps[kept]
+                counts[pair] += len(steps)
+                numbers = np.array(
+                    [part.a[name][row, kept] for name in ("numel", *part.reductions)]
                 )
-        if not can_tell:
+                first = firsts.setdefault(pair, (part.mode, int(steps[0]), numbers[:, :1].copy()))[
+                    2
+                ]
+                # A frozen layer is expected to be equal in both runs.
+                if first.shape[0] != len(numbers) or (np.abs(numbers - first) > 0).any():
+                    moving.add(pair)
+                if pair not in differing and any(
+                    compare(pair, part.mode, step, tolerance)
+                    for step in part.a._steps[suspects[row]].tolist()
+                ):
+                    differing.add(pair)
+        if max(counts.values(), default=0) < 2:
             raise MissingDataError(
                 f"{self.name} needs a parameter or a loss that both runs saved at two steps or"
                 " more. Record both with the same save_config."
             )
+        return [
+            self._describe(pair, other, *firsts[pair][:2], counts[pair])
+            for pair in pairs
+            if pair in moving and pair not in differing
+        ]
+
+    def _describe(self, pair: Pair, other: Trial, mode: modes, step: int, count: int) -> Finding:
+        return self.finding(
+            pair.a,
+            step,
+            f"{printable(pair.a.name)} has been the same as in"
+            f" {printable(str(other.path))} since {mode.name.lower()} step {step}, at all"
+            f" {counted(count, 'shared step')}. If the runs should differ, check"
+            " that the seed or the setting reaches the model.",
+            mode=mode,
+            worker=pair.worker_a,
+        )

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tensortap._finding import Finding
 from tensortap._modes import is_training
-from tensortap._query.curve import Curve, curves_by_worker
+from tensortap._query.nonfinite import Masks
+from tensortap._query.table import Flags, Numbers, Table
 from tensortap._query.tensor import Tensor
 from tensortap._text import printable
 from tensortap.rules._base import (
-    CurveRule,
     Inventory,
     MissingDataError,
     Result,
+    Subject,
     is_bias,
-    mean_magnitude,
     mean_magnitude_at,
-    onset,
 )
+from tensortap.rules._history import History, Window, last_true
+from tensortap.rules._scan import TableRule
 
 # A parameter must stay the same for this fraction of the run. Shorter pauses are normal with
 # gradient accumulation or a decayed learning rate.
@@ -29,7 +30,7 @@ _NEGLIGIBLE_GRADIENT = 1e-7
 
 
 @dataclass(frozen=True, kw_only=True)
-class UnchangedTensor(CurveRule):
+class UnchangedTensor(TableRule):
     """Finds a parameter whose statistics stay the same for at least the last quarter of the run.
 
     Args:
@@ -47,6 +48,7 @@ class UnchangedTensor(CurveRule):
     include_frozen: bool = False
 
     _needs = ("mean", "l2")
+    _also_reads = ("min", "max", "l1")
     _collection = "weights"
 
     def _wants(self, tensor: Tensor, inventory: Inventory) -> bool:
@@ -55,28 +57,58 @@ class UnchangedTensor(CurveRule):
         can_tell = "gradient" in inventory.kinds and not self.include_frozen
         return not can_tell or inventory.counterpart(tensor, "gradient") is not None
 
-    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
+    def _update(self, history: History, window: Window, inventory: Inventory) -> None:
+        # The run's last step is not known yet. Numbers within rtol of it are this close together.
+        rtol = 2 * self.rtol / (1 - self.rtol) if self.rtol < 1 else np.inf
+        self._compare_with_last(history, window, rtol)
+
+    def _compare_with_last(self, history: History, window: Window, rtol: float) -> None:
+        usable = window.usable(*self._needs)
+        columns = {name: window[name] for name in (*self._needs, *self._also_reads)}
+        last = last_true(usable)
+        same, goes_on = usable.copy(), np.full(len(usable), True)
+        for name, column in columns.items():
+            latest = column[np.arange(len(column)), last]
+            same &= _is_close(column, latest[:, None], rtol)
+            goes_on &= _is_close(history.numbers[name], latest, rtol)
+        history.streaks["same"].length[(last >= 0) & ~goes_on] = 0
+        history.add(window, usable, **columns)
+        history.add_streak("same", window, usable, same)
         # An Inf in these steps belongs to a mask, which is meant to stay the same.
-        if not is_training(curve.mode) or len(curve) < 2 or curve.or_zero("isinf").any():
-            return None
-        same = np.full(len(curve), True)
-        for name in {"min", "max", "mean", "l1", "l2"} & curve.columns.keys():
-            same &= np.isclose(curve[name], curve[name][-1], rtol=self.rtol, atol=0)
-        start = onset(same, max(self.patience, 2))
-        span = curve.step(-1) - curve.step(0)
-        if start is None or curve.step(-1) - curve.step(start) < _SHORTEST_PAUSE * span:
-            return None
-        gradient = inventory.counterpart(curve.tensor, "gradient")
-        if self.regex is not None and curve.tensor.kind != "parameter":
+        history.add_first("mask", window, usable & (window["isinf"] > 0))
+
+    def _suspects(self, history: History) -> Flags:
+        pause = history.last_step - history.streaks["same"].start
+        is_long = pause >= _SHORTEST_PAUSE * (history.last_step - history.first_step)
+        can_tell = (
+            is_training(history.mode) & (history.count > 1) & np.isnan(history.numbers["mask"])
+        )
+        return history.has_lasted("same", max(self.patience, 2)) & is_long & can_tell
+
+    def _inspect(self, history: History, row: int, inventory: Inventory) -> Finding | None:
+        subject = history.subject(row)
+        if self.rtol > 0:  # Now the last step is known, so compare all steps with it.
+            table = inventory.query([subject.tensor.name], subject.mode, subject.worker).table()
+            history, row = History([subject.tensor], subject.mode, subject.worker), 0
+            window = Window.of(table, Masks().nonfinite(table, [subject.tensor]))
+            self._compare_with_last(history, window, self.rtol)
+            if not self._suspects(history)[row]:
+                return None
+        start, last = history.since("same", row), int(history.last_step[row])
+        has_changed = history.was_once_good("same", row)
+        gradient = inventory.counterpart(subject.tensor, "gradient")
+        place = last, subject.mode, subject.worker
+        size = None if gradient is None else mean_magnitude_at(gradient, *place)
+        if self.regex is not None and subject.tensor.kind != "parameter":
             evidence, advice = "", "Check the code that should change it."
-        elif gradient is None or (size := mean_magnitude_at(gradient, curve)) is None:
-            if start > 0 and "gradient" in inventory.kinds and not self.include_frozen:
+        elif size is None:
+            if has_changed and "gradient" in inventory.kinds and not self.include_frozen:
                 return None
             evidence = ", and no gradient of it was recorded"
             advice = "Check requires_grad, look for a detach(), and see that the optimizer has it."
         elif size < _NEGLIGIBLE_GRADIENT:
             # It has converged, or is a bias that a normalisation or a softmax cancels.
-            if start > 0 or is_bias(curve.tensor):
+            if has_changed or is_bias(subject.tensor):
                 return None
             evidence = f", and its gradient has a mean magnitude of only {size:.2g}"
             advice = "Find the layer at which the gradient is lost."
@@ -87,15 +119,22 @@ class UnchangedTensor(CurveRule):
                 " learning rate is not too small for its dtype."
             )
         return self._report(
-            curve,
+            subject,
             start,
-            f"{curve.label} has not changed since {curve.when(start)}: it is the same at step"
-            f" {curve.step(-1)}{evidence}. {advice}",
+            f"{subject.label} has not changed since {subject.when(start)}: it is the same at step"
+            f" {last}{evidence}. {advice}",
         )
 
 
+def _is_close(numbers: Numbers, latest: Numbers, rtol: float) -> Flags:
+    """A statistic that was not saved counts as the same."""
+    close = numbers == latest if rtol == 0 else ~(np.abs(numbers - latest) > rtol * np.abs(latest))
+    same: Flags = close | np.isnan(latest)
+    return same
+
+
 @dataclass(frozen=True, kw_only=True)
-class WeightUpdateRatio(CurveRule):
+class WeightUpdateRatio(TableRule):
     """Finds updates whose norm is too large or too small compared with the weight's norm.
 
     Args:
@@ -125,43 +164,57 @@ class WeightUpdateRatio(CurveRule):
             " include_collections, or set save_all=True, and pass the optimizer to attach."
         )
 
-    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
-        weight = inventory.counterpart(curve.tensor, "parameter")
-        if weight is None or curve.tensor.kind != "update":
-            return None
-        norms = next(curves_by_worker(weight, curve.mode, curve.worker), None)
-        if norms is None or "l2" not in norms.columns:
-            return None
-        norms = norms.usable("l2")
-        curve = curve.where(np.isin(curve["step"], norms["step"]))
-        # Any update is large compared with a weight that starts at zero.
-        if not curve or norms["l2"][0] == 0:
-            return None
-        ratio = curve["l2"] / norms["l2"][np.isin(norms["step"], curve["step"])]
-        name = printable(weight.name)
-        if (large := ratio > self.large_threshold).any():
-            row = int(np.argmax(large))
-            return self._report(
-                curve,
-                row,
-                f"the update of {name} at {curve.when(row)} was {ratio[row]:.3g} times as large as"
-                " the weight itself; a usual ratio is near 0.001. Lower the learning rate, warm it"
-                " up, or clip the gradients.",
-            )
+    def _update(self, history: History, window: Window, inventory: Inventory) -> None:
+        weights = [_weight_of(tensor, inventory) for tensor in history.tensors]
+        table = window.table
+        query = replace(table._query, names=[w.name if w else "" for w in weights], after=None)
+        norms = Table(query, table._steps, table._segments)._load(["l2", "isnan", "isinf", "numel"])
+        is_distorted = (norms["isnan"] > 0) | (norms["isinf"] > 0) | (norms["numel"] == 0)
+        usable = window.usable("l2") & np.isfinite(norms["l2"]) & ~is_distorted
+        ratio = window["l2"] / norms["l2"]
+        history.add(window, usable)
+        history.add_first("first", window, usable, first_norm=norms["l2"])
+        history.add_first("large", window, usable & (ratio > self.large_threshold), ratio=ratio)
+        history.add_streak("small", window, usable, ratio < self.small_threshold)
+        highest = history.numbers["highest"]
+        np.fmax(highest, np.where(usable, ratio, -np.inf).max(axis=1), out=highest)
+
+    def _suspects(self, history: History) -> Flags:
         # A warm-up starts with tiny updates, and a converged run ends with them.
-        if len(curve) < 2 or not (ratio < self.small_threshold).all():
-            return None
+        is_small = (history.streaks["small"].length == history.count) & (history.count > 1)
+        # Any update is large compared with a weight that starts at zero.
+        has_size = history.numbers["first_norm"] > 0
+        suspects: Flags = ((history.numbers["large"] >= 0) | is_small) & has_size
+        return suspects
+
+    def _inspect(self, history: History, row: int, inventory: Inventory) -> Finding | None:
+        subject, numbers = history.subject(row), history.numbers
+        name = printable((_weight_of(subject.tensor, inventory) or subject.tensor).name)
+        if numbers["large"][row] >= 0:
+            step = int(numbers["large"][row])
+            return self._report(
+                subject,
+                step,
+                f"the update of {name} at {subject.when(step)} was {numbers['ratio'][row]:.3g} times"
+                " as large as the weight itself; a usual ratio is near 0.001. Lower the learning"
+                " rate, warm it up, or clip the gradients.",
+            )
+        step = int(history.first_step[row])
         return self._report(
-            curve,
-            0,
-            f"the updates of {name} have been too small since {curve.when(0)}: at most"
-            f" {ratio.max():.3g} of the weight, where a usual ratio is near 0.001. Raise the"
-            " learning rate, or find out why its gradient is small.",
+            subject,
+            step,
+            f"the updates of {name} have been too small since {subject.when(step)}: at most"
+            f" {numbers['highest'][row]:.3g} of the weight, where a usual ratio is near 0.001. Raise"
+            " the learning rate, or find out why its gradient is small.",
         )
 
 
+def _weight_of(tensor: Tensor, inventory: Inventory) -> Tensor | None:
+    return inventory.counterpart(tensor, "parameter") if tensor.kind == "update" else None
+
+
 @dataclass(frozen=True, kw_only=True)
-class VanishingGradient(CurveRule):
+class VanishingGradient(TableRule):
     """Finds a weight whose gradient is too small to learn from.
 
     Args:
@@ -186,33 +239,50 @@ class VanishingGradient(CurveRule):
         # A bias before a normalisation or a softmax has only rounding error as its gradient.
         return tensor.kind == "gradient" and not is_bias(tensor)
 
-    def _prepare(self, curve: Curve) -> Curve | None:
-        whole = super()._prepare(curve)
-        return curve.usable("abs_mean") if whole is None and "abs_mean" in curve.columns else whole
+    def _prepare(self, window: Window) -> bool:
+        # Average over the nonzero elements only, since an embedding's gradient is mostly zeros.
+        size = window["l1"] / np.maximum(window["numel"] - window["zeros"], 1)
+        has_size = window.has(*self._needs)
+        if not has_size.all():
+            size = np.where(has_size[:, None], size, window["abs_mean"])
+            has_size = has_size | window.has("abs_mean")
+        window["size"] = size
+        return bool(has_size.any())
 
-    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
-        size = mean_magnitude(curve)
-        start = onset(size < self.threshold, self.patience)
-        if start is None or not size[start:].any():  # all_zero reports exact zeros.
+    def _update(self, history: History, window: Window, inventory: Inventory) -> None:
+        size, usable = window["size"], window.usable("size")
+        history.add(window, usable, size=size)
+        history.add_streak("small", window, usable, size < self.threshold)
+        history.add_streak("zero", window, usable, size == 0)
+
+    def _suspects(self, history: History) -> Flags:
+        # all_zero reports exact zeros.
+        is_not_zero = history.streaks["zero"].length < history.streaks["small"].length
+        return history.has_lasted("small", self.patience) & is_not_zero
+
+    def _inspect(self, history: History, row: int, inventory: Inventory) -> Finding | None:
+        subject, start = history.subject(row), history.since("small", row)
+        size = history.numbers["size"][row]
+        last = _last_layers_gradient(subject, int(history.last_step[row]), inventory)
+        if history.was_once_good("small", row) and not size < self.ratio * last:
             return None
-        last = _last_layers_gradient(curve, inventory)
-        if start > 0 and not size[-1] < self.ratio * last:
-            return None
-        beside = f", against {last:.2g} in the last layer" if last > 10 * size[-1] else ""
+        beside = f", against {last:.2g} in the last layer" if last > 10 * size else ""
         return self._report(
-            curve,
+            subject,
             start,
-            f"{curve.label} has been vanishing since {curve.when(start)}: its mean magnitude is"
-            f" {size[-1]:.2g}{beside}. Add residual connections or normalisation, use ReLU or GELU"
+            f"{subject.label} has been vanishing since {subject.when(start)}: its mean magnitude is"
+            f" {size:.2g}{beside}. Add residual connections or normalisation, use ReLU or GELU"
             " in place of Sigmoid and Tanh, or start with larger weights.",
         )
 
 
-def _last_layers_gradient(curve: Curve, inventory: Inventory) -> float:
-    """Return the mean magnitude of the last layer's gradient, at the curve's last step."""
+def _last_layers_gradient(subject: Subject, step: int, inventory: Inventory) -> float:
+    """Return the mean magnitude of the last layer's gradient."""
     # Tensors are listed in execution order, and the backward pass begins with the last layer.
-    gradients = (t for t in inventory.tensors if t.kind == "gradient" and not is_bias(t))
+    gradients = inventory.keep(
+        "gradients of weights", lambda: [t for t in inventory.of_kind("gradient") if not is_bias(t)]
+    )
     for gradient in gradients:
-        if (size := mean_magnitude_at(gradient, curve)) is not None:
+        if (size := mean_magnitude_at(gradient, step, subject.mode, subject.worker)) is not None:
             return size
     return 0.0

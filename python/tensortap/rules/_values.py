@@ -7,14 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensortap._finding import Finding
-from tensortap._query.curve import Curve, Flags, curves_by_worker
+from tensortap._query.nonfinite import Masks
+from tensortap._query.table import Flags, Numbers
 from tensortap._query.tensor import Tensor
 from tensortap._text import printable
-from tensortap.rules._base import CurveRule, Inventory, Result, is_bias, onset, reductions_at
+from tensortap.rules._base import Inventory, is_bias, reductions_at
+from tensortap.rules._history import History, Window
+from tensortap.rules._scan import TableRule
 
 
 @dataclass(frozen=True, kw_only=True)
-class Nonfinite(CurveRule):
+class Nonfinite(TableRule):
     """Reports the watch's finding. Without one, it finds the first saved step with a NaN or Inf.
 
     It checks losses, parameters and gradients. Masks and steps that GradScaler skips are no fault.
@@ -32,29 +35,24 @@ class Nonfinite(CurveRule):
     def _wants(self, tensor: Tensor, inventory: Inventory) -> bool:
         return tensor.kind in ("parameter", "gradient") or tensor._is_loss
 
-    def _prepare(self, curve: Curve) -> Curve | None:
-        return curve if all(name in curve.columns for name in self._needs) else None
+    def _update(self, history: History, window: Window, inventory: Inventory) -> None:
+        if window.nonfinite.any():
+            bad = _harmful(window.nonfinite, history.flags(_is_gradient), window["loss_scale"])
+            history.add_first("bad", window, bad & window.has(*self._needs)[:, None])
 
-    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
-        bad = _harmful(curve)
+    def _suspects(self, history: History) -> Flags:
+        return history.numbers["bad"] >= 0
+
+    def _inspect(self, history: History, row: int, inventory: Inventory) -> Finding | None:
         # `_conclude` writes the message, once it knows which tensor came first.
-        return self._report(curve, int(bad.argmax()), "") if bad.any() else None
+        return self._report(history.subject(row), int(history.numbers["bad"][row]), "")
 
-    def _watched(self, inventory: Inventory) -> Finding | None:
-        return inventory.trial.first_nonfinite() if self.regex is None else None
-
-    def _choose(self, inventory: Inventory) -> set[str]:
-        """If the watch has a finding, read no curve. `_without_data` then returns that finding."""
-        return set() if self._watched(inventory) else super()._choose(inventory)
-
-    def _without_data(self, inventory: Inventory, chosen: set[str]) -> Result:
-        watched = self._watched(inventory)
-        return [watched] if watched else super()._without_data(inventory, chosen)
+    def _known_result(self, inventory: Inventory) -> list[Finding] | None:
+        watched = inventory.trial.first_nonfinite() if self.regex is None else None
+        return [watched] if watched else None
 
     def _conclude(self, findings: list[Finding], inventory: Inventory) -> list[Finding]:
         """Report the first tensor, of any kind, that became non-finite at the earliest step."""
-        if not findings:
-            return []
         trial = inventory.trial
         first = min(findings, key=lambda finding: trial.global_step(finding.mode, finding.step))
         step, mode, worker = first.step, first.mode, first.worker
@@ -62,7 +60,7 @@ class Nonfinite(CurveRule):
             tensor = trial.tensor(name)
             counts = reductions_at(tensor, step, mode, worker)
             nans, infs = counts.get("isnan", 0), counts.get("isinf", 0)
-            if nans or name == first.tensor or (infs and _began_with(tensor, first)):
+            if nans or name == first.tensor or (infs and _began_with(tensor, first, inventory)):
                 message = (
                     f"{printable(name)} holds {nans:.0f} NaN and {infs:.0f} Inf at"
                     f" {mode.name.lower()} step {step}, the first saved step with any. They may"
@@ -73,21 +71,25 @@ class Nonfinite(CurveRule):
         return []
 
 
-def _harmful(curve: Curve) -> Flags:
-    """Return the steps with a NaN or Inf, except those that GradScaler skips as an overflow."""
-    if curve.tensor.kind in ("gradient", "activation_gradient"):
-        return curve.nonfinite & ~(curve["loss_scale"] > 1)
-    return curve.nonfinite
+def _is_gradient(tensor: Tensor) -> bool:
+    return tensor.kind in ("gradient", "activation_gradient")
 
 
-def _began_with(tensor: Tensor, finding: Finding) -> bool:
+def _harmful(nonfinite: Flags, is_gradient: Flags | bool, loss_scale: Numbers) -> Flags:
+    """Leave out the steps that GradScaler skips as an overflow."""
+    return nonfinite & ~(is_gradient & (loss_scale > 1))
+
+
+def _began_with(tensor: Tensor, finding: Finding, inventory: Inventory) -> bool:
     """Return whether the tensor's first harmful NaN or Inf is at the step of the finding."""
-    curves = curves_by_worker(tensor, finding.mode, finding.worker)
-    return any(finding.step in curve["step"][_harmful(curve)][:1] for curve in curves)
+    table = inventory.query([tensor.name], finding.mode, finding.worker).table()
+    nonfinite = Masks().nonfinite(table._load(["loss_scale"]), [tensor])
+    (bad,) = _harmful(nonfinite, _is_gradient(tensor), table["loss_scale"])
+    return finding.step in table._steps[bad][:1]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExplodingTensor(CurveRule):
+class ExplodingTensor(TableRule):
     """Finds an output, parameter, gradient or loss whose largest magnitude has become huge.
 
     Args:
@@ -111,40 +113,58 @@ class ExplodingTensor(CurveRule):
         kinds = ("output", "parameter", "gradient", "activation_gradient")
         return tensor.kind in kinds or tensor._is_loss
 
-    def _prepare(self, curve: Curve) -> Curve | None:
-        if "abs_max" not in curve.columns and {"min", "max"} <= curve.columns.keys():
-            curve = curve.with_column("abs_max", np.maximum(-curve["min"], curve["max"]))
-        return super()._prepare(curve)
+    def _prepare(self, window: Window) -> bool:
+        if (window.has("max") & ~window.has("abs_max")).any():
+            derived = np.maximum(-window["min"], window["max"])
+            window["abs_max"] = np.where(np.isnan(window["abs_max"]), derived, window["abs_max"])
+            return bool((window.has("min", "max") | window.has(*self._needs)).any())
+        return super()._prepare(window)
 
-    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
+    def _update(self, history: History, window: Window, inventory: Inventory) -> None:
+        numbers, largest = history.numbers, window["abs_max"]
+        may_be_large = (largest > min(self.threshold, self.limit)).any()
+        if not may_be_large and (numbers["first"] >= 0).all() and not self._suspects(history).any():
+            return
+        usable = window.usable(*self._needs)
         # A mask may use a huge negative number, but an exploding output is huge on both sides.
-        may_be_masked = curve.tensor.kind in ("input", "output") and not curve.tensor._is_loss
-        size = curve["max" if may_be_masked else "abs_max"]
-        largest = curve["abs_max"]
-        first = int(np.argmax(size > 0))
-        grown = (size > self.threshold) & (size > self.growth * size[first])
+        may_be_masked = history.flags(lambda t: t.kind in ("input", "output") and not t._is_loss)
+        size = np.where(may_be_masked, window["max"], largest)
+        history.add_first("first", window, usable & (size > 0), size=size, at_first=largest)
+        grown = (size > self.threshold) & (size > self.growth * numbers["size"][:, None])
         # A loss is in the units of its targets, squared, so its size alone says nothing.
-        bad = grown if curve.tensor._is_loss else grown | (size > self.limit)
-        if not bad.any():
-            return None
-        row = int(np.argmax(bad))
-        evidence = f"its largest magnitude was {largest[row]:.3g}"
-        if row > first:
-            evidence += f", up from {largest[first]:.3g} at step {curve.step(first)}"
-        if (peak := row + int(largest[row:].argmax())) > row:
-            evidence += f", and reached {largest[peak]:.3g} at step {curve.step(peak)}"
+        huge = (size > self.limit) & ~history.flags(lambda tensor: tensor._is_loss)
+        history.add_first("bad", window, usable & (grown | huge), at_bad=largest)
+
+        rows = np.flatnonzero(self._suspects(history))
+        since = usable[rows] & (window.steps >= numbers["bad"][rows, None])
+        later = np.where(since, largest[rows], -np.inf)
+        higher = ~(later.max(axis=1) <= numbers["at_peak"][rows]) & since.any(axis=1)
+        numbers["at_peak"][rows[higher]] = later[higher].max(axis=1)
+        numbers["peak"][rows[higher]] = window.steps[later[higher].argmax(axis=1)]
+
+    def _suspects(self, history: History) -> Flags:
+        return history.numbers["bad"] >= 0
+
+    def _inspect(self, history: History, row: int, inventory: Inventory) -> Finding | None:
+        subject, numbers = history.subject(row), history.numbers
+        first, step, peak = (int(numbers[name][row]) for name in ("first", "bad", "peak"))
+        evidence = f"its largest magnitude was {numbers['at_bad'][row]:.3g}"
+        if step > first:
+            evidence += f", up from {numbers['at_first'][row]:.3g} at step {first}"
+        if peak > step:
+            evidence += f", and reached {numbers['at_peak'][row]:.3g} at step {peak}"
         advice = (
             "Lower the learning rate, warm it up, or clip the gradients."
-            if row > first
+            if step > first
             else "Normalise the inputs and the targets, or start with smaller weights."
         )
         return self._report(
-            curve, row, f"{curve.label} exploded at {curve.when(row)}: {evidence}. {advice}"
+            subject, step, f"{subject.label} exploded at {subject.when(step)}: {evidence}. {advice}"
         )
 
 
 @dataclass(frozen=True, kw_only=True)
-class TensorVariance(CurveRule):
+class TensorVariance(TableRule):
     """Finds a layer with parameters whose output has a very small or a very large variance.
 
     Args:
@@ -168,30 +188,43 @@ class TensorVariance(CurveRule):
         is_learned = not layers or tensor.layer in layers
         return tensor.kind == "output" and is_learned and not tensor._is_loss
 
-    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
-        variance = curve["std"] ** 2
+    def _update(self, history: History, window: Window, inventory: Inventory) -> None:
+        variance, usable = window["std"] ** 2, window.usable("std")
         high, low = variance > self.max_threshold, variance < self.min_threshold
-        if "min" in curve.columns and "max" in curve.columns:
-            high &= curve["min"] > -100 * np.maximum(curve["max"], 1)  # Skip masks such as -1e9.
-            low &= (curve["min"] != 0) | (curve["max"] != 0)  # all_zero reports exact zeros.
-        if (start := onset(high, self.patience)) is not None:
-            verdict, bound = "too wide", f"above {self.max_threshold:g}"
+        if high.any():  # Skip masks such as -1e9.
+            high &= ~(window["min"] <= -100 * np.maximum(window["max"], 1))
+        if low.any():  # all_zero reports exact zeros.
+            low &= (window["min"] != 0) | (window["max"] != 0)
+        history.add(window, usable, variance=variance)
+        history.add_streak("high", window, usable, high)
+        history.add_streak("low", window, usable, low)
+
+    def _suspects(self, history: History) -> Flags:
+        return history.has_lasted("high", self.patience) | history.has_lasted("low", self.patience)
+
+    def _inspect(self, history: History, row: int, inventory: Inventory) -> Finding | None:
+        if history.has_lasted("high", self.patience)[row]:
+            start, verdict, bound = (
+                history.since("high", row),
+                "too wide",
+                f"above {self.max_threshold:g}",
+            )
             advice = "Normalise its inputs, or start with smaller weights."
-        elif (start := onset(low, self.patience)) is not None:
-            verdict, bound = "nearly constant", f"below {self.min_threshold:g}"
-            advice = "Check that its inputs vary, and that its weights are not tiny."
         else:
-            return None
+            start, verdict = history.since("low", row), "nearly constant"
+            bound = f"below {self.min_threshold:g}"
+            advice = "Check that its inputs vary, and that its weights are not tiny."
+        subject = history.subject(row)
         return self._report(
-            curve,
+            subject,
             start,
-            f"{curve.label} has been {verdict} since {curve.when(start)}: its variance is"
-            f" {variance[-1]:.3g}, {bound}. {advice}",
+            f"{subject.label} has been {verdict} since {subject.when(start)}: its variance is"
+            f" {history.numbers['variance'][row]:.3g}, {bound}. {advice}",
         )
 
 
 @dataclass(frozen=True, kw_only=True)
-class AllZero(CurveRule):
+class AllZero(TableRule):
     """Finds an output, first input, weight, weight's gradient or saved tensor that stays zero.
 
     Args:
@@ -217,14 +250,21 @@ class AllZero(CurveRule):
             return tensor._key == "input_0"  # Later inputs are often masks or initial states.
         return tensor.kind in ("output", "tensor") and not tensor._is_loss
 
-    def _inspect(self, curve: Curve, inventory: Inventory) -> Finding | None:
-        share = curve["zeros"] / curve["numel"]
-        start = onset(share >= self.threshold, self.patience)
+    def _update(self, history: History, window: Window, inventory: Inventory) -> None:
+        zeros, numel, usable = window["zeros"], window["numel"], window.usable("zeros")
+        history.add(window, usable, zeros=zeros, numel=numel)
+        history.add_streak("zero", window, usable, zeros / numel >= self.threshold)
+
+    def _suspects(self, history: History) -> Flags:
         # One step is not enough, because many layers start at zero on purpose.
-        if start is None or len(curve) < 2:
-            return None
-        tensor = curve.tensor
-        is_float = "float" in tensor.dtype(curve.step(-1), curve.mode, curve.worker)
+        return history.has_lasted("zero", self.patience) & (history.count > 1)
+
+    def _inspect(self, history: History, row: int, inventory: Inventory) -> Finding | None:
+        subject, start = history.subject(row), history.since("zero", row)
+        tensor = subject.tensor
+        is_float = "float" in tensor.dtype(
+            int(history.last_step[row]), subject.mode, subject.worker
+        )
         if self.regex is None and tensor.kind in ("input", "output") and not is_float:
             return None
         advice = {
@@ -232,9 +272,10 @@ class AllZero(CurveRule):
             "parameter": "Check how it is initialised, and that the optimizer holds it.",
             "output": "Check the layer's inputs, and any mask or scale that it applies.",
         }.get(tensor.kind, "Check the code that loads or makes it.")
+        zeros, numel = history.numbers["zeros"][row], history.numbers["numel"][row]
         return self._report(
-            curve,
+            subject,
             start,
-            f"{curve.label} has been zero since {curve.when(start)}: {curve['zeros'][-1]:.0f} of"
-            f" its {curve['numel'][-1]:.0f} values are 0. {advice}",
+            f"{subject.label} has been zero since {subject.when(start)}: {zeros:.0f} of"
+            f" its {numel:.0f} values are 0. {advice}",
         )

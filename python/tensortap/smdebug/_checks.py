@@ -11,7 +11,6 @@ from tensortap._modes import modes
 from tensortap.smdebug.core.modes import ModeKeys
 from tensortap.smdebug.exceptions import (
     SMDebugError,
-    SMDebugNotImplementedError,
     SMDebugRuntimeError,
     SMDebugTypeError,
     SMDebugValueError,
@@ -48,16 +47,11 @@ def mode_to_read(mode: object) -> modes:
     return modes.GLOBAL if mode is None else core_mode(mode)
 
 
-def local_path(name: str, value: Any) -> str:
-    given = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if isinstance(given, str) and given.strip().lower().startswith("s3://"):
-        raise SMDebugNotImplementedError(
-            f"{name} is {given!r}, but tensortap does not use S3. Name a local or mounted folder, "
-            "and copy the run with a tool such as `aws s3 sync`."
-        )
+def run_location(name: str, value: Any) -> str:
+    """Return the folder, or the URL in a bucket, as text."""
     with translated():
-        check.path(name, value)
-    return os.path.expanduser(os.fsdecode(value))
+        location = check.location(name, value)
+    return location if isinstance(location, str) else os.path.expanduser(os.fsdecode(value))
 
 
 def whole_number(name: str, value: object) -> int:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tensortap as tt
+from tensortap._arguments import Url
 from tensortap._errors import RunExistsError, warn
 from tensortap._record.hook import _open_hooks
 from tensortap._record.sources import Frontend
@@ -83,6 +84,10 @@ def open_recording(folder: str, **options: Any) -> Recording:
             raise
         if not abandoned and tt.create_trial(folder)._run.state() == "finished":
             raise finished from None
+        if isinstance(folder, Url):
+            raise SMDebugRuntimeError(
+                f"{folder!r} holds an unfinished run. Choose another out_dir, or remove that run."
+            ) from None
     kept = _move_to_subfolder(Path(folder), f"worker_{rank}")
     recording = Recording(folder, **options)
     warn(f"the unfinished run in {folder!r} has moved to {str(kept)!r}. Remove it if not needed.")

@@ -40,11 +40,11 @@ class StepState(enum.Enum):
 def _flush(folder: str) -> None:
     """Flush this process's hooks, since a script may read a step as soon as the next has begun."""
     for recording in recordings_in(folder):
-        recording._recorder.flush()  # The training thread issues any warnings later.
+        recording._recorder.flush(True)  # The training thread issues any warnings later.
 
 
 def _is_starting(folder: Path) -> bool:
-    """Return whether the folder holds only what a hook writes before its first step."""
+    """Return whether a local folder holds only what a hook writes before its first step."""
     early = {"claim.smd", "collections", "events", "index", "tensorboard"}
     return folder.is_dir() and all(
         name in early or name.endswith(".tensortap-lock") for name in os.listdir(folder)

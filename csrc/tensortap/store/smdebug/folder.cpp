@@ -17,18 +17,6 @@ constexpr const char* collections_folder = "collections/000000000";
 // A folder that changed this recently may change again within the same tick of the file clock.
 constexpr auto clock_tick = std::chrono::seconds(2);
 
-fs::file_time_type modification_time(const fs::path& path) {
-  std::error_code ignored;
-  return fs::last_write_time(path, ignored);
-}
-
-Paths entries_of(const fs::path& folder) {
-  Paths paths;
-  list_folder(folder, IfUnreadable::fail_unless_missing,
-              [&](const fs::path& path) { paths.push_back(path); });
-  return paths;
-}
-
 /// Parses the number at the start of `text`, and removes it from `text`.
 std::optional<std::int64_t> take_count(std::string_view& text) {
   std::uint64_t number = 0;
@@ -46,18 +34,31 @@ std::optional<std::int64_t> rank_of(std::string_view worker) {
 
 }  // namespace
 
-bool holds_run(const fs::path& folder) {
-  const auto has = [&](const char* name) { return path_exists(folder / name); };
+bool holds_run(FileSystem& system, const fs::path& folder) {
+  const auto has = [&](const char* name) { return system.exists(folder / name); };
   return has(end_marker) || has("claim.smd") || has(collections_folder) || has("index/000000000") ||
          (has("index") && has("events"));
 }
 
-Folder::Folder(fs::path path, std::shared_ptr<Warnings> warnings)
+Folder::Time Folder::modification_time(const fs::path& path) const {
+  return system_->status(path).value_or(FileStatus{}).modified;
+}
+
+Paths Folder::entries_of(const fs::path& folder) const {
+  Paths paths;
+  system_->list(folder, "", IfUnreadable::fail_unless_missing,
+                [&](const fs::path& path) { paths.push_back(path); });
+  return paths;
+}
+
+Folder::Folder(fs::path path, std::shared_ptr<FileSystem> system,
+               std::shared_ptr<Warnings> warnings)
     : path_(std::move(path)),
+      system_(std::move(system)),
       warnings_(std::move(warnings)),
-      last_change_(modification_time(path_)) {
-  if (path_exists(path_ / end_marker) && path_exists(path_ / "events") &&
-      !path_exists(path_ / "index")) {
+      last_change_(modification_time(system_->is_remote() ? path_ / "claim.smd" : path_)) {
+  if (system_->exists(path_ / end_marker) && system_->exists(path_ / "events") &&
+      !system_->exists(path_ / "index")) {
     fail(Error::Kind::not_found, quote(path_.string()),
          " holds a run of smdebug without its folder 'index', which lists the tensors. Copy that "
          "too.");
@@ -66,7 +67,7 @@ Folder::Folder(fs::path path, std::shared_ptr<Warnings> warnings)
 
 RunState Folder::refresh(WorkerLogs& logs) {
   // Look for the end marker before reading the files, because smdebug writes it last.
-  const bool ended = path_exists(path_ / end_marker);
+  const bool ended = system_->exists(path_ / end_marker);
   const bool has_new_collections = read_collections();
   Listing listing = list_new_steps();
   if (!workers_.empty() && (has_new_collections || !has_only_later_steps(listing))) {
@@ -94,13 +95,13 @@ RunState Folder::refresh(WorkerLogs& logs) {
 template <typename Take>
 void Folder::read_json(const fs::path& file, const char* consequence, const Take& take) {
   try {
-    const InputFile input(file);
-    const std::uint64_t size = input.size();
+    const auto input = system_->open(file);
+    const std::uint64_t size = input->size();
     if (size > max_json_bytes) {
       fail(Error::Kind::storage, "it has over ", max_json_bytes >> 20, " MiB.");
     }
     std::string text(size, 0);
-    text.resize(input.read(0, text));
+    text.resize(input->read(0, text));
     take(text);
   } catch (const Error& error) {
     warnings_->once(file.string(),
@@ -143,8 +144,10 @@ Folder::Listing Folder::list_new_steps() {
         known != listed_.end() && known->second == changed) {
       continue;
     }
-    const bool is_stable = changed < Time::clock::now() - clock_tick;
+    // A bucket keeps no time for a folder.
+    const bool is_stable = !system_->is_remote() && changed < Time::clock::now() - clock_tick;
     for (auto& file : entries_of(folder)) {
+      if (system_->is_remote()) last_change_ = std::max(last_change_, modification_time(file));
       const std::string stem = file.stem().string();
       std::string_view rest = stem;
       const auto step = take_count(rest);
@@ -177,7 +180,7 @@ void Folder::add_workers(const Listing& listing, WorkerLogs& logs) {
       if (workers_.contains(name) || rank_of(name).has_value() != ranked) continue;
       std::int64_t rank = rank_of(name).value_or(0);
       while (logs.contains(rank)) ++rank;
-      const auto steps = std::make_shared<Steps>(path_, name);
+      const auto steps = std::make_shared<Steps>(path_, system_, name);
       workers_[name].steps = steps;
       logs.try_emplace(rank, name, steps);
     }

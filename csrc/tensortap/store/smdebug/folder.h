@@ -16,15 +16,19 @@
 namespace tensortap::detail::smdebug {
 
 /// Whether the folder has any of the files that mark a run of smdebug.
-bool holds_run(const std::filesystem::path& folder);
+bool holds_run(FileSystem& system, const std::filesystem::path& folder);
 
 /// Follows a finished or a live run. It skips a damaged JSON file, with a warning.
 class Folder final : public RunFolder {
  public:
   /// Throws if the run is finished and has events, but lacks the folder `index`.
-  Folder(std::filesystem::path path, std::shared_ptr<Warnings> warnings);
+  Folder(std::filesystem::path path, std::shared_ptr<FileSystem> system,
+         std::shared_ptr<Warnings> warnings);
 
   RunState refresh(WorkerLogs& logs) override;
+  std::optional<FileTime> last_write_time(const WorkerLogs& /*logs*/) const override {
+    return last_change_;
+  }
   bool declares_collection(const std::string& name) const override {
     return collections_.lists(name);
   }
@@ -32,7 +36,7 @@ class Folder final : public RunFolder {
   std::vector<std::string> collections_files() const;
 
  private:
-  using Time = std::filesystem::file_time_type;
+  using Time = FileTime;
   /// For each worker, its index files by step.
   using Listing = std::map<std::string, std::map<std::int64_t, std::filesystem::path>>;
   struct Worker {
@@ -40,6 +44,8 @@ class Folder final : public RunFolder {
     std::set<std::int64_t> seen;
   };
 
+  Time modification_time(const std::filesystem::path& path) const;
+  Paths entries_of(const std::filesystem::path& folder) const;
   bool read_collections();
   Listing list_new_steps();
   bool has_only_later_steps(const Listing& listing) const;
@@ -48,6 +54,7 @@ class Folder final : public RunFolder {
   void read_json(const std::filesystem::path& file, const char* consequence, const Take& take);
 
   std::filesystem::path path_;
+  std::shared_ptr<FileSystem> system_;
   std::shared_ptr<Warnings> warnings_;
   Collections collections_;
   std::map<std::filesystem::path, std::string> collections_files_;

@@ -145,8 +145,8 @@ void ImportedValue::check_mergeable(const std::string& tensor) const {
        " cannot be merged across workers. Ask for them of one worker at a time.");
 }
 
-Steps::Steps(std::filesystem::path folder, std::string worker)
-    : folder_(std::move(folder)), worker_(std::move(worker)) {}
+Steps::Steps(std::filesystem::path folder, std::shared_ptr<FileSystem> system, std::string worker)
+    : folder_(std::move(folder)), system_(std::move(system)), worker_(std::move(worker)) {}
 
 void Steps::add(std::int64_t global_step, StepIndex step, const Collections& collections) {
   const std::size_t first = values_.size();
@@ -164,6 +164,9 @@ void Steps::add(std::int64_t global_step, StepIndex step, const Collections& col
   for (const auto& record : step.records) {
     if (last[record.name] != &record) continue;
     Tag tag(record.name);
+    if (!tag.reduction.empty() && std::ranges::count(reduction_names_, tag.reduction) == 0) {
+      reduction_names_.push_back(tag.reduction);
+    }
     value_of(tag.tensor).records.push_back({std::move(tag.reduction), record.extent});
   }
   for (auto& [name, shape] : step.shapes) value_of(name).shape = std::move(shape);
@@ -182,9 +185,12 @@ void Steps::add(std::int64_t global_step, StepIndex step, const Collections& col
   index_.end_step({at, std::numeric_limits<double>::quiet_NaN()}, values_.size(), values_.size());
 }
 
-std::unique_ptr<StoredValue> Steps::read(std::uint64_t offset, std::uint32_t /*tensor*/,
-                                         const StepEnd& end, bool /*with_raw*/) {
-  const Value& value = values_[offset];
+std::unique_ptr<StoredValue> Steps::read(std::uint32_t tensor, std::uint32_t block,
+                                         Detail /*detail*/) {
+  const auto offset = offset_of(tensor, block);
+  if (!offset) return nullptr;
+  const Value& value = values_[*offset];
+  const StepEnd& end = index_.blocks[block].end;
   auto stored = std::make_unique<ImportedValue>(end);
   stored->has_shape = value.shape.has_value();
   if (value.shape) stored->shape = *value.shape;
@@ -197,13 +203,13 @@ std::unique_ptr<StoredValue> Steps::read(std::uint64_t offset, std::uint32_t /*t
 }
 
 bool Steps::read_records(const Value& value, const Step& step, ImportedValue& into) const {
-  const InputFile file(folder_ / file_name(step));
+  const auto file = system_->open(folder_ / file_name(step));
   Tag tag("");
   tag.tensor = index_.tensors.at(value.tensor).info->name;
   NamedNumbers reductions;
   for (const auto& [reduction, extent] : value.records) {
     tag.reduction = reduction;
-    auto event = read_event(file, extent);
+    auto event = read_event(*file, extent);
     if (!event || event->tag != tag.text() || event->global_step != step.global) return false;
     event->value.end.step = step;
     if (reduction.empty()) {

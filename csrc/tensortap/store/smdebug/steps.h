@@ -33,24 +33,21 @@ struct ImportedValue final : StoredValue {
 
   NamedNumbers reductions;
   std::optional<std::vector<std::string>> strings;  ///< The elements, if the tensor holds text.
-  bool has_shape = true;
 };
 
 /// Reads the steps of one worker from smdebug's index and event files. The offsets that it gives
 /// are positions in `values_`.
 class Steps final : public Source {
  public:
-  Steps(std::filesystem::path folder, std::string worker);
+  Steps(std::filesystem::path folder, std::shared_ptr<FileSystem> system, std::string worker);
 
   /// Adds the contents of one index file. Steps must be added in ascending order.
   void add(std::int64_t global_step, StepIndex step, const Collections& collections);
 
   const SegmentIndex& index() const override { return index_; }
-  std::span<const std::uint64_t> offsets(std::uint32_t tensor) override {
-    return index_.tensors.at(tensor).offsets;
-  }
-  std::unique_ptr<StoredValue> read(std::uint64_t offset, std::uint32_t tensor, const StepEnd& end,
-                                    bool with_raw) override;
+  std::unique_ptr<StoredValue> read(std::uint32_t tensor, std::uint32_t block,
+                                    Detail detail) override;
+  std::vector<std::string> reduction_names() const override { return reduction_names_; }
   std::vector<std::uint32_t> tensors_in(std::size_t block) override;
   void release() override {}
   std::string file_name(const Step& step) const override;
@@ -70,7 +67,9 @@ class Steps final : public Source {
   bool read_records(const Value& value, const Step& step, ImportedValue& into) const;
 
   std::filesystem::path folder_;
+  std::shared_ptr<FileSystem> system_;
   std::string worker_;
+  std::vector<std::string> reduction_names_;
   SegmentIndex index_;
   std::unordered_map<std::string, std::uint32_t> ids_;
   std::vector<Value> values_;

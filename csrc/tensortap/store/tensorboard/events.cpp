@@ -230,7 +230,7 @@ void refuse_other_runs(const FoundEvents& found, const fs::path& folder) {
 
 EventFiles::EventFiles(const fs::path& folder, const WorkerFiles& run, std::shared_ptr<Disk> disk)
     : folder_(local_folder(folder)),
-      run_{fs::absolute(run.folder), run.rank},
+      run_(run),
       disk_(std::move(disk)),
       lock_(lock_worker(folder_, run_)) {}
 

@@ -18,15 +18,18 @@ constexpr int max_early_rewrites = 4;
 LiveExport::LiveExport(const std::optional<std::filesystem::path>& folder, const LogOptions& log,
                        std::shared_ptr<Warnings> warnings, std::function<void()> on_progress)
     : warnings_(std::move(warnings)), on_progress_(std::move(on_progress)) {
-  const WorkerFiles run{std::filesystem::absolute(log.folder), log.header.rank};
+  const bool is_local = log.url.empty();
+  const WorkerFiles run{is_local ? std::filesystem::absolute(log.folder).string() : log.url,
+                        log.header.rank};
+  can_rewrite_ = is_local;  // A spool keeps only what has not been uploaded.
   const bool resumes = log.resume_from_step.has_value();
-  if (log.overwrite && !resumes) {
+  if (log.overwrite && !resumes && is_local) {
     overwritten_ = find_events(default_tensorboard_dir(run.folder), run).of_this_run;
   }
   if (!folder) return;
   files_.emplace(*folder, run, log.disk);
   if (resumes) {
-    stale_ = list_files(run.folder, FileKind::segment).contains(run.rank);
+    stale_ = is_local && list_segments(run.folder).contains(run.rank);
     return;
   }
   const FoundEvents found = find_events(files_->folder(), run);
@@ -69,7 +72,8 @@ void LiveExport::commit() {
 void LiveExport::flush(bool is_last) {
   run_or_stop_export([&] {
     // A reader sees a step only once it has ended, so do not rewrite in the middle of one.
-    if (stale_ && (is_last || (!within_step_ && rewrites_ < max_early_rewrites))) rewrite();
+    const bool is_due = is_last || (!within_step_ && rewrites_ < max_early_rewrites);
+    if (stale_ && can_rewrite_ && is_due) rewrite();
     files_->flush();
   });
 }

@@ -53,6 +53,7 @@ class LiveExport {
   NextSteps next_steps_;
   std::vector<EventRecord> prepared_;
   std::uint64_t bytes_ = 0;
+  bool can_rewrite_ = true;
   bool stale_ = false;
   bool within_step_ = false;
   int rewrites_ = 0;

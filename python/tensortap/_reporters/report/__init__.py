@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import html
 import importlib
-import json
 import re
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
-from tensortap._arguments import Progress
+from tensortap._arguments import Location, Progress
 from tensortap._errors import DependencyError, StorageError
 from tensortap._finding import Finding
 from tensortap._modes import modes
-from tensortap._query.curve import Curve, curves_by_mode
+from tensortap._query.nonfinite import COLUMNS, Masks
+from tensortap._query.parts import groups_in_order, read_ahead
+from tensortap._query.table import Query
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
 from tensortap._reporters import replacing
@@ -22,12 +25,16 @@ from tensortap._reporters.report._charts import (
     HEAT_MAP_TITLES,
     HeatMap,
     Json,
+    Saved,
+    as_json,
     details_of,
+    json_object,
     losses_of,
     packed,
+    with_histograms,
 )
 from tensortap._text import printable
-from tensortap.rules._check import default_rules, group, run_rules
+from tensortap.rules._check import Checker, default_rules, group
 
 _MOST_WORKERS = 4
 # The tensors share this many points among their curves, which limits the file's size.
@@ -37,14 +44,14 @@ _FEWEST_POINTS, _MOST_POINTS = 32, 1000
 _WATCHED_STEPS = 8
 
 
-def write_report(trial: Trial, path: Path, progress: Progress | None = None) -> None:
+def write_report(trial: Trial, path: Location, progress: Progress | None = None) -> None:
     """Write the report to `path`. An existing file is replaced only once the new one is whole."""
     library = _plotting_library()
-    if path.exists() and not path.is_file():
+    if isinstance(path, Path) and path.exists() and not path.is_file():
         raise StorageError(f"cannot write the report to {str(path)!r}: it is a folder or a device.")
     with replacing(path, "the report") as draft:
         contents = _contents(trial, progress or (lambda done, total: None))
-        text = json.dumps(contents, separators=(",", ":"), allow_nan=False)
+        text = as_json(contents)
         draft.write_text(_page(printable(str(trial.path)), library, text), encoding="utf-8")
 
 
@@ -78,15 +85,12 @@ def _contents(trial: Trial, progress: Progress) -> Json:
     """Return all the data that the page's script is given."""
     tensors = [trial.tensor(name) for name in trial.tensor_names()]
     half = len(tensors)  # The rules fill the first half of the progress bar.
-    outcome = run_rules(
-        trial, default_rules(), lambda done, total: progress(done * half // total, 2 * half)
-    )
+    checker = Checker(trial, default_rules())
+    outcome = checker.run(lambda done, total: progress(done * half // total, 2 * half))
     workers = _chosen_workers(trial, outcome.findings)
     points = _ALL_POINTS // max(len(tensors) * len(workers), 1)
-    charts = _Charts(workers, min(max(points, _FEWEST_POINTS), _MOST_POINTS))
-    for done, tensor in enumerate(tensors, 1):
-        charts.add(tensor)
-        progress(half + done, 2 * half)
+    charts = _Charts(trial, tensors, workers, min(max(points, _FEWEST_POINTS), _MOST_POINTS))
+    charts.read(lambda done: progress(half + done, 2 * half))
     return {
         "state": trial._run.state(),
         "last_steps": {mode.name.lower(): trial.steps(mode)[-1] for mode in trial._saved_modes()},
@@ -95,7 +99,7 @@ def _contents(trial: Trial, progress: Progress) -> Json:
         "findings": [list(map(_finding, members)) for members in group(outcome.findings)],
         "checked": outcome.ran,
         "unchecked": {rule: str(lack) for rule, lack in outcome.skipped.items()},
-        **charts.contents(trial.first_nonfinite()),
+        **charts.contents(),
     }
 
 
@@ -112,25 +116,70 @@ def _finding(finding: Finding) -> Json:
 
 
 class _Charts:
-    """Collects chart data one tensor at a time, so that a large run is never in memory at once."""
+    """Collects chart data some tensors at a time, so that a large run is never in memory at once."""
 
-    def __init__(self, workers: list[str], points: int) -> None:
-        self._points = points
+    def __init__(
+        self, trial: Trial, tensors: list[Tensor], workers: list[str], points: int
+    ) -> None:
+        self._by_name, self._points = {tensor.name: tensor for tensor in tensors}, points
+        self._alarm, saved_modes = trial.first_nonfinite(), trial._saved_modes()
+        self._all = trial._query(list(self._by_name), modes.GLOBAL, is_any_worker=True)
+        self._queries = [
+            replace(self._all, mode=mode, worker=worker, is_exact_mode=True)
+            for worker in workers
+            for mode in saved_modes
+        ]
         self._tensors: list[Json] = []
-        self._losses: dict[str, list[Curve]] = {worker: [] for worker in workers}
-        self._maps: dict[tuple[modes, str, str], HeatMap] = defaultdict(HeatMap)
+        self._losses: dict[str, list[Saved]] = {worker: [] for worker in workers}
+        self._maps: dict[tuple[modes, str, str], HeatMap] = {}
 
-    def add(self, tensor: Tensor) -> None:
-        details: dict[str, Json] = defaultdict(dict)
-        nonfinite = False
-        for worker, losses in self._losses.items():
-            for curve in curves_by_mode(tensor, worker):
-                details[worker][curve.mode.name.lower()] = details_of(curve, self._points)
-                nonfinite |= bool(curve.nonfinite.any())
-                if tensor._is_loss:
-                    losses.append(curve)
-                elif tensor.kind in HEAT_MAP_TITLES:
-                    self._maps[curve.mode, worker, tensor.kind].add(len(self._tensors), curve)
+    def read(self, progress: Callable[[int], None]) -> None:
+        reductions = self._all.reader.possible_columns()
+        has_histograms = self._all.reader.has_histograms()
+
+        def read_group(some: dict[str, list[Saved]]) -> None:
+            tensors = [self._by_name[name] for name in some]
+            for query in self._queries:
+                table = query.of(list(some)).table()
+                table._load(
+                    [*COLUMNS, *reductions, *["global_step"] * any(t._is_loss for t in tensors)]
+                )
+                nonfinite = Masks().nonfinite(table, tensors)
+                for row, tensor in enumerate(tensors):
+                    if saved := Saved.of(tensor, table, row, reductions, nonfinite):
+                        if has_histograms or (table["_is_raw"][row] == 1).any():
+                            saved = with_histograms(saved, self._points)
+                        some[tensor.name].append(saved)
+
+        for kind in HEAT_MAP_TITLES:
+            for query in self._queries:
+                self._add_heat_map(query, kind)
+        groups: Iterator[dict[str, list[Saved]]] = (
+            {name: [] for name in names}
+            for names in list(groups_in_order(self._all, len(self._losses)))
+        )
+        for some in read_ahead(read_group, groups):
+            for name, all_saved in some.items():
+                self._add(self._by_name[name], all_saved)
+            progress(len(self._tensors))
+
+    def _add_heat_map(self, query: Query, kind: str) -> None:
+        names = [name for name, t in self._by_name.items() if t.kind == kind and not t._is_loss]
+        watched = range(0)
+        if self._alarm and self._alarm.mode is query.mode:
+            watched = range(self._alarm.step - _WATCHED_STEPS + 1, self._alarm.step + 1)
+        self._maps[query.mode, str(query.worker), kind] = HeatMap(
+            query.of(names).table()._steps, watched
+        )
+
+    def _add(self, tensor: Tensor, all_saved: list[Saved]) -> None:
+        details: dict[str, dict[str, str]] = defaultdict(dict)
+        for saved in all_saved:
+            details[saved.worker][saved.mode.name.lower()] = details_of(saved, self._points)
+            if tensor._is_loss:
+                self._losses[saved.worker].append(saved.for_loss_chart())
+            elif tensor.kind in HEAT_MAP_TITLES:
+                self._maps[saved.mode, saved.worker, tensor.kind].add(len(self._tensors), saved)
         self._tensors.append(
             {
                 "name": tensor.name,
@@ -139,23 +188,19 @@ class _Charts:
                 "kind": tensor.kind.replace("_", " "),
                 "layer_class": printable(tensor.layer_class or ""),
                 "collections": tensor._collections,
-                "nonfinite": nonfinite,
-                "details": packed(details),
+                "nonfinite": any(saved.nonfinite.any() for saved in all_saved),
+                "details": packed(json_object({w: json_object(own) for w, own in details.items()})),
             }
         )
 
-    def contents(self, alarm: Finding | None) -> Json:
-        maps = []
-        for kind, title in HEAT_MAP_TITLES.items():
-            for (mode, worker, own_kind), heat_map in self._maps.items():
-                if own_kind != kind or not heat_map:
-                    continue
-                watched = range(0)
-                if alarm and alarm.mode is mode:
-                    watched = range(alarm.step - _WATCHED_STEPS + 1, alarm.step + 1)
-                view = {"title": title, "mode": mode.name.lower(), "worker": worker}
-                maps.append(view | heat_map.contents(watched))
-        losses = {worker: losses_of(curves) for worker, curves in self._losses.items()}
+    def contents(self) -> Json:
+        maps = [
+            {"title": title, "mode": mode.name.lower(), "worker": worker} | heat_map.contents()
+            for kind, title in HEAT_MAP_TITLES.items()
+            for (mode, worker, own_kind), heat_map in self._maps.items()
+            if own_kind == kind and heat_map
+        ]
+        losses = {worker: losses_of(all_saved) for worker, all_saved in self._losses.items()}
         return {"tensors": self._tensors, "losses": losses, "heat_maps": maps}
 
 

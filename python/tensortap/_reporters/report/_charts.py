@@ -6,16 +6,17 @@ import base64
 import json
 import zlib
 from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tensortap._errors import NotFoundError, StorageError, warn
-from tensortap._modes import is_training
-from tensortap._query.curve import Curve, Numbers
+from tensortap import _store
+from tensortap._errors import DamagedValueError, NotFoundError, warn
+from tensortap._modes import is_training, modes
+from tensortap._query.table import Flags, Integers, Numbers, Table
+from tensortap._query.tensor import Description, Tensor
 
-Integers = NDArray[np.int64]
 Json = dict[str, Any]
 
 _LOSS_POINTS = 2000
@@ -31,34 +32,73 @@ HEAT_MAP_TITLES = {
 _MOST_COLUMNS = 160
 
 
-def _thinned(values: Numbers, most: int) -> Integers:
-    """Choose about `most` rows, including the first and the last.
+@dataclass(frozen=True)
+class Saved:
+    """One row of a table, at the steps that saved its tensor."""
 
-    The rows are cut into stretches. Each keeps its minimum, its maximum and its first NaN or Inf.
-    """
-    if len(values) <= most:
-        return np.arange(len(values))
-    length = -(-len(values) // (most // 2))
-    stretches = np.pad(values, (0, -len(values) % length), "edge").reshape(-1, length)
-    finite = np.isfinite(stretches)
-    picks = [
-        np.where(finite, stretches, np.inf).argmin(axis=1),
-        np.where(finite, stretches, -np.inf).argmax(axis=1),
-        finite.argmin(axis=1),
-    ]
-    picks[2] = np.where(finite.all(axis=1), picks[0], picks[2])
-    rows = np.stack(picks) + np.arange(len(stretches)) * length
-    return np.union1d(np.minimum(rows, len(values) - 1), [0, len(values) - 1])
+    tensor: Tensor
+    mode: modes
+    worker: str
+    steps: Integers
+    global_steps: Numbers
+    """Only a loss has these."""
+    numel: Numbers
+    nonfinite: Flags
+    reductions: dict[str, Numbers]
+    last: Description
+    histograms: list[Json] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls, tensor: Tensor, table: Table, row: int, reductions: list[str], nonfinite: Flags
+    ) -> Saved | None:
+        flags = table["_is_raw"][row] >= 0
+        kept = slice(None) if flags.all() else flags
+        if not len(steps := table._steps[kept]):
+            return None
+        mode, worker = table._query.mode, str(table._query.worker)
+        return cls(
+            tensor,
+            mode,
+            worker,
+            steps,
+            table["global_step"][row, kept] if tensor._is_loss else np.zeros(0),
+            table["numel"][row, kept],
+            nonfinite[row, kept],
+            {name: table[name][row, kept] for name in reductions if table._saved[name][row]},
+            tensor._describe(int(steps[-1]), mode, worker),
+        )
+
+    @property
+    def is_scalar(self) -> bool:
+        return "value" in self.reductions and bool((self.numel == 1).all())
+
+    def or_zero(self, name: str) -> Numbers:
+        """Return a reduction, with 0 at the steps that did not save it."""
+        column = self.reductions.get(name, np.zeros(len(self.steps)))
+        return np.where(np.isnan(column), 0, column)
+
+    def for_loss_chart(self) -> Saved:
+        """Return a copy that does not keep the whole table in memory."""
+        kept = {n: self.reductions[n].copy() for n in ("value", "mean") if n in self.reductions}
+        copies = {
+            name: getattr(self, name).copy() for name in ("global_steps", "numel", "nonfinite")
+        }
+        return replace(self, reductions=kept, **copies)
 
 
 def _as_text(values: Numbers, digits: int = 6) -> str:
     """Join the numbers with commas, since JSON has no NaN or Inf."""
-    return ",".join(map(f"{{:.{digits}g}}".format, values.tolist()))
+    return (f"%.{digits}g," * len(values))[:-1] % tuple(values.tolist())
 
 
-def _line(steps: Integers, values: Numbers, most: int) -> Json:
-    rows = _thinned(values, most)
-    return {"steps": steps[rows].tolist(), "values": _as_text(values[rows])}
+def as_json(contents: object) -> str:
+    return json.dumps(contents, separators=(",", ":"), allow_nan=False)
+
+
+def json_object(members: dict[str, str]) -> str:
+    """Make the JSON of an object whose values are JSON already."""
+    return "{" + ",".join(f"{json.dumps(name)}:{text}" for name, text in members.items()) + "}"
 
 
 def _spread_out(steps: Integers, most: int) -> list[int]:
@@ -69,35 +109,36 @@ def _spread_out(steps: Integers, most: int) -> list[int]:
     return [int(step) for step in steps]
 
 
-def packed(contents: object) -> str:
-    """Compress data that the page unpacks only when it is shown."""
-    text = json.dumps(contents, separators=(",", ":"), allow_nan=False)
-    return base64.b64encode(zlib.compress(text.encode())).decode()
+def packed(text: str) -> str:
+    """Compress JSON that the page unpacks only when it is shown."""
+    return base64.b64encode(zlib.compress(text.encode(), 1)).decode()
 
 
-def losses_of(losses: list[Curve]) -> Json:
+def losses_of(losses: list[Saved]) -> Json:
     """Put all losses on one axis. Each validation is drawn as its mean, at the last train step."""
     drawable = [s for s in losses if "value" in s.reductions or "mean" in s.reductions]
-    training = max((s for s in drawable if is_training(s.mode)), key=len, default=None)
+    training = max(
+        (s for s in drawable if is_training(s.mode)), key=lambda s: len(s.steps), default=None
+    )
     # A loss that is called many times a step must not crowd out the others.
     drawable.sort(key=lambda curve: curve.tensor.call or 0)
     curves = []
     for curve in drawable[:_MOST_LOSSES]:
-        steps, saved = curve["step"], curve.reductions
+        steps, saved = curve.steps, curve.reductions
         values = saved["value"] if "value" in saved else saved["mean"]
         if "value" in saved and "mean" in saved:
-            values = np.where(curve["numel"] == 1, values, saved["mean"])
+            values = np.where(curve.numel == 1, values, saved["mean"])
         values = np.where(curve.nonfinite, np.nan, values)
         if training and curve.mode is not training.mode:
-            before = np.searchsorted(training["global_step"], curve["global_step"]) - 1
-            steps, stretch = np.unique(training["step"][np.maximum(before, 0)], return_inverse=True)
+            before = np.searchsorted(training.global_steps, curve.global_steps) - 1
+            steps, stretch = np.unique(training.steps[np.maximum(before, 0)], return_inverse=True)
             values = np.bincount(stretch, values) / np.bincount(stretch)
         curves.append(
             {
                 "tensor": curve.tensor.name,
                 "mode": curve.mode.name.lower(),
                 "nonfinite": _spread_out(steps[~np.isfinite(values)], _LOSS_POINTS // 4),
-                **_line(steps, values, _LOSS_POINTS),
+                **json.loads(_store.chart_lines(steps, [values], _LOSS_POINTS)[0]),
             }
         )
     return {
@@ -107,42 +148,44 @@ def losses_of(losses: list[Curve]) -> Json:
     }
 
 
-def details_of(curve: Curve, points: int) -> Json:
-    """Return the curves and histograms that the page shows when this tensor is chosen."""
-    last = curve.tensor._describe(curve.step(-1), curve.mode, curve.worker)
-    reductions, histograms = curve.reductions, []
-    if "value" in reductions and (curve["numel"] == 1).all():
-        reductions = {"value": reductions["value"]}
-    else:
-        histograms = _histograms(curve, min(points // _POINTS_PER_HISTOGRAM, _MOST_HISTOGRAMS))
-    return {
-        "shape": last.shape,
-        "dtype": last.dtype,
-        "saved": len(curve),
-        "thinned": len(curve) > points,
-        "curves": {name: _line(curve["step"], row, points) for name, row in reductions.items()},
-        "nonfinite": _spread_out(curve["step"][curve.nonfinite], points),
-        "histograms": histograms,
+def details_of(curve: Saved, points: int) -> str:
+    """Return the JSON of the curves and histograms that the page shows for a chosen tensor."""
+    reductions = {"value": curve.reductions["value"]} if curve.is_scalar else curve.reductions
+    lines = _store.chart_lines(curve.steps, list(reductions.values()), points)
+    others = {
+        "shape": curve.last.shape,
+        "dtype": curve.last.dtype,
+        "saved": len(curve.steps),
+        "thinned": len(curve.steps) > points,
+        "nonfinite": _spread_out(curve.steps[curve.nonfinite], points),
+        "histograms": curve.histograms,
     }
+    curves = json_object(dict(zip(reductions, lines, strict=True)))
+    return f'{{"curves":{curves},{as_json(others)[1:]}'
 
 
-def _histogram_rows(curve: Curve, count: int) -> list[int]:
+def with_histograms(curve: Saved, points: int) -> Saved:
+    count = min(points // _POINTS_PER_HISTOGRAM, _MOST_HISTOGRAMS)
+    return curve if curve.is_scalar else replace(curve, histograms=_histograms(curve, count))
+
+
+def _histogram_rows(curve: Saved, count: int) -> list[int]:
     """Choose evenly spread rows, the peak, and the first NaN or Inf with the row before it."""
-    rows = set(np.linspace(0, len(curve) - 1, count).round().astype(int).tolist())
+    rows = set(np.linspace(0, len(curve.steps) - 1, count).round().astype(int).tolist())
     rows.add(int(curve.or_zero("abs_max").argmax()))
     first_bad = int(curve.nonfinite.argmax())
     return sorted(rows | {first_bad, max(first_bad - 1, 0)})
 
 
-def _histograms(curve: Curve, count: int) -> list[Json]:
+def _histograms(curve: Saved, count: int) -> list[Json]:
     found = []
     for row in _histogram_rows(curve, count):
-        step = curve.step(row)
+        step = int(curve.steps[row])
         try:
             edges, counts = curve.tensor.histogram(step, curve.mode, curve.worker)
         except NotFoundError:
             continue
-        except StorageError as damage:
+        except DamagedValueError as damage:
             warn(str(damage))
             continue
         if len(counts):
@@ -158,53 +201,51 @@ class HeatMap:
     neither a spike nor a NaN.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, steps: Integers, unmerged: Iterable[int]) -> None:
+        """`steps` are those of all rows. Each step in `unmerged` gets a column of its own."""
+        self._steps = steps
+        self._firsts = np.union1d(
+            np.arange(0, len(steps), max(-(-len(steps) // _MOST_COLUMNS), 1)),
+            np.flatnonzero(np.isin(steps, [s + after for s in unmerged for after in (0, 1)])),
+        )
         self._tensors: list[int] = []
         self._measures: list[str] = []
-        self._rows: list[tuple[Integers, Numbers]] = []
+        self._rows: list[str] = []
 
-    def add(self, index: int, curve: Curve) -> None:
+    def add(self, index: int, curve: Saved) -> None:
         with np.errstate(all="ignore"):
             measure, size = _size(curve)
-            cells = np.where(curve.nonfinite, np.inf, np.log10(size)).astype(np.float32)
-        if np.isnan(cells).all():
-            return
-        steps = curve["step"]
-        if self._rows and np.array_equal(steps, self._rows[-1][0]):
-            steps = self._rows[-1][0]  # Share one array among the rows, to save memory.
-        self._tensors.append(index)
-        self._measures.append(measure)
-        self._rows.append((steps, cells))
+            row = np.where(curve.nonfinite, np.inf, size)
+            if len(row) < len(self._steps):
+                row, own = np.full(len(self._steps), np.nan), row
+                row[np.searchsorted(self._steps, curve.steps)] = own
+            cells = np.log10(np.fmax.reduceat(row, self._firsts))
+        if not np.isnan(cells).all():
+            self._tensors.append(index)
+            self._measures.append(measure)
+            self._rows.append(_as_text(cells, 4))
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def contents(self, unmerged: Iterable[int]) -> Json:
-        """Return the map's data. Each step in `unmerged` gets a column of its own."""
-        steps = np.unique(np.concatenate(list({id(s): s for s, _ in self._rows}.values())))
-        firsts = np.union1d(
-            np.arange(0, len(steps), -(-len(steps) // _MOST_COLUMNS)),
-            np.flatnonzero(np.isin(steps, [s + after for s in unmerged for after in (0, 1)])),
-        )
-        rows = []
-        for own_steps, cells in self._rows:
-            row = np.full(len(steps), np.nan, np.float32)
-            row[np.searchsorted(steps, own_steps)] = cells
-            rows.append(_as_text(np.fmax.reduceat(row, firsts), 4))
+    def contents(self) -> Json:
         return {
             "tensors": self._tensors,
             "measures": self._measures,
-            "firsts": steps[firsts].tolist(),
-            "lasts": steps[np.append(firsts[1:], len(steps)) - 1].tolist(),
-            "rows": packed(rows),
+            "firsts": self._steps[self._firsts].tolist(),
+            "lasts": self._steps[np.append(self._firsts[1:], len(self._steps)) - 1].tolist(),
+            "rows": packed(as_json(self._rows)),
         }
 
 
-def _size(curve: Curve) -> tuple[str, Numbers]:
+def _size(curve: Saved) -> tuple[str, Numbers]:
     """Return the best measure of size that the saved reductions allow, and its name."""
     saved = curve.reductions
-    finite = curve["numel"] - curve.or_zero("isnan") - curve.or_zero("isinf")
-    has_count = (curve["numel"] >= 0).all()
+    # A step with a NaN is drawn as such, whatever its size.
+    finite = curve.numel - (
+        curve.or_zero("isinf") if "isinf" in saved and saved["isinf"].any() else 0
+    )
+    has_count = (curve.numel >= 0).all()
     if "l2" in saved and has_count:
         return "RMS", saved["l2"] / np.sqrt(finite)
     if "l1" in saved and has_count:
@@ -212,4 +253,4 @@ def _size(curve: Curve) -> tuple[str, Numbers]:
     for name in ("abs_mean", "abs_max", "std", "max", "mean", "l2", "l1"):
         if name in saved:
             return name, np.abs(saved[name])
-    return "", np.full(len(curve), np.nan)
+    return "", np.full(len(curve.steps), np.nan)

@@ -11,7 +11,7 @@ from typing import Any
 from tensortap import _arguments as check
 from tensortap import _config, _store
 from tensortap._errors import warn
-from tensortap.smdebug._checks import flat_texts, local_path, translated, whole_number
+from tensortap.smdebug._checks import flat_texts, run_location, translated, whole_number
 from tensortap.smdebug.core._json_form import as_dict, comma_list
 from tensortap.smdebug.core.collection import Collection
 from tensortap.smdebug.core.modes import ModeKeys
@@ -72,7 +72,7 @@ _SHARED_KEYS: dict[str, Parser] = {
 _HOOK_KEYS: dict[str, Parser] = _SHARED_KEYS | {
     "save_all": _flag,
     "export_tensorboard": _flag,
-    "tensorboard_dir": local_path,
+    "tensorboard_dir": run_location,
     "include_workers": _workers,
 }
 _COLLECTION_KEYS: dict[str, Parser] = _SHARED_KEYS | {"save_histogram": _flag}
@@ -135,7 +135,7 @@ def _collection(place: str, entry: object, of_hook: dict[str, Any]) -> Collectio
 
 
 def _load(path: check.PathLike) -> dict[str, Any]:
-    data = Path(local_path("the config file", path)).read_bytes()
+    data = Path(run_location("the config file", path)).read_bytes()
     try:
         return as_dict("the file", json.loads(data))  # json detects the encoding of bytes.
     except (ValueError, RecursionError) as error:
@@ -154,9 +154,9 @@ def read_config(path: check.PathLike | None) -> tuple[dict[str, Any], list[Colle
     top_keys = ["LocalPath", "HookParameters", "CollectionConfigurations"]
     _warn_of_unknown(repr(os.fspath(path)), written, top_keys, every=False)
     if written.get("S3OutputPath"):
-        warn("S3OutputPath is ignored, since tensortap does not use S3. It writes to LocalPath.")
+        warn("S3OutputPath is ignored. To record to a bucket, give its URL as LocalPath.")
     given_dir = written.get("LocalPath")
-    out_dir = _DEFAULT_OUT_DIR if given_dir is None else local_path("LocalPath", given_dir)
+    out_dir = _DEFAULT_OUT_DIR if given_dir is None else run_location("LocalPath", given_dir)
     with translated(f"in {os.fspath(path)!r}, "):
         of_hook = _parameters("HookParameters", written.get("HookParameters"), _HOOK_KEYS)
         listed = written.get("CollectionConfigurations")

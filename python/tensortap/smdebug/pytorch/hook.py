@@ -10,7 +10,7 @@ from tensortap import _arguments as check
 from tensortap import _store
 from tensortap._errors import warn
 from tensortap.smdebug import _values
-from tensortap.smdebug._checks import NO_PROFILER, core_mode, flat_texts, local_path, translated
+from tensortap.smdebug._checks import NO_PROFILER, core_mode, flat_texts, run_location, translated
 from tensortap.smdebug._recording import open_recording
 from tensortap.smdebug.core.collection import Collection, CollectionKeys
 from tensortap.smdebug.core.json_config import read_config
@@ -77,11 +77,14 @@ class Hook:
     ) -> None:
         if out_dir is None:
             raise SMDebugValueError("out_dir is required. Name the folder to record to.")
-        self.out_dir = local_path("out_dir", out_dir)
+        self.out_dir = run_location("out_dir", out_dir)
         if export_tensorboard and not tensorboard_dir:
-            tensorboard_dir = os.path.join(self.out_dir, "tensorboard")
+            is_local = not isinstance(
+                self.out_dir, check.Url
+            )  # Else the recorder asks for a folder.
+            tensorboard_dir = os.path.join(self.out_dir, "tensorboard") if is_local else None
         self.tensorboard_dir = (
-            local_path("tensorboard_dir", tensorboard_dir) if tensorboard_dir else None
+            run_location("tensorboard_dir", tensorboard_dir) if tensorboard_dir else None
         )
         self.dry_run, self.save_all, self.mode = bool(dry_run), bool(save_all), ModeKeys.GLOBAL
         raw = ReductionConfig(save_raw_tensor=True)

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from tensortap._arguments import PathLike
-from tensortap.smdebug._checks import NO_PROFILER, local_path
+from tensortap.smdebug._checks import NO_PROFILER, run_location
 from tensortap.smdebug.exceptions import SMDebugNotImplementedError
 from tensortap.smdebug.trials.trial import LocalTrial, Trial
 
@@ -32,5 +32,5 @@ def create_trial(
     """
     if profiler:
         raise SMDebugNotImplementedError(NO_PROFILER)
-    folder = local_path("path", path.strip() if isinstance(path, str) else path)
+    folder = run_location("path", path.strip() if isinstance(path, str) else path)
     return LocalTrial(name or os.path.basename(folder.rstrip("/")), folder, **kwargs)

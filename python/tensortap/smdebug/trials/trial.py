@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable
 
 from tensortap._arguments import PathLike
-from tensortap.smdebug._checks import flat_texts, local_path, mode_to_read
+from tensortap.smdebug._checks import flat_texts, mode_to_read, run_location
 from tensortap.smdebug._view import POLL_SECONDS, View
 from tensortap.smdebug.core.collection import Collection, built_in_collections
 from tensortap.smdebug.core.modes import ModeKeys
@@ -65,7 +65,7 @@ class Trial:
         first, end = range_steps or (None, None)
         if (first or 0) < 0 or (end is not None and end <= (first or -1)):
             raise SMDebugValueError(f"range_steps must rise from 0 or more, unlike {range_steps}.")
-        self.name, self.path, self.range_steps = name, local_path("dirname", dirname), range_steps
+        self.name, self.path, self.range_steps = name, run_location("dirname", dirname), range_steps
         self.logger = logging.getLogger("tensortap.smdebug")
         self._view = View(self.path, first or 0, end)
         self._collections: dict[str, Collection] = {}
