@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import commands
 import numpy as np
 
 import tensortap as tt
@@ -134,8 +135,22 @@ def huge(folder: Path) -> None:
     )
 
 
+def parquet(folder: Path) -> None:
+    commands.beside_parquet(WRITER, folder)
+
+
+def follow(folder: Path) -> None:
+    commands.follow(WRITER, folder)
+
+
+def memory(folder: Path) -> None:
+    commands.ten_times_the_steps(WRITER, folder)
+
+
 def main() -> None:
-    known = {each.__name__: each for each in (long, wide, ranks, live, huge)}
+    known = {
+        each.__name__: each for each in (parquet, follow, memory, long, wide, ranks, live, huge)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; by default, all")
     for name in parser.parse_args().names or known:

@@ -1,6 +1,7 @@
-"""The stored run of format version 1, which every release must read. Never change its files.
+"""The stored runs of formats 1 and 2, which every release must read. Never change their files.
 
-NumPy computed the expected values from the arrays that went into it.
+NumPy computed the expected values of format 1 from the arrays that went into it. Those of format 2
+follow from `stored_array`.
 """
 
 import json
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import assert_statistics
 
 import tensortap as tt
 
@@ -122,3 +124,40 @@ print(list(tt.create_trial(run).tensor(sys.argv[2]).values()))
     output = subprocess.check_output([sys.executable, "-c", code, os.fspath(run), loss], text=True)
     assert output == f"{steps}\n"
     assert sorted(run.rglob("*")) == files
+
+
+def stored_array(step):
+    """What the layer `Identity` returned at this step of tests/data/format-2."""
+    return (np.arange(6, dtype=np.float32).reshape(2, 3) - 1.5) * (step + 1) / 7
+
+
+def test_a_run_of_format_2():
+    """It has a sorted segment, a resumed one that is not, and a killed one in pieces."""
+    trial = tt.create_trial(DATA / "format-2")
+    assert trial._run.state() == "dead"
+    attempt = [0] * 1500 + [1] * 4 + [2] * 3
+    assert trial.tensor("count").values() == {s: 10 * s + a for s, a in enumerate(attempt)}
+    output = trial.tensor("Identity_0/output_0")
+    table = trial.table(collection="outputs")
+    assert output.steps() == table.steps == [0, 700, 1400, 1502, 1505]
+    for position, step in enumerate(table.steps):
+        expected = stored_array(step)
+        np.testing.assert_array_equal(output.value(step), expected, strict=True)
+        assert_statistics({name: table[name][0, position] for name in table.reductions}, expected)
+        assert table["median"][0, position] == pytest.approx(np.median(expected))
+        assert table["abs_min"][0, position] == np.abs(expected).min()
+        edges, counts = output.histogram(step)
+        assert counts.tolist() == np.histogram(expected, edges)[0].tolist()
+
+
+@pytest.mark.parametrize(("name", "step"), [("format-1", 3), ("format-2", 1506)])
+def test_a_stored_run_is_resumed_in_the_newest_format(run, name, step):
+    shutil.copytree(DATA / name, run)
+    before = tt.create_trial(DATA / name).table(worker="worker_0", steps=range(step))
+    with tt.Hook(run, resume_from_step=step) as hook:
+        hook.save_scalar(before.names[-1], 42)
+    after = tt.create_trial(run).table(worker="worker_0")
+    assert after.steps == [*before.steps, step]
+    rows = [after.names.index(one) for one in before.names]
+    np.testing.assert_array_equal(after["l2"][rows, :-1], before["l2"])
+    assert after["value"][rows[-1], -1] == 42

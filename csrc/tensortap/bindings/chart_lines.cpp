@@ -102,7 +102,7 @@ void bind_chart_lines(py::module_& module) {
                                const std::vector<Array<double>>& curves, std::size_t most) {
     std::vector<std::string> lines;
     lines.reserve(curves.size());
-    const py::gil_scoped_release released;
+    const ReleasedGil released;
     for (const auto& values : curves) {
       lines.push_back(line_as_json(std::span(steps.data(), steps.size()),
                                    std::span(values.data(), values.size()), most));

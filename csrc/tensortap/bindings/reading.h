@@ -2,6 +2,8 @@
 
 // What the files of the module tensortap._store share.
 
+#include <unistd.h>
+
 #include <optional>
 #include <type_traits>
 
@@ -17,11 +19,30 @@ inline std::optional<Mode> to_mode(MaybeInt mode) {
   return mode ? std::optional(static_cast<Mode>(*mode)) : std::nullopt;
 }
 
+/// Like py::gil_scoped_release, but it does not abort the process if Python exits meanwhile.
+class ReleasedGil {
+ public:
+  ReleasedGil() : state_(PyEval_SaveThread()) {}
+  ReleasedGil(const ReleasedGil&) = delete;
+  ReleasedGil& operator=(const ReleasedGil&) = delete;
+  ~ReleasedGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      // Python is ending this daemon thread. It must not unwind through code that needs the GIL.
+      while (true) ::pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
 /// Runs `action` with the reader's lock and without the GIL, and then issues the reader's warnings.
 template <typename Action>
 auto read(RunReader& run, const Action& action) {
   const auto locked = [&] {
-    const py::gil_scoped_release released;
+    const ReleasedGil released;
     const auto lock = run.lock();
     return action();
   };

@@ -30,7 +30,7 @@ void check_signals() {
 void wait_for_steps(RunReader& run, const std::vector<std::int64_t>& steps, MaybeInt mode,
                     std::optional<double> timeout) {
   {
-    const py::gil_scoped_release released;
+    const ReleasedGil released;
     run.wait_for_steps(steps, to_mode(mode), timeout, [](std::chrono::milliseconds time) {
       std::this_thread::sleep_for(time);
       check_signals();
@@ -121,7 +121,7 @@ std::shared_ptr<RunReader> open_run(const std::filesystem::path& path, py::handl
   auto system = to_file_system(bucket);
   std::shared_ptr<RunReader> run;
   {
-    const py::gil_scoped_release released;
+    const ReleasedGil released;
     run = std::make_shared<RunReader>(path, std::move(system));
   }
   warn(run->warnings().take());

@@ -230,7 +230,11 @@ void remove_files(const Paths& paths, std::string_view remedy) {
 
 std::shared_ptr<Disk> real_disk() { return std::make_shared<RealDisk>(); }
 
-std::shared_ptr<FileSystem> local_file_system() { return std::make_shared<LocalFileSystem>(); }
+std::shared_ptr<FileSystem> local_file_system() {
+  // It is never destroyed, because a hook may close during exit.
+  static FileSystem* const system = new LocalFileSystem;
+  return {std::shared_ptr<void>(), system};
+}
 
 Descriptor::Descriptor(fs::path path, int flags, std::string_view action)
     : path_(std::move(path)),

@@ -154,7 +154,7 @@ void Segment::scan(FrameReader& file, std::uint64_t& offset, std::uint64_t to, S
     const Frame frame = file.read(offset);
     if (frame.state == Frame::State::cut_off) break;
     const bool is_parsed = parse(frame, *record_);
-    if (may_wait && (!is_parsed || (record_->has_chunk() && !file.payload(frame)))) {
+    if (may_wait && !damage && (!is_parsed || (record_->has_chunk() && !file.payload(frame)))) {
       awaited_ = awaited;
       if (waits_for_bytes_at(offset)) return;
     }
@@ -177,10 +177,11 @@ void Segment::scan(FrameReader& file, std::uint64_t& offset, std::uint64_t to, S
 // Going past them would show later steps without the earlier ones.
 bool Segment::waits_for_bytes_at(std::uint64_t offset) {
   const auto now = std::chrono::steady_clock::now();
-  const bool is_overdue = awaited_ && now - awaited_->second >= longest_wait_for_bytes;
+  const bool is_known = awaited_ && awaited_->first == offset;
+  const bool is_overdue = is_known && now - awaited_->second >= longest_wait_for_bytes;
   if (is_overdue || damaged_.contains(offset)) {
     awaited_.reset();
-  } else if (!awaited_ || awaited_->first != offset) {
+  } else if (!is_known) {
     awaited_.emplace(offset, now);
   }
   return awaited_.has_value();

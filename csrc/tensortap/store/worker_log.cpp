@@ -31,10 +31,10 @@ WorkerLog::WorkerLog(std::string name, std::shared_ptr<Source> source)
       parts_{{0, std::move(source), nothing_hidden}},
       view_{StepTable(false)} {}
 
-void WorkerLog::refresh(const std::set<std::int64_t>& numbers) {
+void WorkerLog::refresh(const std::set<std::int64_t>& numbers, bool asks_lock) {
   release();
   // Test the lock before reading the files. If it is free, the files are already complete.
-  const bool held = files_.system->is_locked(files_.lock());
+  const bool held = asks_lock && files_.system->is_locked(files_.lock());
   while (!refresh_parts(numbers, held)) {
     parts_.clear();
     segments_.clear();
@@ -334,7 +334,7 @@ std::vector<Header> read_headers(const WorkerFiles& files, const std::set<std::i
 
 WorkerLog open_log(const WorkerFiles& run, std::shared_ptr<Warnings> warnings) {
   WorkerLog log(run, std::make_shared<ReaderState>(std::move(warnings)));
-  log.refresh(list_segments(run.folder, *run.system)[run.rank]);
+  log.refresh(list_segments(run.folder, *run.system)[run.rank], false);
   return log;
 }
 

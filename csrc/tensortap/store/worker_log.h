@@ -91,7 +91,8 @@ class WorkerLog {
   WorkerLog(std::string name, std::shared_ptr<Source> source);
 
   /// Reads what the writer has added. `numbers` lists the worker's segments that now exist.
-  void refresh(const std::set<std::int64_t>& numbers);
+  /// Without `asks_lock`, it assumes that no writer holds the lock.
+  void refresh(const std::set<std::int64_t>& numbers, bool asks_lock = true);
   /// Whether a `refresh` would find more. It asks the file system twice.
   bool has_changed() const;
   /// Hides the steps that rank 0's later attempts have replaced. Call it after each `refresh`. See
@@ -204,7 +205,7 @@ class WorkerLog {
   std::optional<std::uint32_t> open_segment_;
 };
 
-/// Opens the log of one worker, with the steps that its files now hold.
+/// Opens the log of one worker, with the steps that its files now hold. Its state is not known.
 WorkerLog open_log(const WorkerFiles& run, std::shared_ptr<Warnings> warnings);
 
 /// Reads the header of each of a worker's segments, and nothing else.

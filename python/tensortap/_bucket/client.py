@@ -23,7 +23,7 @@ _VARIABLES = {
     "gs": "GOOGLE_APPLICATION_CREDENTIALS",
     "az": "AZURE_STORAGE_ACCOUNT_NAME, and AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN",
 }
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "client_options": {"allow_http": True, "timeout": timedelta(seconds=60)},
     "retry_config": {
         "max_retries": 10,

@@ -27,7 +27,7 @@ _EVERYTHING = 2**64 - 1
 def main(folder: str, url: str, replaces: str, requests: str, writer: str) -> None:
     if os.fork():  # The job waits for the parent, and so has no child that it does not know of.
         os._exit(0)
-    # A scheduler sends these to all of a job's processes. This one ends once it has the job's last steps.
+    # A scheduler sends these to all of a job's processes, and this one has yet to upload its end.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     with Connection(int(requests)) as connection:

@@ -46,7 +46,7 @@ class Spool:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        """The recorder is now open, or has failed to open. A rank that writes nothing never asks."""
+        """The recorder is now open, or has failed to. A rank that writes nothing has not asked."""
         if error_type is None and self._requests is not None:
             self._ask("upload")
         else:
@@ -63,8 +63,8 @@ class Spool:
             answer = self._requests.recv()
         except (OSError, EOFError, subprocess.CalledProcessError) as error:
             raise StorageError(
-                f"the process that uploads to {self._url!r} did not start. Record to a local folder,"
-                " and upload that with: tensortap sync FOLDER URL --follow"
+                f"the process that uploads to {self._url!r} did not start. Record to a local"
+                " folder, and upload that with: tensortap sync FOLDER URL --follow"
             ) from error
         if isinstance(answer, TensortapError):
             raise answer

@@ -1,4 +1,4 @@
-"""Copies a run from a folder to a bucket while it is written. docs/format.md describes the pieces."""
+"""Copies a run to a bucket while it is written. docs/format.md describes the objects."""
 
 from __future__ import annotations
 
@@ -227,7 +227,8 @@ class _Worker:
                     return
                 if self._bucket.read(self._url / self._lock, 0, len(self._token)) != self._token:
                     raise RunExistsError(
-                        f"worker_{self.rank} in {self._url!r} was removed, or another job has taken it over."
+                        f"worker_{self.rank} in {self._url!r} was removed, or another job has"
+                        " taken it over."
                     )
             elif not begins:
                 return
@@ -272,7 +273,7 @@ class _Worker:
 
     def _upload_segment(self, name: str, has_ended: bool) -> None:
         with (self._folder / name).open("rb") as file:
-            # The segment's size is taken first, so that the bucket has the arrays of all its values.
+            # The segment's size is taken first, so that the bucket gets all its values' arrays.
             size = os.fstat(file.fileno()).st_size
             with (
                 contextlib.suppress(FileNotFoundError),
@@ -316,7 +317,7 @@ class _Worker:
         self._uploader.on_progress(len(data))
 
     def _remove_other_pieces(self, name: str) -> None:
-        """Remove the pieces whose bytes are in another object too. A reader ignores any that stay."""
+        """Remove the pieces whose bytes another object has too. Readers ignore any that stay."""
         current = {f"{name}.{piece.begin}-{piece.end}" for piece in self._pieces[name]}
         obsolete = [
             other

@@ -35,7 +35,8 @@ def sync(options: argparse.Namespace) -> int:
         if not uploader.local_files():
             if not options.follow:
                 raise NotFoundError(
-                    f"{str(folder)!r} holds no tensortap run. Give the out_dir that it was recorded to."
+                    f"{str(folder)!r} holds no tensortap run. Give the out_dir that it was"
+                    " recorded to."
                 )
             note(f"waiting for a run to begin in {folder}. Ctrl-C stops.")
         try:

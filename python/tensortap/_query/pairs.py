@@ -7,7 +7,6 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -19,7 +18,7 @@ from numpy.typing import NDArray
 from tensortap import _arguments as check
 from tensortap._errors import NotFoundError
 from tensortap._modes import modes
-from tensortap._query.parts import read_ahead
+from tensortap._query.parts import meanwhile, read_ahead
 from tensortap._query.table import Flags, Query, Table, groups_by_schedule
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
@@ -251,15 +250,12 @@ def shared_steps(
                     other = theirs.of([pair.b.name for pair in group])
                     yield from _parts_of(group, ours.of(names), other, share, is_needed)
 
-    with ThreadPoolExecutor(1) as thread:
-
-        def read(part: SharedSteps) -> None:
-            columns = ["_is_raw", "_shape_id", "numel", *part.reductions]
-            reading = thread.submit(part.b._load, columns)
+    def read(part: SharedSteps) -> None:
+        columns = ["_is_raw", "_shape_id", "numel", *part.reductions]
+        with meanwhile(part.b._load, columns):
             part.a._load(columns)
-            reading.result()
 
-        yield from read_ahead(read, parts())
+    return read_ahead(read, parts())
 
 
 def _parts_of(

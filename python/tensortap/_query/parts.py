@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import TypeVar
 
@@ -44,6 +46,18 @@ def batches_of(
         yield batch_of(tables, columns)
 
 
+@contextlib.contextmanager
+def meanwhile(function: Callable[[T], object], argument: T) -> Iterator[None]:
+    """Call the function in another thread during the block."""
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            finish: Callable[[], object] = thread.submit(function, argument).result
+        except RuntimeError:  # Python is exiting, as in an atexit handler, and starts no threads.
+            finish = partial(function, argument)
+        yield
+        finish()
+
+
 def read_ahead(
     read: Callable[[T], object], parts: Iterable[T], in_thread: bool = True
 ) -> Iterator[T]:
@@ -51,18 +65,13 @@ def read_ahead(
 
     For small parts the thread costs more than it saves, so `in_thread` can turn it off.
     """
-    parts = iter(parts)
-    for current in parts:
-        read(current)
-        if in_thread:
-            break
-        yield current
-    else:
-        return
-    with ThreadPoolExecutor(1) as thread:
-        for following in parts:
-            reading = thread.submit(read, following)
-            yield current
-            reading.result()
-            current = following
-    yield current
+    ready: list[T] = []
+    for part in parts:
+        if ready and in_thread:
+            with meanwhile(read, part):
+                yield ready.pop()
+        else:
+            yield from ready
+            read(part)
+        ready = [part]
+    yield from ready

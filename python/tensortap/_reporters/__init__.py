@@ -57,7 +57,8 @@ def dataset_files(folder: Location, depth: int = 0) -> list[Location]:
     pattern = (r"mode=\w+", r"worker=.+", r"part-\d+\.parquet")[depth]
     if others := [name for name in names if not re.fullmatch(pattern, name)]:
         raise ArgumentError(
-            f"{str(folder)!r} holds {others[0]!r}, which is no part of a dataset. Name a new folder."
+            f"{str(folder)!r} holds {others[0]!r}, which is no part of a dataset."
+            " Name a new folder."
         )
     if depth == 2:
         return [folder / name for name in names]

@@ -75,7 +75,7 @@ class Checker:
 
     def __init__(self, trial: Trial, rules: list[Rule]) -> None:
         self._trial, self._rules = trial, rules
-        self._shared = [r for r in rules if isinstance(r, TableRule) and _is_unchanged(r)]
+        self._shared = [r for r in rules if _is_unchanged(r) and isinstance(r, TableRule)]
         self._scan = Scan(self._shared)
         self._inventory: Inventory | None = None
 

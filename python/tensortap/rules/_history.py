@@ -58,6 +58,10 @@ class Window:
         has_all: Flags = np.all([saved[name] for name in names], axis=0)
         return has_all[self._rows]
 
+    def lacks(self, array: Numbers) -> bool:
+        """Return whether the array is NaN at any value that is sound."""
+        return bool((np.isnan(array) & self._sound).any())
+
     def usable(self, *names: str) -> Flags:
         """Flag the values that have these reductions, and no NaN or overflow to distort them."""
         usable = self._sound
@@ -84,7 +88,7 @@ class Streak:
 
 
 class History:
-    """What one rule knows of some tensors of one worker, in one mode. Each array has their order."""
+    """What one rule knows of some tensors of one worker and mode. Each array has their order."""
 
     def __init__(self, tensors: list[Tensor], mode: modes, worker: str) -> None:
         self.tensors, self.mode, self.worker = tensors, mode, worker

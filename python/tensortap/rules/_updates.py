@@ -83,7 +83,8 @@ class UnchangedTensor(TableRule):
         can_tell = (
             is_training(history.mode) & (history.count > 1) & np.isnan(history.numbers["mask"])
         )
-        return history.has_lasted("same", max(self.patience, 2)) & is_long & can_tell
+        suspects: Flags = history.has_lasted("same", max(self.patience, 2)) & is_long & can_tell
+        return suspects
 
     def _inspect(self, history: History, row: int, inventory: Inventory) -> Finding | None:
         subject = history.subject(row)
@@ -195,17 +196,17 @@ class WeightUpdateRatio(TableRule):
             return self._report(
                 subject,
                 step,
-                f"the update of {name} at {subject.when(step)} was {numbers['ratio'][row]:.3g} times"
-                " as large as the weight itself; a usual ratio is near 0.001. Lower the learning"
-                " rate, warm it up, or clip the gradients.",
+                f"the update of {name} at {subject.when(step)} was {numbers['ratio'][row]:.3g}"
+                " times as large as the weight itself; a usual ratio is near 0.001. Lower the"
+                " learning rate, warm it up, or clip the gradients.",
             )
         step = int(history.first_step[row])
         return self._report(
             subject,
             step,
             f"the updates of {name} have been too small since {subject.when(step)}: at most"
-            f" {numbers['highest'][row]:.3g} of the weight, where a usual ratio is near 0.001. Raise"
-            " the learning rate, or find out why its gradient is small.",
+            f" {numbers['highest'][row]:.3g} of the weight, where a usual ratio is near 0.001."
+            " Raise the learning rate, or find out why its gradient is small.",
         )
 
 
@@ -243,8 +244,8 @@ class VanishingGradient(TableRule):
         # Average over the nonzero elements only, since an embedding's gradient is mostly zeros.
         size = window["l1"] / np.maximum(window["numel"] - window["zeros"], 1)
         has_size = window.has(*self._needs)
-        if not has_size.all():
-            size = np.where(has_size[:, None], size, window["abs_mean"])
+        if window.lacks(size):
+            size = np.where(np.isnan(size), window["abs_mean"], size)
             has_size = has_size | window.has("abs_mean")
         window["size"] = size
         return bool(has_size.any())

@@ -114,7 +114,7 @@ class ExplodingTensor(TableRule):
         return tensor.kind in kinds or tensor._is_loss
 
     def _prepare(self, window: Window) -> bool:
-        if (window.has("max") & ~window.has("abs_max")).any():
+        if window.lacks(window["abs_max"]):
             derived = np.maximum(-window["min"], window["max"])
             window["abs_max"] = np.where(np.isnan(window["abs_max"]), derived, window["abs_max"])
             return bool((window.has("min", "max") | window.has(*self._needs)).any())

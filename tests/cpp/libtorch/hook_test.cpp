@@ -43,6 +43,25 @@ struct NetImpl : Module {
 };
 TORCH_MODULE(Net);
 
+TEST_CASE("a table gives the reductions of many tensors as a tensor") {
+  const RunFolder run;
+  const Tensor values = torch::randn({3, 5});
+  {
+    Hook hook(run.path);
+    for (std::int64_t step = 0; step < 3; ++step) {
+      hook.save_tensor("every", values[step]);
+      if (step == 1) hook.save_tensor("once", values[0]);
+      hook.step();
+    }
+  }
+  const auto table = Trial(run.path).table({.steps = Steps{2, 1, 9}});
+  CHECK(table.names() == Names{"every", "once"});
+  CHECK(table.steps() == Steps{1, 2});
+  CHECK(table["l2"][0].allclose(values.to(at::kDouble).norm(2, 1).slice(0, 1)));
+  CHECK(table["l2"][1][1].isnan().item<bool>());
+  CHECK_THROWS_WITH(table["median"], mentions("has no reduction 'median'"));
+}
+
 template <typename T>
 struct Untraced : Module {
   Tensor forward(const Tensor& x) { return std::get<0>(attention(x, x, x)); }

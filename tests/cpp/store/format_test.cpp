@@ -3,6 +3,7 @@
 #include "catch.h"
 #include "sample_run.h"
 #include "scratch_folder.h"
+#include "tensortap/base/text.h"
 #include "tensortap/store/crc32c.h"
 
 namespace tensortap::detail {
@@ -39,22 +40,37 @@ TEST_CASE("CRC-32C is the standard one, on both paths and at any length") {
   }
 }
 
-TEST_CASE("a run reads the same with its index, without it, and with a stale one") {
-  const Sample sample;
-  const Sample other;
-  CHECK(read_sample(sample.folder.path()).right == values);
-  write_file(sample.files.index(0), read_file(other.files.index(0)));
-  CHECK(read_sample(sample.folder.path()).right == values);
-  std::filesystem::remove(sample.files.index(0));
-  const Reading reading = read_sample(sample.folder.path());
-  CHECK(reading.right == values);
-  CHECK(reading.warnings.empty());
+TEST_CASE("a run of format 1 reads the same with a stale or a damaged index") {
+  const ScratchFolder folder;
+  std::filesystem::copy(TEST_DATA "/format-1", folder.path());
+  const auto all_numbers = [&] {
+    const auto run = std::make_shared<RunReader>(folder.path());
+    std::string text;
+    for (const auto& name : run->tensor_names({})) {
+      const TensorReader tensor(run, name);
+      for (const auto step : tensor.steps({Mode::GLOBAL})) {
+        text += concat(name, step, tensor.describe(step, {Mode::GLOBAL})->result.summary.l1, ";");
+      }
+    }
+    return text + concat(run->warnings().take().size());
+  };
+  const std::string expected = all_numbers();
+  const WorkerFiles files{folder.path()};
+  const std::string whole = read_file(files.index(1));
+  for (std::size_t at = 0; at < whole.size(); ++at) {
+    std::string damaged = whole;
+    damaged[at] = static_cast<char>(~damaged[at]);
+    write_file(files.index(1), damaged);
+    REQUIRE(all_numbers() == expected);
+  }
+  write_file(files.index(1), read_file(files.index(0)));
+  CHECK(all_numbers() == expected);
 }
 
 TEST_CASE("segments are sealed at a size, and each can be read alone") {
   const ScratchFolder folder;
   write_sample({.folder = folder.path(), .limits = {.values = 8}}, 10);
-  CHECK(list_files(folder.path(), FileKind::segment)[0] == std::set<std::int64_t>{0, 1, 2});
+  CHECK(list_segments(folder.path())[0] == std::set<std::int64_t>{0, 1, 2});
   CHECK(read_sample(folder.path()).right == 20);
 
   std::filesystem::remove(WorkerFiles{folder.path()}.segment(0));
@@ -80,74 +96,54 @@ TEST_CASE("a run that is cut at any byte reads as its whole steps, with no warni
   CHECK(before == values);
 }
 
-TEST_CASE("any one damaged byte costs at most one value, and then gives a warning") {
+TEST_CASE("any one damaged byte costs at most one chunk or one array, and then gives a warning") {
   const Sample sample;
-  if (GENERATE(false, true)) std::filesystem::remove(sample.files.index(0));
-  const std::string whole = read_file(sample.files.segment(0));
+  const bool in_arrays = GENERATE(false, true);
+  const auto path = in_arrays ? sample.files.arrays(0) : sample.files.segment(0);
+  const std::int64_t most_lost = in_arrays ? 1 : 2;  // Each step is a chunk here.
+  const std::string whole = read_file(path);
   for (std::size_t at = 0; at < whole.size(); ++at) {
     std::string damaged = whole;
     damaged[at] = static_cast<char>(damaged[at] ^ 1 << at % 8);
-    write_file(sample.files.segment(0), damaged);
+    write_file(path, damaged);
     const Reading reading = read_sample(sample.folder.path());
     INFO("damage at " << at);
     REQUIRE(reading.wrong == 0);
-    REQUIRE(reading.right >= (reading.warnings.empty() ? values : values - 1));
-  }
-}
-
-TEST_CASE("a damaged byte in the index costs nothing") {
-  const Sample sample;
-  const std::string whole = read_file(sample.files.index(0));
-  for (std::size_t at = 0; at < whole.size(); ++at) {
-    std::string damaged = whole;
-    damaged[at] = static_cast<char>(~damaged[at]);
-    write_file(sample.files.index(0), damaged);
-    REQUIRE(read_sample(sample.folder.path()).right == values);
+    REQUIRE(reading.right >= (reading.warnings.empty() ? values : values - most_lost));
   }
 }
 
 TEST_CASE("frames within a payload never pass for records") {
   const Sample inner;
   const ScratchFolder folder;
-  {
-    LogWriter log({.folder = folder.path()}, {});
-    log.start();
-    Batch batch = sample_step(0);
-    batch.values[0].measurement = raw_measurement(read_file(inner.files.segment(0)));
-    log.write(batch);
-    log.flush();
-  }
+  LogWriter({.folder = folder.path()}, {}).start();
   const auto segment = WorkerFiles{folder.path()}.segment(0);
-  std::string bytes = read_file(segment);
-  std::uint64_t value = 0;
-  for (int frame = 0; frame < 4; ++frame) value = FrameReader(segment).read(value).end;
-  bytes[value] = 0;  // With its header gone, the reader must search through the payload.
-  write_file(segment, bytes);
-  CHECK(RunReader(folder.path()).steps({}) == std::vector<std::int64_t>{0});
-  CHECK(read_sample(folder.path()).right == 1);
+  const std::string headers = read_file(segment);
+  // With the outer frame's header gone, the reader must search through its payload.
+  write_file(segment,
+             headers + std::string(frame_header_bytes, 'x') + read_file(inner.files.segment(0)));
+  CHECK(RunReader(folder.path()).steps({}).empty());
 }
 
 TEST_CASE("an unknown kind of record is skipped, and a newer format is refused") {
-  const Sample sample;
   const ScratchFolder folder;
-  const auto segment = WorkerFiles{folder.path()}.segment(0);
-  FrameWriter out(real_disk()->create(segment));
   SECTION("unknown") {
-    FrameReader in(sample.files.segment(0));
-    for (Frame frame = in.read(0); frame.state == Frame::State::whole; frame = in.read(frame.end)) {
-      const std::string message(frame.message);
-      std::string payload(frame.payload_bytes, 0);
-      in.read_payload(frame, payload);
-      out.append(message, payload);
-      out.append("\xF2\x07\x03new", "with a payload");  // Field 126.
-    }
+    LogWriter({.folder = folder.path()}, {}).start();
+    const auto segment = WorkerFiles{folder.path()}.segment(0);
+    FrameReader in(segment);
+    std::filesystem::remove(segment);
+    FrameWriter out(real_disk()->create(segment));
+    out.append(std::string(in.read(0).message));
+    out.append("\xF2\x07\x03new", "with a payload");      // Field 126.
+    out.append({"\x52\x06\x08\x01\x1A\x02\x2A\x00", 8});  // Contents that end the segment.
     out.flush();
-    const Reading reading = read_sample(folder.path());
-    CHECK(reading.right == values);
-    CHECK(reading.warnings.empty());
+    RunReader run(folder.path());
+    CHECK(run.logs().at(0).segment(0).index().end == SegmentEnd::sealed);
+    CHECK(run.warnings().take().empty());
   }
   SECTION("newer") {
-    out.append("\x0A\x02\x08\x02");  // A header with format_version 2.
+    FrameWriter out(real_disk()->create(WorkerFiles{folder.path()}.segment(0)));
+    out.append("\x0A\x02\x08\x03");  // A header with format_version 3.
     out.flush();
     CHECK_THROWS_WITH(RunReader(folder.path()), mentions("Upgrade tensortap"));
   }

@@ -50,7 +50,10 @@ inline Batch sample_step(std::int64_t step) {
 inline void write_sample(const LogOptions& options, std::int64_t steps) {
   LogWriter log(options, {});
   log.start();
-  for (std::int64_t step = 0; step < steps; ++step) log.write(sample_step(step));
+  for (std::int64_t step = 0; step < steps; ++step) {
+    log.write(sample_step(step));
+    log.flush();
+  }
   log.finish(SegmentEnd::closed);
 }
 

@@ -30,7 +30,8 @@ std::string bulk_of(std::int64_t step) {
 void write_steps(const std::filesystem::path& folder, std::atomic<std::int64_t>& flushed,
                  std::int64_t steps) {
   const auto bulk = std::make_shared<const TensorInfo>(TensorInfo{.name = "bulk"});
-  Writer writer({.log = {.folder = folder, .limits = {.values = 12}}, .max_queue_bytes = 400'000},
+  Writer writer({.log = {.folder = folder, .limits = {.values = 12, .min_sorted_bytes = 0}},
+                 .max_queue_bytes = 400'000},
                 std::make_shared<Warnings>());
   writer.start();
   flushed = 0;
@@ -186,7 +187,12 @@ TEST_CASE("512 workers merge with few descriptors, and a dead one holds up none 
 
 TEST_CASE("a length field past the limit or the file's end costs only its record") {
   const ScratchFolder folder;
-  write_sample({.folder = folder.path()}, 1);
+  {
+    LogWriter log({.folder = folder.path()}, {});
+    log.start();
+    log.write(sample_step(0));
+    log.flush();
+  }
   const auto segment = WorkerFiles{folder.path()}.segment(0);
   std::string bytes = read_file(segment);
   const auto [payload, message, warnings] =

@@ -30,6 +30,7 @@ class ScriptedDisk final : public Disk {
       return real->write_some(bytes.substr(0, script(bytes.size())));
     }
     void sync() override { script(0); }
+    void close() override { script(0); }
     bool is_at_its_path() const override { return real->is_at_its_path(); }
     std::unique_ptr<OutputFile> real;
     Script& script;
@@ -148,6 +149,26 @@ TEST_CASE(
     CHECK(reading.right % 2 == 0);
     CHECK(reading.wrong == 0);
   }
+}
+
+TEST_CASE("a segment that cannot be sorted stays as it is") {
+  struct NoRoomForDrafts final : Disk {
+    std::unique_ptr<OutputFile> create(const std::filesystem::path& path) override {
+      return (path.string().ends_with("-draft") ? &full : real.get())->create(path);
+    }
+    std::shared_ptr<Disk> real = real_disk();
+    ScriptedDisk full{[](std::size_t bytes) {
+      if (bytes > 0) throw Error(Error::Kind::storage, "No space left on device.");
+      return bytes;
+    }};
+  };
+  const ScratchFolder folder;
+  write_sample({.folder = folder.path(),
+                .limits = {.min_sorted_bytes = 0},
+                .disk = std::make_shared<NoRoomForDrafts>()},
+               3);
+  CHECK(read_sample(folder.path()).right == 6);
+  CHECK_FALSE(path_exists(WorkerFiles{folder.path()}.draft(0)));
 }
 
 TEST_CASE("a full queue makes the caller wait, and nothing is dropped") {

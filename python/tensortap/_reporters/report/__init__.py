@@ -116,7 +116,7 @@ def _finding(finding: Finding) -> Json:
 
 
 class _Charts:
-    """Collects chart data some tensors at a time, so that a large run is never in memory at once."""
+    """Collects chart data some tensors at a time, so that a large run is never all in memory."""
 
     def __init__(
         self, trial: Trial, tensors: list[Tensor], workers: list[str], points: int

@@ -80,7 +80,7 @@ class Saved:
 
     def for_loss_chart(self) -> Saved:
         """Return a copy that does not keep the whole table in memory."""
-        kept = {n: self.reductions[n].copy() for n in ("value", "mean") if n in self.reductions}
+        kept = {n: one.copy() for n, one in self.reductions.items() if n in ("value", "mean")}
         copies = {
             name: getattr(self, name).copy() for name in ("global_steps", "numel", "nonfinite")
         }
