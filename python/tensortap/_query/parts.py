@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -49,8 +49,9 @@ def batches_of(
 @contextlib.contextmanager
 def meanwhile(function: Callable[[T], object], argument: T) -> Iterator[None]:
     """Call the function in another thread during the block."""
-    with ThreadPoolExecutor(1) as thread:
+    with contextlib.ExitStack() as stack:
         try:
+            thread = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1))
             finish: Callable[[], object] = thread.submit(function, argument).result
         except RuntimeError:  # Python is exiting, as in an atexit handler, and starts no threads.
             finish = partial(function, argument)
