@@ -308,6 +308,9 @@ def test_a_full_spool_drops_whole_steps_and_never_holds_up_training(s3, spools, 
         assert not hook.flush()
         assert sum(path.stat().st_size for path in spool_files(spools)) < bound + 8 * size
         s3.fault = lambda method, path: None
+        wait_until(lambda: sum(s3.objects().values()) > bound // 2)
+        wait_until(lambda: "count" in tt.create_trial(s3.url("a")).tensor_names())
+        assert not hook.flush()  # The bucket is back, but it lacks the steps that were left out.
         wait_until(hook.flush)
         save(hook, range(200, 205), size)
     steps = tt.create_trial(s3.url("a")).steps()
@@ -367,6 +370,12 @@ def test_mistakes_are_explained(s3, tmp_path, monkeypatch):
     with tt.Hook(s3.url("a"), tensorboard_dir=tmp_path / "events") as hook:
         save(hook, range(2))
     assert list((tmp_path / "events").rglob("*tfevents*"))
+    assert "is a folder" in tensortap("export", s3.url("a"), "--csv", s3.url("b/"), status=2).stderr
+    assert "is a folder" in tensortap("report", s3.url("a"), "-o", s3.url("a"), status=2).stderr
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.endpoint.removeprefix("http://"))
+    for use in (tt.Hook, tt.create_trial):
+        with pytest.raises(OSError, match="AWS_ENDPOINT_URL must look like https://host"):
+            use(s3.url("b"))
     monkeypatch.setitem(sys.modules, "obstore.store", None)
     with pytest.raises(ImportError, match=r"pip install 'tensortap\[cloud\]'"):
         tt.create_trial(s3.url("a"))
@@ -480,3 +489,121 @@ def test_a_script_of_smdebug_records_to_a_bucket(s3):
     assert smd.create_trial(s3.url("a")).steps() == [0, 1, 2]
     with pytest.raises(RuntimeError, match="holds a finished run"):
         smd.Hook(s3.url("a")).register_module(mlp())
+
+
+def lose_the_uploader(hook, spools, tmp_path):
+    """Ends the hook as a lost machine would, and returns its spool."""
+    with pytest.warns(tt.TensortapWarning, match="has ended"):  # noqa: PT031
+        kill_uploaders(spools)
+        wait_until(lambda: not hook.flush())
+        with pytest.raises(tt.TensortapError):
+            hook.close()
+    (spool,) = spools.glob("tensortap-spool-*")
+    return spool.rename(tmp_path / "old-spool")
+
+
+def test_syncing_an_old_spool_leaves_the_resumed_job_alone(s3, spools, tmp_path):
+    url = s3.url("a")
+    save(hook := tt.Hook(url), range(5), flush=True)
+    spool = lose_the_uploader(hook, spools, tmp_path)
+    s3.put("a/worker_0.tensortap-lock", b"")  # This saves the wait for its heartbeat.
+    with tt.Hook(url, resume_from_step=3) as hook:
+        heartbeat = s3.get("a/worker_0.tensortap-lock")
+        tensortap("sync", spool, url)
+        assert s3.get("a/worker_0.tensortap-lock") == heartbeat != b""
+        save(hook, range(3, 8))
+    assert_holds(url, range(8))
+
+
+def test_a_spool_is_only_added_to_its_own_run(s3, spools, tmp_path):
+    for name in "ab":
+        with tt.Hook(s3.url(name)) as hook:
+            save(hook, range(10))
+    wait_until(lambda: not uploaders(spools))
+    save(hook := tt.Hook(s3.url("a"), resume_from_step=5), range(5, 7), flush=True)
+    spool = lose_the_uploader(hook, spools, tmp_path)
+    for key in s3.objects("a/"):  # As if nothing of that attempt had arrived.
+        if ".000001." in key or key.endswith("-lock"):
+            s3.client.delete_object(Bucket=s3.bucket, Key=key)
+    for force in ([], ["--force"]):
+        assert "only the end" in tensortap("sync", spool, s3.url("b"), *force, status=2).stderr
+    assert_holds(s3.url("b"), range(10))
+
+    with tt.Hook(s3.url("a"), resume_from_step=10) as hook:
+        save(hook, range(10, 12))
+    for force in ([], ["--force"]):
+        message = tensortap("sync", spool, s3.url("a"), *force, status=2).stderr
+        assert "has continued" in message
+        assert "--force" not in message
+    assert_holds(s3.url("a"), range(12))
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_syncing_an_older_copy_loses_nothing(s3, run, tmp_path, has_ended):
+    with tt.Hook(run) as hook:
+        save(hook, range(5), flush=True)
+        shutil.copytree(run, tmp_path / "copy")
+        save(hook, range(5, 10), flush=True)
+        if has_ended:
+            hook.close()
+        tensortap("sync", run, s3.url("a"))
+        assert "is up to date" in tensortap("sync", tmp_path / "copy", s3.url("a")).stdout
+        assert_holds(s3.url("a"), range(10))
+
+
+def test_sync_with_force_also_removes_the_ranks_that_the_new_run_lacks(s3, run):
+    tensortap("sync", DATA / "format-1", s3.url("a"))
+    assert len(tt.create_trial(s3.url("a")).workers()) == 2
+    with tt.Hook(run) as hook:
+        save(hook, range(2))
+    assert "had already ended" in tensortap("sync", run, s3.url("a"), "--force", "--follow").stderr
+    assert tt.create_trial(s3.url("a")).workers() == ["worker_0"]
+    assert_holds(s3.url("a"), range(2))
+
+
+@pytest.mark.filterwarnings("ignore::tensortap.TensortapWarning")
+def test_a_refusal_after_an_outage_at_the_start_loses_nothing(s3):
+    s3.fault = lambda method, path: "error" if method == "PUT" else None
+    with tt.Hook(s3.url("a")) as hook:
+        save(hook, range(5))
+        s3.fault = lambda method, path: "deny"
+        s3.requests.clear()
+        wait_until(lambda: len(s3.requests) > 2)
+        s3.fault = lambda method, path: None
+        wait_until(hook.flush)
+    assert_holds(s3.url("a"), range(5))
+
+
+def test_check_follows_a_run_through_an_outage(s3):
+    with tt.Hook(s3.url("a"), on_nonfinite=lambda finding: None) as hook:
+        save(hook, range(2), flush=True)
+        command = [*COMMAND, "check", s3.url("a"), "--follow"]
+        check = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        assert "following" in check.stderr.readline()
+        s3.fault = lambda method, path: "throttle" if "worker_" not in path else None
+        assert "warning: cannot list" in check.stderr.readline()
+        hook.save_scalar("loss", float("nan"))
+        hook.step()
+        s3.fault = lambda method, path: None
+    assert "nonfinite" in check.communicate(timeout=60)[0]
+    assert check.returncode == 1
+
+
+def test_a_table_outlives_a_refresh_that_failed(s3):
+    values = np.random.default_rng(0).normal(size=(100, 100, 4)).astype(np.float32)
+    with tt.Hook(s3.url("a")) as hook:
+        for row in values:
+            for number, value in enumerate(row):
+                hook.save_tensor(f"t{number}", value)
+            hook.step()
+        assert hook.flush()
+        trial = tt.create_trial(s3.url("a"))
+        table = trial.table(reductions="l2")
+    # The segment is now sorted. Its header can be read, but not what follows.
+    s3.requests.clear()
+    reads = lambda: sum(path.endswith(".tensortap") for _, path in s3.requests)  # noqa: E731
+    s3.fault = lambda method, path: "deny" if reads() > 1 else None
+    with contextlib.suppress(OSError):
+        trial.steps()
+    s3.fault = lambda method, path: None
+    np.testing.assert_array_equal(table["min"], values.min(axis=2).T)

@@ -88,7 +88,7 @@ def test_filters(recorded):
     table = trial.table(regex=r"layers\.2[23]", steps=range(2, 10**15, 2), reductions="l2")
     assert table.names == ["layers.22_0/output_0", "layers.23_0/output_0"]
     assert (table.steps, table.reductions) == (list(range(6, STEPS, 6)), ["l2"])
-    assert trial.table(steps=np.array([9, 3, 3, 5000, -1])).steps == [3, 9]
+    assert trial.table(steps=np.array([9, 3, 3, 5000])).steps == [3, 9]
     assert trial.table(steps=4).steps == [4]
     assert trial.table(steps=[])["l2"].shape == (25, 0)
     assert trial.table(regex="absent")["l2"].shape == (0, 0)
@@ -256,3 +256,43 @@ def test_reading_while_python_exits_does_not_abort_it(recorded):
     """
     result = run_python(code, recorded[0].path)
     assert (result.returncode, result.stdout, result.stderr) == (0, "None\n", "")
+
+
+@pytest.mark.parametrize("lower_rank_is_open", [False, True])
+def test_a_table_keeps_its_worker_when_a_lower_rank_appears(run, monkeypatch, lower_rank_is_open):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "1")
+    with tt.Hook(run) as hook:
+        hook.save_tensor("x", np.full(3, 2.0))
+    monkeypatch.setenv("RANK", "0")
+    early = tt.Hook(run) if lower_rank_is_open else None
+    trial = tt.create_trial(run)
+    table = trial.table(reductions="l2")
+    with early or tt.Hook(run) as hook:
+        hook.save_tensor("x", np.ones(3))
+    assert trial.table()["min"].tolist() == [[1]]
+    assert table["min"].tolist() == [[2]]
+
+
+def test_mistaken_steps_and_keys_are_explained(run):
+    with tt.Hook(run) as hook:
+        hook.save_tensor("x", np.ones(3))
+    trial = tt.create_trial(run)
+    with pytest.raises(TypeError, match="a range or a list"):
+        trial.table(steps=slice(0, 3))
+    with pytest.raises(ValueError, match=r"trial.steps\(\)\[-1\]"):
+        trial.table(steps=[-1])
+    with pytest.raises(ValueError, match=r"table.names.index\('x'\)"):
+        trial.table()["x"]
+    with pytest.raises(LookupError, match="raw values of one element"):
+        trial.table()["value"]
+    assert list(trial.table(reductions=["min", "max"])) == ["min", "max"]
+
+
+def test_a_stray_file_that_is_named_like_a_piece_is_ignored(run):
+    with tt.Hook(run) as hook:
+        hook.save_tensor("x", np.ones(3))
+    (run / "worker_0.000000.tensortap").rename(run / "worker_0.000000.tensortap.0-100000")
+    (run / "worker_0.000000.tensortap.9000000000000-9000000000001").write_bytes(b"x")
+    (run / "worker_0.000001.tensortap.9000000000000-9000000000001").write_bytes(b"x")
+    assert tt.create_trial(run).table()["sum"].tolist() == [[3]]

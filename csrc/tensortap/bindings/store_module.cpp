@@ -219,12 +219,10 @@ void bind_tensor(py::module_& module) {
            });
 }
 
-// Returns the id of a segment, which stays the same when it is sorted. Returns nothing if its
-// header has not been written yet.
-std::optional<std::uint64_t> segment_id(const std::filesystem::path& folder, std::int64_t rank,
-                                        std::int64_t number, py::handle bucket) {
-  const auto header = Segment::read_header({folder, rank, to_file_system(bucket)}, number);
-  return header ? std::optional(header->segment_id) : std::nullopt;
+// Returns nothing if the header has not been written yet.
+std::optional<Header> segment_header(const std::filesystem::path& folder, std::int64_t rank,
+                                     std::int64_t number, py::handle bucket) {
+  return Segment::read_header({folder, rank, to_file_system(bucket)}, number);
 }
 
 }  // namespace
@@ -241,7 +239,12 @@ PYBIND11_MODULE(_store, module) {
   module.def("suggestion", [](const std::string& given, const std::vector<std::string>& known) {
     return suggestion(given, known);
   });
-  module.def("segment_id", segment_id);
+  py::class_<Header>(module, "SegmentHeader")
+      .def_readonly("id", &Header::segment_id)
+      .def_readonly("previous_id", &Header::previous_segment_id)
+      .def_readonly("writers", &Header::writers)
+      .def_readonly("is_sorted", &Header::is_sorted);
+  module.def("segment_header", segment_header);
   module.def("is_locked", WorkerLock::may_be_held);
   bind_chart_lines(module);
   bind_table(module);

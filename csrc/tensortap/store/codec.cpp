@@ -90,6 +90,7 @@ void encode(const Header& header, proto::Header& out) {
   out.set_first_train_step(header.resumed_from.value_or(0));
   out.set_overwritten_writers(header.overwritten_writers);
   out.set_is_sorted(header.is_sorted);
+  out.set_previous_segment_id(header.previous_segment_id);
   out.set_producer("tensortap " TENSORTAP_VERSION);
 }
 
@@ -188,7 +189,8 @@ Header decode(const proto::Header& header, const std::filesystem::path& file) {
           header.is_resumed() ? std::optional(count(header.first_train_step())) : std::nullopt,
           header.overwritten_writers(),
           header.format_version(),
-          header.is_sorted()};
+          header.is_sorted(),
+          header.previous_segment_id()};
 }
 
 std::optional<FindingRecord> decode(const proto::Finding& in) {

@@ -81,8 +81,11 @@ SegmentNumbers list_segments(const std::filesystem::path& folder, FileSystem& sy
     const auto name = without_piece_suffix(own);
     const std::int64_t rank = number_at(name, worker_prefix.size());
     const std::int64_t number = number_at(name, name.find('.') + 1);
-    if (name == file_name(rank, number)) found[rank].insert(number);
+    if (name != file_name(rank, number) || found[rank].contains(number)) return;
+    // A stray file may be named like a piece of a segment that does not exist.
+    if (name == own || joined_status(system, folder / name)) found[rank].insert(number);
   });
+  std::erase_if(found, [](const auto& entry) { return entry.second.empty(); });
   return found;
 }
 

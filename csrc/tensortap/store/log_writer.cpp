@@ -86,6 +86,7 @@ void LogWriter::resume(const WorkerFiles& run, std::int64_t step) {
   const WorkerLog earlier = open_log(run, std::make_shared<Warnings>());
   first_steps_ = earlier.steps().counts_before_train_step(step);
   options_.header.attempt = earlier.header().attempt + 1;
+  options_.header.previous_segment_id = earlier.header().segment_id;
   earlier_files_.clear();
   for (const auto& path : run.existing()) {
     sealed_bytes_ += run.system->status(path).value_or(FileStatus{}).size;
@@ -149,6 +150,7 @@ void LogWriter::finish(SegmentEnd reason) { segment_->finish(reason, room()); }
 void LogWriter::start_segment() {
   segment_.reset();
   segment_ = std::make_unique<SegmentWriter>(options_, files_, next_number_++, on_progress_);
+  options_.header.previous_segment_id = segment_->id();
 }
 
 }  // namespace tensortap::detail

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <memory>
 #include <tuple>
 #include <utility>
 
@@ -9,6 +10,9 @@ namespace tensortap::detail {
 namespace {
 
 namespace fs = std::filesystem;
+
+// A segment's files are hardly larger. A piece beyond such a gap is a stray file.
+constexpr std::uint64_t most_missing_bytes = std::uint64_t{1} << 30;
 
 struct Piece {
   std::uint64_t begin = 0;
@@ -18,8 +22,8 @@ struct Piece {
 
 std::optional<Piece> parse_range(std::string_view text) {
   Piece piece;
-  const char* const stop = text.data() + text.size();
-  const auto first = std::from_chars(text.data(), stop, piece.begin);
+  const char* const stop = std::to_address(text.end());
+  const auto first = std::from_chars(std::to_address(text.begin()), stop, piece.begin);
   if (first.ec != std::errc{} || first.ptr == stop || *first.ptr != '-') return std::nullopt;
   const auto second = std::from_chars(first.ptr + 1, stop, piece.end);
   if (second.ec != std::errc{} || second.ptr != stop || piece.end <= piece.begin) {
@@ -44,8 +48,13 @@ std::vector<Piece> pieces_of(FileSystem& system, const fs::path& file) {
     return std::tie(a.begin, b.end) < std::tie(b.begin, a.end);
   });
   std::vector<Piece> kept;
+  std::uint64_t room = most_missing_bytes;
   for (Piece& piece : all) {
-    if (kept.empty() || piece.end > kept.back().end) kept.push_back(std::move(piece));
+    const std::uint64_t end = kept.empty() ? 0 : kept.back().end;
+    const std::uint64_t gap = piece.begin - std::min(piece.begin, end);
+    if (gap > room) break;
+    room -= gap;
+    if (piece.end > end) kept.push_back(std::move(piece));
   }
   return kept;
 }

@@ -43,6 +43,7 @@ struct Header {
   std::int64_t overwritten_writers = 0;
   std::uint32_t version = format_version;
   bool is_sorted = false;
+  std::uint64_t previous_segment_id = 0;
 };
 
 /// One tensor at one step, as the writer takes it.

@@ -75,7 +75,15 @@ RunReader::RunReader(const std::filesystem::path& folder, std::shared_ptr<FileSy
 void RunReader::refresh() {
   if (in_use_ != nullptr) std::exchange(in_use_, nullptr)->release();
   system_->forget_listings();
+  has_failed_refresh_ = true;
   state_ = format_->refresh(workers_);
+  has_failed_refresh_ = false;
+}
+
+std::unique_lock<std::recursive_mutex> RunReader::lock() {
+  std::unique_lock held(mutex_);
+  if (has_failed_refresh_) refresh();
+  return held;
 }
 
 Cursor RunReader::cursor() const {

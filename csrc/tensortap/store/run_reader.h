@@ -45,7 +45,8 @@ class RunReader {
   explicit RunReader(const std::filesystem::path& folder,
                      std::shared_ptr<FileSystem> system = local_file_system());
 
-  [[nodiscard]] auto lock() { return std::unique_lock(mutex_); }
+  /// If the last `refresh` has failed, this first tries it again.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock();
   const std::shared_ptr<FileSystem>& file_system() const { return system_; }
 
   const std::filesystem::path& folder() const { return folder_; }
@@ -117,6 +118,7 @@ class RunReader {
   std::unique_ptr<RunFolder> format_;
   WorkerLog* in_use_ = nullptr;
   RunState state_ = RunState::live;
+  bool has_failed_refresh_ = false;  // The logs may then lack steps that they had before.
 };
 
 }  // namespace tensortap::detail

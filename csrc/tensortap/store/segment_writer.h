@@ -27,6 +27,7 @@ class SegmentWriter {
   SegmentWriter(const LogOptions& options, WorkerFiles files, std::int64_t number,
                 std::function<void()> on_progress);
 
+  std::uint64_t id() const { return header_.segment_id; }
   /// Returns false, and leaves the step unfinished, if the files might exceed `room` bytes.
   bool write(const Batch& batch, std::uint64_t room);
   /// Makes all ended steps readable.

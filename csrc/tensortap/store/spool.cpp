@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <limits>
 #include <sstream>
+#include <system_error>
 #include <utility>
 
 #include "tensortap/base/text.h"
@@ -43,10 +44,9 @@ void Spool::receive() {
     // Linux reports a reset if the uploader has left a request unread, before its last messages.
     if (size < 0 && (errno == EINTR || errno == ECONNRESET)) continue;
     if (size < 0 && errno == EAGAIN) return;
-    std::istringstream message(size > 0
-                                   ? std::string(buffer.data(), size)
-                                   : concat("refused 0 the process that uploads to ", quote(url_),
-                                            " has ended. ", describe_remainder()));
+    std::istringstream message(
+        size > 0 ? std::string(buffer.data(), size)
+                 : concat("refused 0 the process that uploads to ", quote(url_), " has ended."));
     std::string kind;
     std::uint64_t number = 0;
     std::string cause;
@@ -82,7 +82,16 @@ std::string Spool::describe_remainder() {
 void Spool::check() {
   const std::scoped_lock lock(mutex_);
   receive();
-  if (refusal_) throw Error(Error::Kind::storage, *refusal_);
+  if (refusal_) fail(Error::Kind::storage, *refusal_, " ", describe_remainder());
+}
+
+void Spool::start(const std::function<bool()>& interrupted) {
+  upload(Wait::one_attempt, interrupted);
+  const std::scoped_lock lock(mutex_);
+  if (!refusal_) return;
+  std::error_code ignored;
+  std::filesystem::remove_all(folder_, ignored);
+  throw Error(Error::Kind::storage, *refusal_);
 }
 
 bool Spool::upload(Wait wait, const std::function<bool()>& interrupted) {
@@ -140,6 +149,7 @@ bool Spool::admit(Batch& batch) {
                          " are used up at ", name_of(batch.step.mode), " step ", batch.step.number,
                          ". Steps are not saved until the uploads catch up. Save less, or raise "
                          "max_queue_bytes."));
+  if (!batch.values.empty()) has_dropped_ = true;
   batch.values.clear();
   batch.ends_step = true;
   return changes_mode || !batch.findings.empty();

@@ -11,6 +11,7 @@
 //   failed NUMBER CAUSE   an attempt has failed, and it will try again
 //   refused 0 CAUSE       it has given up
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -44,6 +45,8 @@ class Spool {
   Spool& operator=(const Spool&) = delete;
   ~Spool();
 
+  /// Uploads the first bytes. If the bucket refuses them, it removes the spool and throws.
+  void start(const std::function<bool()>& interrupted);
   /// Asks for an upload of all that the files hold, and returns whether the bucket has it. Any
   /// thread may call it. `interrupted`, if given, is polled and ends the wait.
   bool upload(Wait wait, const std::function<bool()>& interrupted = {});
@@ -55,6 +58,8 @@ class Spool {
   /// Removes the batch's values if the spool is full. Returns false if the batch need not be
   /// written at all. Only the writer's thread may call it.
   bool admit(Batch& batch);
+  /// Returns whether `admit` has removed values since the last call.
+  bool take_has_dropped() { return has_dropped_.exchange(false); }
 
  private:
   void receive();
@@ -78,6 +83,7 @@ class Spool {
   std::chrono::steady_clock::time_point measured_at_;
   bool is_within_step_ = false;
   bool drops_step_ = false;
+  std::atomic<bool> has_dropped_ = false;
   std::optional<Mode> last_mode_;
 };
 

@@ -101,7 +101,13 @@ TableReader::TableReader(std::shared_ptr<RunReader> run, TableQuery query)
 }
 
 std::vector<TableReader::Worker> TableReader::workers() const {
-  const bool is_modeless = query_.is_exact_mode && query_.mode == Mode::GLOBAL;
+  // A worker that has first saved a tensor after the cursor must not take its row from another.
+  const auto was_saved_before = [&](const WorkerLog::Tensor& tensor, BlockNumber end) {
+    const auto is_before = [&](const auto& first) { return first && *first < end; };
+    return query_.mode == Mode::GLOBAL && !query_.is_exact_mode
+               ? std::ranges::any_of(tensor.first_blocks, is_before)
+               : is_before(tensor.first_blocks[index_of(query_.mode)]);
+  };
   std::vector<Worker> workers;
   std::vector<bool> is_taken(rows());
   std::size_t left = rows();
@@ -122,10 +128,7 @@ std::vector<TableReader::Worker> TableReader::workers() const {
     limit(query_.until, worker.end);
     for (std::uint32_t row = 0; row < rows(); ++row) {
       const auto* tensor = is_taken[row] ? nullptr : log.tensor(query_.names[row]);
-      if (tensor == nullptr ||
-          !(is_modeless ? tensor->has_modeless_steps : tensor->in_mode[index_of(query_.mode)])) {
-        continue;
-      }
+      if (tensor == nullptr || !was_saved_before(*tensor, worker.end)) continue;
       worker.rows.emplace_back(row, tensor);
       if (is_merged() || query_.is_any_worker) continue;
       is_taken[row] = true;

@@ -185,21 +185,23 @@ void WorkerLog::add_new_blocks(std::uint32_t segment) {
     if (part.hides(step.global)) continue;
     std::vector<std::string_view> names;
     for (const auto id : order.tensors) {
-      add_tensor(segment, id, step.mode);
+      add_tensor(segment, order.block, id, step.mode);
       names.emplace_back(index.tensors.at(id).info->name);
     }
     view_.order.add(names);
   }
 }
 
-void WorkerLog::add_tensor(std::uint32_t segment, std::uint32_t id, Mode mode) {
+void WorkerLog::add_tensor(std::uint32_t segment, std::uint32_t block, std::uint32_t id,
+                           Mode mode) {
   const TensorInfo& info = *parts_[segment].source->index().tensors.at(id).info;
   const auto [entry, is_new] = view_.tensors.try_emplace(info.name);
   Tensor& tensor = entry->second;
-  bool& has_mode =
-      mode == Mode::GLOBAL ? tensor.has_modeless_steps : tensor.in_mode[index_of(mode)];
-  if (!std::exchange(has_mode, true)) ++view_.tensor_changes;
-  tensor.in_mode[index_of(Mode::GLOBAL)] = true;
+  if (auto& first = tensor.first_blocks[index_of(mode)]; !first) {
+    first.emplace(segment, block);
+    ++view_.tensor_changes;
+  }
+  tensor.in_mode[index_of(mode)] = tensor.in_mode[index_of(Mode::GLOBAL)] = true;
   const std::pair key(segment, id);
   const auto place = std::ranges::lower_bound(tensor.ids, key);
   if (place != tensor.ids.end() && *place == key) return;

@@ -67,7 +67,8 @@ class WorkerLog {
   struct Tensor {
     TensorInfo info;  ///< Has the collections and aliases of all its definitions.
     std::array<bool, 4> in_mode{};
-    bool has_modeless_steps = false;
+    /// Its first (segment, block) in each mode. That of GLOBAL is its first step without a mode.
+    std::array<std::optional<std::pair<std::uint32_t, std::uint32_t>>, 4> first_blocks;
     std::vector<std::pair<std::uint32_t, std::uint32_t>> ids;  ///< (segment, id), sorted.
 
     /// Returns those of `ids` that belong to one segment.
@@ -192,7 +193,7 @@ class WorkerLog {
   void warn_of_missing(const std::filesystem::path& segment);
   const Tensor* find_by_name_or_alias(const std::string& name) const;
   void add_new_blocks(std::uint32_t segment);
-  void add_tensor(std::uint32_t segment, std::uint32_t id, Mode mode);
+  void add_tensor(std::uint32_t segment, std::uint32_t block, std::uint32_t id, Mode mode);
 
   WorkerFiles files_;
   std::string name_;

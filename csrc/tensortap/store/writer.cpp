@@ -204,10 +204,7 @@ void Writer::start() {
   shared_->events->start();
   shared_->log->start();
   // A bucket that refuses the first upload is an error, as a folder that cannot be written is.
-  if (shared_->spool) {
-    shared_->spool->upload(Spool::Wait::one_attempt, shared_->options.interrupted);
-    shared_->spool->check();
-  }
+  if (shared_->spool) shared_->spool->start(shared_->options.interrupted);
   thread_ = std::thread([shared = shared_] { shared->run(); });
   started_ = true;
   at_termination_.emplace([&shared = *shared_] {
@@ -253,7 +250,10 @@ bool Writer::flush(Spool::Wait for_bucket) {
   const auto done = [&] { return shared.stopped || shared.flushed == shared.pushed; };
   if (!wait(lock, done) || shared.stopped) return false;
   lock.unlock();
-  return !shared.spool || !started_ || shared.spool->upload(for_bucket, shared.options.interrupted);
+  if (!shared.spool || !started_) return true;
+  if (!shared.spool->upload(for_bucket, shared.options.interrupted)) return false;
+  // Only the user's own flush waits for longer, and it is that one that must learn of the loss.
+  return for_bucket == Spool::Wait::briefly || !shared.spool->take_has_dropped();
 }
 
 void Writer::close(SegmentEnd reason) {

@@ -23,11 +23,18 @@ _VARIABLES = {
     "gs": "GOOGLE_APPLICATION_CREDENTIALS",
     "az": "AZURE_STORAGE_ACCOUNT_NAME, and AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN",
 }
+# obstore panics if one of these is no URL.
+_ENDPOINTS = {
+    "s3": ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
+    "gs": ("GOOGLE_BASE_URL",),
+    "az": ("AZURE_ENDPOINT", "AZURE_STORAGE_ENDPOINT"),
+}
+_RETRY_SECONDS = 20
 _SETTINGS: dict[str, Any] = {
     "client_options": {"allow_http": True, "timeout": timedelta(seconds=60)},
     "retry_config": {
         "max_retries": 10,
-        "retry_timeout": timedelta(seconds=20),
+        "retry_timeout": timedelta(seconds=_RETRY_SECONDS),
         "backoff": {
             "init_backoff": timedelta(seconds=0.05),
             "max_backoff": timedelta(seconds=1),
@@ -60,6 +67,11 @@ class Bucket:
             raise DependencyError(
                 f"{self._scheme}:// needs obstore. Run: pip install 'tensortap[cloud]'"
             ) from error
+        for name in _ENDPOINTS[self._scheme]:
+            if not re.fullmatch(r"https?://\S+", os.environ.get(name, "https://unset")):
+                raise BucketError(
+                    f"{name} must look like https://host or http://host:port. Correct or unset it."
+                )
         self._store: Any = self._request(
             "open", url, lambda _: from_url(self._root, **_SETTINGS, **self._credentials())
         )
@@ -126,15 +138,19 @@ class Bucket:
                 f"cannot {action} {url!r} in a process that was forked after its parent had read a"
                 " bucket. Start the process with multiprocessing's 'spawn' or 'forkserver'."
             )
+        deadline = time.monotonic() + _RETRY_SECONDS
         for _ in range(_TRIES_OF_A_CUT_ANSWER):
             try:
                 return send(self._key(url))
             except TensortapError:
                 raise
-            except Exception as error:
+            except BaseException as error:
+                # A panic of Rust's is no Exception, and its class cannot be imported.
+                if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+                    raise
                 text = str(error).partition("Debug source")[0]
             # obstore repeats a request that fails, but not one whose answer breaks off.
-            if "HTTP error" not in text or "max_retries" in text:
+            if "HTTP error" not in text or "max_retries" in text or time.monotonic() > deadline:
                 break
         # This is raised out here, since the original error may quote a key or a signature.
         raise self._explain(f"cannot {action} {url!r}", text)

@@ -102,7 +102,7 @@ class _Session:
                 uploader.upload()
             except BucketError as error:
                 if uploader.is_refusal(error):
-                    return self._give_up(str(error))
+                    return self._send("refused", 0, str(error))
                 self._send("failed", request, str(error))
                 if not (self._has_writer and uploader.is_live):
                     deadline = deadline or time.monotonic() + _PATIENCE_SECONDS
@@ -110,21 +110,13 @@ class _Session:
                         return None
                 self._wait_for_requests(_RETRY_SECONDS)
             except (RunExistsError, OSError) as error:
-                return self._give_up(str(error))
+                return self._send("refused", 0, str(error))
             else:
                 if not uploader.is_finished:
                     self._send("uploaded", request)
                 self._answered = request
         shutil.rmtree(uploader.folder, ignore_errors=True)
         return self._send("uploaded", _EVERYTHING)
-
-    def _give_up(self, cause: str) -> None:
-        folder = self._uploader.folder
-        if self._uploader.has_begun:
-            cause += f" What was not uploaded is in {str(folder)!r}."
-        else:
-            shutil.rmtree(folder, ignore_errors=True)
-        self._send("refused", 0, cause)
 
     def _wait_for_requests(self, seconds: float) -> None:
         watched = select.poll()  # Unlike select(), it takes a descriptor of any number.

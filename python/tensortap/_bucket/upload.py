@@ -26,7 +26,7 @@ _PIECE_BYTES = 16 << 20
 _WHOLE_FILE_BYTES = 64 << 20
 _PIECES_TO_MERGE = 16
 _WORKERS_AT_ONCE = 8
-# The first frame's header holds a checksum of the segment's, which changes when it is sorted.
+# These first bytes of a segment include its header's checksum, so they change when it is sorted.
 _HEAD_BYTES = 20
 _FILE = re.compile(r"worker_(\d+)\.(\d{6,})\.tensortap(-arrays|-index|-end)?(?:\.(\d+)-(\d+))?")
 
@@ -56,6 +56,10 @@ def _segments_in(sizes: Sizes) -> set[int]:
     return {_number_of(name) for name in sizes if name.split(".")[2] == "tensortap"}
 
 
+class OtherRunError(RunExistsError):
+    """The bucket holds a run that has nothing to do with the folder, which could replace it."""
+
+
 class Uploader:
     """Uploads all workers of a folder.
 
@@ -78,6 +82,7 @@ class Uploader:
         self.replaces, self.empties_folder, self.on_progress = replaces, empties_folder, on_progress
         self._workers: dict[int, _Worker] = {}
         self._next_time = 0.0
+        self._attempts = 0
         self._stopped = threading.Event()
         # A thread of its own keeps the heartbeats going during a long upload.
         threading.Thread(target=self._beat, daemon=True).start()
@@ -104,13 +109,9 @@ class Uploader:
     def is_live(self) -> bool:
         return any(worker.is_live for worker in self._workers.values())
 
-    @property
-    def has_begun(self) -> bool:
-        return any(worker.has_begun for worker in self._workers.values())
-
     def is_refusal(self, error: BucketError) -> bool:
         """Return whether trying again is futile. Later on, even credentials may be renewed."""
-        return not self.has_begun and error.status in (400, 401, 403, 404)
+        return self._attempts <= 1 and error.status in (400, 401, 403, 404)
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._next_time or any(
@@ -121,17 +122,17 @@ class Uploader:
     def upload(self) -> None:
         """Upload all that the folder holds. After an error, the next call goes on from there."""
         started = time.monotonic()
-        self._next_time = 0
+        self._next_time, self._attempts = 0, self._attempts + 1
         for rank in self.local_files().keys() - self._workers.keys():
             self._workers[rank] = _Worker(self, rank)
         # Ask for the locks first. If one is free, the files that are listed next are complete.
         for worker in self._workers.values():
             worker.look_at_lock()
         local = self.local_files()
-        unclaimed = [w for rank, w in self._workers.items() if not w.is_claimed_for(local[rank])]
-        remote = self.remote_files() if unclaimed else {}
+        new = [w for rank, w in self._workers.items() if not w.has_checked_bucket(local[rank])]
+        remote = self.remote_files() if new else {}
         with ThreadPoolExecutor(_WORKERS_AT_ONCE) as threads:
-            list(threads.map(lambda w: w.claim(local[w.rank], remote[w.rank]), unclaimed))
+            list(threads.map(lambda w: w.check_bucket(local, remote), new))
             list(threads.map(lambda w: w.upload(local[w.rank]), self._workers.values()))
         self._next_time = started + _INTERVAL_SECONDS
 
@@ -150,7 +151,7 @@ class _Worker:
         self._folder, self._url, self._bucket = uploader.folder, uploader.url, uploader.bucket
         self._lock = f"worker_{rank}.tensortap-lock"
         self._lock_state = False, -1
-        self.is_finished = self.has_begun = False
+        self.is_finished = False
         self._first_segment: tuple[int, int] | None = None  # Its number and its id.
         self._remote: Sizes = {}
         self._pieces: dict[str, list[_Piece]] = defaultdict(list)
@@ -180,30 +181,63 @@ class _Worker:
         pieces = self._pieces.get(name)
         return self._remote.get(name, pieces[-1].end if pieces else 0)
 
-    def _local_id(self, number: int) -> int | None:
-        return _store.segment_id(self._folder, self.rank, number, None)
+    def _local_header(self, number: int) -> _store.SegmentHeader | None:
+        return _store.segment_header(self._folder, self.rank, number, None)
 
-    def is_claimed_for(self, local: Sizes) -> bool:
-        """Return False at first, and again once a job has overwritten the local run."""
+    def _local_id(self, number: int) -> int:
+        header = self._local_header(number)
+        return header.id if header else 0
+
+    def _remote_id(self, number: int) -> int:
+        header = _store.segment_header(self._url, self.rank, number, self._bucket)
+        return header.id if header else 0
+
+    def has_checked_bucket(self, local: Sizes) -> bool:
+        """This becomes False again if a job overwrites the local run."""
         if self._first_segment is None:
             return False
         number, known = self._first_segment
         return number not in _segments_in(local) or self._local_id(number) == known
 
-    def claim(self, local: Sizes, remote: Sizes) -> None:
-        """Make sure that the bucket holds no other run of this worker, and note what it has."""
-        ours, theirs = _segments_in(local), _segments_in(remote)
-        self._first_segment = None
-        if not ours or (first_id := self._local_id(min(ours))) is None:
-            return  # The writer has only just created the file.
-        is_same = not (0 in ours and theirs and 0 not in theirs)
-        for number in sorted(ours & theirs)[-1:]:
-            is_same &= self._local_id(number) == _store.segment_id(
-                self._url, self.rank, number, self._bucket
+    def _is_same_run(self, ours: set[int], theirs: set[int], first: _store.SegmentHeader) -> bool:
+        """Return False if the bucket holds a run that is to be replaced, and raise if it is not."""
+        shared = sorted(ours & theirs)
+        if shared and self._local_id(shared[-1]) == self._remote_id(shared[-1]):
+            return True
+        # A spool lacks the segments that it has uploaded, and those of earlier attempts.
+        earlier = sorted((number for number in theirs if number < min(ours)), reverse=True)
+        is_related = any(self._remote_id(number) == first.previous_id for number in earlier) or (
+            len(shared) > 1 and self._local_id(shared[0]) == self._remote_id(shared[0])
+        )
+        if not theirs or (is_related and not shared):
+            return True
+        if 0 in ours and self._uploader.replaces:
+            return False
+        if is_related:
+            raise RunExistsError(
+                f"another job has continued worker_{self.rank} in {self._url!r}, so the steps in"
+                " this folder no longer belong to that run. Upload them to another URL."
             )
-        if not is_same and not self._uploader.replaces:
-            raise RunExistsError(f"{self._url!r} holds another run of worker_{self.rank}.")
-        # Arrays are uploaded before their segment, so a job that was lost may have left some alone.
+        problem = f"{self._url!r} holds another run of worker_{self.rank}."
+        if 0 in ours:
+            raise OtherRunError(problem)
+        raise RunExistsError(
+            f"{problem} This folder has only the end of a run. Name that run's URL."
+        )
+
+    def check_bucket(self, all_local: dict[int, Sizes], all_remote: dict[int, Sizes]) -> None:
+        """Make sure that the bucket holds no other run of this worker, and note what it has."""
+        remote = all_remote.get(self.rank, {})
+        ours, theirs = _segments_in(all_local.get(self.rank, {})), _segments_in(remote)
+        self._first_segment = None
+        if not ours or (first := self._local_header(min(ours))) is None:
+            return  # The writer has only just created the file.
+        is_same = self._is_same_run(ours, theirs, first)
+        if not is_same and self.rank == 0:  # Nobody else replaces the ranks that this run lacks.
+            for rank, files in all_remote.items():
+                if rank >= first.writers and rank not in all_local:
+                    self._bucket.remove([self._url / name for name in files])
+        # A job that was lost may have uploaded arrays without their segment.
         kept = theirs if is_same else set()
         obsolete = [name for name in remote if _number_of(name) not in kept]
         self._bucket.remove([self._url / name for name in obsolete])
@@ -217,7 +251,7 @@ class _Worker:
                 pieces = self._pieces[match[0].rpartition(".")[0]]
                 if int(match[4]) <= (pieces[-1].end if pieces else 0) < int(match[5]):
                     pieces.append(_Piece(int(match[4]), int(match[5])))
-        self._first_segment, self.is_finished = (min(ours), first_id), False
+        self._first_segment, self.is_finished = (min(ours), first.id), False
 
     def beat(self, begins: bool = False) -> None:
         """Renew the heartbeat if that is due. Raises if another job has taken this worker over."""
@@ -233,16 +267,13 @@ class _Worker:
             elif not begins:
                 return
             self._bucket.write(self._url / self._lock, self._token)
-            self._last_beat, self.has_begun = time.monotonic(), True
+            self._last_beat = time.monotonic()
 
     def _end_heartbeat(self) -> None:
         with self._beating:
             # A job that resumes may have begun its own heartbeat, which must stay.
             lock = self._url / self._lock
-            if (
-                self._last_beat is None
-                or self._bucket.read(lock, 0, len(self._token)) == self._token
-            ):
+            if self._last_beat and self._bucket.read(lock, 0, len(self._token)) == self._token:
                 self._bucket.write(lock, b"")
             self._last_beat = None
 
@@ -272,6 +303,8 @@ class _Worker:
             self.is_finished = True
 
     def _upload_segment(self, name: str, has_ended: bool) -> None:
+        if f"{name}-end" in self._remote:  # The folder may be an older copy of the run.
+            return
         with (self._folder / name).open("rb") as file:
             # The segment's size is taken first, so that the bucket gets all its values' arrays.
             size = os.fstat(file.fileno()).st_size
@@ -287,6 +320,9 @@ class _Worker:
             self._upload(name, file, size, has_ended or self._heads.setdefault(name, head) != head)
 
     def _upload(self, name: str, file: IO[bytes], size: int, as_whole: bool) -> None:
+        # Only sorting makes a file shorter. Any other short file is an older copy.
+        if size < self._size_in_bucket(name) and not self._is_sorted_segment(name):
+            return
         pieces = self._pieces[name]
         if as_whole or name in self._remote:
             if self._remote.get(name) != size:
@@ -310,6 +346,14 @@ class _Worker:
             self._write(f"{name}.{piece.begin}-{piece.end}", data)
             pieces[kept:] = [piece]
             self._remove_other_pieces(name)
+
+    def _size_in_bucket(self, name: str) -> int:
+        ends = [int(n.rpartition("-")[2]) for n in self._remote if n.startswith(f"{name}.")]
+        return self._remote.get(name, max(ends, default=0))
+
+    def _is_sorted_segment(self, name: str) -> bool:
+        header = None if name.endswith("-arrays") else self._local_header(_number_of(name))
+        return header is not None and header.is_sorted
 
     def _write(self, name: str, data: bytes) -> None:
         self._bucket.write(self._url / name, data)

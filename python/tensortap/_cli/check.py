@@ -13,7 +13,7 @@ from typing import Any
 from tensortap import _store
 from tensortap._arguments import Url
 from tensortap._cli.terminal import Progress, note, paragraph, print_json
-from tensortap._errors import ArgumentError, NotFoundError
+from tensortap._errors import ArgumentError, BucketError, NotFoundError
 from tensortap._finding import Finding
 from tensortap._query.trial import Trial
 from tensortap._text import abridged, counted
@@ -84,16 +84,27 @@ def _with_argument(rule: Any, argument: str, text: str) -> Any:
 
 def _follow(trial: Trial, rules: list[Rule], options: argparse.Namespace) -> int:
     printed: dict[tuple[str, str | None], Finding] = {}
-    checker = Checker(trial, rules)
+    checker, has_warned = Checker(trial, rules), False
     # Each look at a bucket is a request, and its run grows only every few seconds.
     interval = _POLL_SECONDS * (5 if isinstance(trial.path, Url) else 1)
     if trial._run.state() == "live":
         note(f"following {trial.path} until it ends. Ctrl-C stops.")
     while True:
         # Read the state first, so that the last pass sees everything that the run wrote.
-        is_live, start = trial._run.state() == "live", time.monotonic()
-        with Progress("checking") as progress:
-            outcome = checker.run(progress)
+        start = time.monotonic()
+        try:
+            is_live = trial._run.state() == "live"
+            with Progress("checking") as progress:
+                outcome = checker.run(progress)
+        except BucketError as error:
+            if error.status in (400, 401, 403, 404):
+                raise
+            if not has_warned:
+                note(f"warning: {error} This command keeps trying. Ctrl-C stops.")
+            # The rules have seen only a part of the new steps, so they start again.
+            checker, has_warned = Checker(trial, rules), True
+            time.sleep(interval)
+            continue
         fresh = [f for f in outcome.findings if (f.rule, f.tensor) not in printed]
         printed.update(((f.rule, f.tensor), f) for f in fresh)
         if options.json:

@@ -8,7 +8,7 @@ import time
 from tensortap import _arguments as check
 from tensortap._arguments import Url
 from tensortap._bucket.client import Bucket
-from tensortap._bucket.upload import Uploader
+from tensortap._bucket.upload import OtherRunError, Uploader
 from tensortap._cli.terminal import Progress, note, paragraph, print_json
 from tensortap._errors import ArgumentError, BucketError, NotFoundError, RunExistsError
 
@@ -41,7 +41,7 @@ def sync(options: argparse.Namespace) -> int:
             note(f"waiting for a run to begin in {folder}. Ctrl-C stops.")
         try:
             _follow(uploader) if options.follow else uploader.upload()
-        except RunExistsError as error:
+        except OtherRunError as error:
             raise RunExistsError(
                 f"{error} Name another URL, or add --force to replace it."
             ) from None
@@ -55,15 +55,19 @@ def sync(options: argparse.Namespace) -> int:
             if uploader.is_live
             else ""
         )
-        paragraph(f"Uploaded {sum(sizes) / 1e6:,.1f} MB to {url}.{live}")
+        if sizes:
+            paragraph(f"Uploaded {sum(sizes):,} bytes to {url}.{live}")
+        else:
+            paragraph(f"{url} is up to date.{live}")
     return 0
 
 
 def _follow(uploader: Uploader) -> None:
-    has_warned = False
+    has_warned = was_live = False
     while not uploader.is_finished:
         try:
             uploader.upload() if uploader.is_due() else time.sleep(_POLL_SECONDS)
+            was_live |= uploader.is_live
         except BucketError as error:
             if uploader.is_refusal(error):
                 raise
@@ -71,3 +75,8 @@ def _follow(uploader: Uploader) -> None:
                 note(f"warning: {error} The uploads will catch up.")
             has_warned = True
             time.sleep(_RETRY_SECONDS)
+    if not was_live:
+        note(
+            f"the run in {uploader.folder} had already ended. If a job is about to resume it, run"
+            " this command again once that job has begun to train."
+        )

@@ -110,6 +110,8 @@ def _output_file(given: str, force: bool) -> Location:
     if re.search(r"\.tensortap[^.]*(\.\d+-\d+)?$", path.name):
         raise ArgumentError(f"{str(path)!r} is named like a file of a run. Choose another name.")
     if isinstance(path, Url):
+        if given.rstrip().endswith("/") or Bucket(path).list(path):
+            raise ArgumentError(f"{str(path)!r} is a folder. Name a file.")
         if not force and Bucket(path).read(path, 0, 1) is not None:
             raise RunExistsError(f"{str(path)!r} exists. Name another file, or add --force.")
         return path

@@ -24,7 +24,7 @@ class Masks:
         # The C++ `holds_mask` asks what kinds of steps there are, so one step of each is enough.
         self._examples: dict[str, dict[int, Counts]] = {}
         self._masks: set[str] = set()
-        self.mistaken: set[str] = set()
+        self.no_longer_masks: set[str] = set()
         """The tensors that have turned out to hold no mask, after their Inf was taken for one."""
 
     def nonfinite(
@@ -54,7 +54,7 @@ class Masks:
             bad[row] |= has_inf[row]
             if name in self._masks:
                 self._masks.remove(name)
-                self.mistaken.add(name)
+                self.no_longer_masks.add(name)
         if table._saved["value"].any():
             is_single = (table["_is_raw"] == 1) & (table["numel"] == 1)
             bad |= is_single & np.isnan(nans + infs) & ~np.isfinite(table["value"])

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from tensortap import _arguments as check
 from tensortap._errors import NotFoundError
 from tensortap._modes import modes
-from tensortap._query.parts import meanwhile, read_ahead
+from tensortap._query.parts import in_background, read_ahead
 from tensortap._query.table import Flags, Query, Table, groups_by_schedule
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
@@ -252,7 +252,7 @@ def shared_steps(
 
     def read(part: SharedSteps) -> None:
         columns = ["_is_raw", "_shape_id", "numel", *part.reductions]
-        with meanwhile(part.b._load, columns):
+        with in_background(part.b._load, columns):
             part.a._load(columns)
 
     return read_ahead(read, parts())

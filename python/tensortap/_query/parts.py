@@ -47,7 +47,7 @@ def batches_of(
 
 
 @contextlib.contextmanager
-def meanwhile(function: Callable[[T], object], argument: T) -> Iterator[None]:
+def in_background(function: Callable[[T], object], argument: T) -> Iterator[None]:
     """Call the function in another thread during the block."""
     with contextlib.ExitStack() as stack:
         try:
@@ -69,7 +69,7 @@ def read_ahead(
     ready: list[T] = []
     for part in parts:
         if ready and in_thread:
-            with meanwhile(read, part):
+            with in_background(read, part):
                 yield ready.pop()
         else:
             yield from ready

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tensortap import _arguments as check
 from tensortap import _store
-from tensortap._errors import NotFoundError, StorageError
+from tensortap._errors import ArgumentError, NotFoundError, StorageError
 from tensortap._modes import modes
 from tensortap._query.rows import LABELS, STEP_COLUMNS, Batch
 from tensortap._query.tensor import Tensor
@@ -32,6 +32,13 @@ _STEPS_IN_A_SAMPLE = 128
 _READ_AS = {"mode": "_mode", "step": "_step", "worker": "_rank"}
 
 
+_RECORD_IT = "Add it to the ReductionConfig, or record with save_raw_tensor."
+_ADVICE = {
+    "value": "Only raw values of one element have it. Read larger ones with Tensor.value.",
+    "loss_scale": "Only a run with a GradScaler has it.",
+}
+
+
 @dataclass(frozen=True)
 class Query:
     """Chooses the values of a table. csrc/tensortap/store/table_reader.h describes the fields."""
@@ -44,7 +51,7 @@ class Query:
     is_exact_mode: bool = False
     is_any_worker: bool = False
     after: _store.Cursor | None = None
-    computes: bool = False
+    computes_from_raw: bool = False
     """Compute any reduction that was not saved from the raw value, if there is one."""
 
     @cached_property
@@ -108,6 +115,9 @@ class Table:
     def __contains__(self, reduction: object) -> bool:
         return reduction in self.reductions
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.reductions)
+
     def __getitem__(self, reduction: str) -> Numbers:
         if check.text("a table's key", reduction) not in self._arrays:
             self._require([reduction])
@@ -132,7 +142,9 @@ class Table:
     def _load(self, columns: Iterable[str]) -> Table:
         """Read those of the columns that are not in memory yet, in one pass."""
         if missing := [name for name in dict.fromkeys(columns) if name not in self._arrays]:
-            arrays, saved = self._query.reader.read(self._steps, missing, self._query.computes)
+            arrays, saved = self._query.reader.read(
+                self._steps, missing, self._query.computes_from_raw
+            )
             self._saved.update(zip(missing, saved.T, strict=True))
             self._arrays.update(zip(missing, arrays, strict=True))
         return self
@@ -140,15 +152,23 @@ class Table:
     def _require(self, columns: Sequence[str]) -> None:
         """Like `_load`, but a column of nothing but NaN would pass for an answer, so raise."""
         self._check_is_current()
-        self._load(columns)
+        try:
+            self._load(columns)
+        except ArgumentError:
+            if (name := columns[0]) not in self.names:
+                raise
+            raise ArgumentError(
+                f"{name!r} is a tensor, but a table's keys are reductions. Its row is"
+                f' table["mean"][table.names.index({name!r})].'
+            ) from None
         for name in columns if self.names and len(self._steps) else ():
             if not self._saved[name].any():
                 del self._arrays[name]
                 saved = self._query.reader.saved_columns(self._steps)
+                advice = _ADVICE.get(name, _RECORD_IT)
                 raise NotFoundError(
                     f"none of these tensors has {name!r}; the run has"
-                    f" {abridged(saved, 20) or 'only their shapes'}. Add it to the ReductionConfig,"
-                    " or record with save_raw_tensor."
+                    f" {abridged(saved, 20) or 'only their shapes'}. {advice}"
                 )
 
     def _check_is_current(self) -> None:
@@ -195,8 +215,12 @@ def _at_steps(query: Query, steps: Any) -> Table:
     wanted: range | set[int]
     if isinstance(steps, range):  # It may be too long to list.
         wanted, ends = steps, [*steps[:1], *steps[-1:]]
+    elif isinstance(steps, slice):
+        check.refuse("steps", "a range or a list of steps", steps)
     else:
         ends = list(wanted := set(check.integers("steps", steps)))
+        if min(ends, default=0) < 0:
+            raise ArgumentError("steps cannot be negative. The last one is trial.steps()[-1].")
     first, last = (max(min(pick(ends, default=-1), LAST_STEP), -1) for pick in (min, max))
     table = query.table(first, last)
     return table._at(np.array([step in wanted for step in table.steps], dtype=bool))

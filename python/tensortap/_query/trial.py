@@ -220,7 +220,7 @@ class Trial:
         chosen = as_mode(mode) if mode is not None else self._default_mode()
         names = self.tensor_names(mode=chosen, regex=regex, collection=collection)
         query = self._query(
-            names, chosen, worker=check.optional_text("worker", worker), computes=True
+            names, chosen, worker=check.optional_text("worker", worker), computes_from_raw=True
         )
         wanted = None if reductions is None else check.texts("reductions", reductions)
         return make_table(query, steps, wanted)

@@ -46,7 +46,7 @@ class DeadRelu(TableRule):
         """Compute `dead_units` from the raw values, if only those were saved."""
         if (computable := np.isnan(window["dead_units"]) & (window["_is_raw"] == 1)).any():
             table = window.table
-            query = replace(table._query, names=window.names, computes=True)
+            query = replace(table._query, names=window.names, computes_from_raw=True)
             computed = Table(query, table._steps, table._segments)._load(self._needs)
             window["dead_units"] = computed["dead_units"]
         return bool(computable.any()) or super()._prepare(window)

@@ -23,22 +23,22 @@ class Window:
     """The rows of a table that one rule checks."""
 
     def __init__(
-        self, table: Table, nonfinite: Flags, sound: Flags, rows: NDArray[np.intp] | slice
+        self, table: Table, nonfinite: Flags, finite: Flags, rows: NDArray[np.intp] | slice
     ) -> None:
         self.table, self.steps, self._rows = table, table._steps, rows
-        self.nonfinite, self._sound = nonfinite[rows], sound[rows]
+        self.nonfinite, self._finite = nonfinite[rows], finite[rows]
         self._arrays: dict[str, Numbers] = {}
 
     @classmethod
     def of(cls, table: Table, nonfinite: Flags) -> Window:
-        sound = (table["_is_raw"] >= 0) & ~nonfinite & (table["numel"] != 0)
-        return cls(table, nonfinite, sound, slice(None))
+        finite = (table["_is_raw"] >= 0) & ~nonfinite & (table["numel"] != 0)
+        return cls(table, nonfinite, finite, slice(None))
 
     def only(self, rows: NDArray[np.intp]) -> Window:
         """Choose some rows of a window that has all those of its table."""
         is_range = rows[-1] - rows[0] + 1 == len(rows)  # Then nothing is copied.
         chosen = slice(rows[0], rows[-1] + 1) if is_range else rows
-        return Window(self.table, self.nonfinite, self._sound, chosen)
+        return Window(self.table, self.nonfinite, self._finite, chosen)
 
     @property
     def names(self) -> list[str]:
@@ -59,12 +59,12 @@ class Window:
         return has_all[self._rows]
 
     def lacks(self, array: Numbers) -> bool:
-        """Return whether the array is NaN at any value that is sound."""
-        return bool((np.isnan(array) & self._sound).any())
+        """Return whether the array is NaN at any value that was saved and is finite."""
+        return bool((np.isnan(array) & self._finite).any())
 
     def usable(self, *names: str) -> Flags:
         """Flag the values that have these reductions, and no NaN or overflow to distort them."""
-        usable = self._sound
+        usable = self._finite
         for name in names:
             usable = usable & np.isfinite(self[name])
         return usable

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tensortap._arguments import PathLike, Regex
+from tensortap._arguments import PathLike, Regex, Url
 from tensortap._finding import Finding
 from tensortap._modes import modes
 from tensortap._query.pairs import Pair, Tolerance, as_trial, compare, pair_tensors, shared_steps
@@ -36,7 +36,10 @@ class StalledTraining(BuiltInRule):
         state = trial._run.state()
         if state == "finished":
             return []
-        if state == "dead":
+        if state == "dead" and isinstance(trial.path, Url):
+            fault = "it did not close the hook, and no longer renews its heartbeat in the bucket"
+            advice = "Look in its log for a crash, a kill, a lack of memory or a network outage."
+        elif state == "dead":
             fault = "its process ended without closing the hook"
             advice = "Look in its log for a crash, a kill or a lack of memory."
         else:

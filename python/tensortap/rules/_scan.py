@@ -109,7 +109,7 @@ class _Group:
         self.names = [tensor.name for tensor in tensors]
         self.cursor: _store.Cursor | None = None
         self.last_step = np.full(len(tensors), -1)
-        self.is_current = np.full(len(tensors), True)
+        self.is_valid = np.full(len(tensors), True)
         """False for a tensor whose history is wrong, and which another group reads again."""
         rows = defaultdict(list)
         for row, task in enumerate(tasks):
@@ -149,7 +149,7 @@ class Scan:
             waiting = list(self._groups)
             while waiting:
                 waiting = self._add_groups(self._read(waiting, inventory, progress), inventory)
-            self._groups = [group for group in self._groups if group.is_current.any()]
+            self._groups = [group for group in self._groups if group.is_valid.any()]
             return [
                 self._result(number, inventory) if result is None else result
                 for number, result in enumerate(known)
@@ -170,7 +170,7 @@ class Scan:
                 for name in inventory.query(present, mode, worker).present():
                     tasks[worker, name] = own[name]
         for group in self._groups:
-            group.is_current &= [
+            group.is_valid &= [
                 tasks.get((group.worker, name)) == task
                 for name, task in zip(group.names, group.tasks, strict=True)
             ]
@@ -215,9 +215,11 @@ class Scan:
         again = []
         is_first_pass = any(group.cursor is None for group in groups)
         for group, table, done in read_ahead(load, parts(), in_thread=is_first_pass):
-            wrong = self._update(group, table, inventory) & group.is_current
-            group.is_current &= ~wrong
-            again += [(group.worker, group.names[row]) for row in np.flatnonzero(wrong).tolist()]
+            to_reread = self._update(group, table, inventory) & group.is_valid
+            group.is_valid &= ~to_reread
+            again += [
+                (group.worker, group.names[row]) for row in np.flatnonzero(to_reread).tolist()
+            ]
             if progress:
                 progress(round(done * 1000), 1000)
         return again
@@ -226,12 +228,12 @@ class Scan:
         """Return the tensors whose earlier steps have changed, or now mean something else."""
         saved = table["_is_raw"] >= 0
         last = last_true(saved)
-        wrong: Flags = (last >= 0) & (table._steps[saved.argmax(axis=1)] <= group.last_step)
+        to_reread: Flags = (last >= 0) & (table._steps[saved.argmax(axis=1)] <= group.last_step)
         masks = self._masks[group.worker, group.mode]
         bad = masks.nonfinite(table, group.tensors, seen=group.last_step >= 0)
-        if masks.mistaken:
-            wrong |= [name in masks.mistaken for name in group.names]
-            masks.mistaken.clear()
+        if masks.no_longer_masks:
+            to_reread |= [name in masks.no_longer_masks for name in group.names]
+            masks.no_longer_masks.clear()
         group.last_step = np.where(last >= 0, table._steps[last], group.last_step)
         whole = Window.of(table, bad)
         for number, (rows, history) in group.histories.items():
@@ -239,7 +241,7 @@ class Scan:
             if rule._prepare(window):
                 self._has_data[number] = True
                 rule._update(history, window, inventory)
-        return wrong
+        return to_reread
 
     def _result(self, number: int, inventory: Inventory) -> Result:
         rule, found = self._rules[number], self._found[number]
@@ -248,7 +250,7 @@ class Scan:
         new: dict[str, Finding] = {}
         for group in (group for group in self._groups if number in group.histories):
             rows, history = group.histories[number]
-            for row in np.flatnonzero(rule._suspects(history) & group.is_current[rows]).tolist():
+            for row in np.flatnonzero(rule._suspects(history) & group.is_valid[rows]).tolist():
                 name = history.tensors[row].name
                 finding = None if name in found else rule._inspect(history, row, inventory)
                 if finding and finding.step < new.setdefault(name, finding).step:

@@ -13,7 +13,9 @@ namespace {
 
 constexpr SegmentLimits always_sorted{.min_sorted_bytes = 0};
 
-double sum_of(std::int64_t tensor, std::int64_t step) { return std::sin(1000.5 * tensor + step); }
+double sum_of(std::int64_t tensor, std::int64_t step) {
+  return std::sin(static_cast<double>(2001 * tensor + 2 * step) / 2);
+}
 
 /// Writes the statistics of tensors named "0", "1" and so on, whose sum is `sum_of`.
 class WideRun {

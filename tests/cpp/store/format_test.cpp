@@ -133,7 +133,7 @@ TEST_CASE("an unknown kind of record is skipped, and a newer format is refused")
     FrameReader in(segment);
     std::filesystem::remove(segment);
     FrameWriter out(real_disk()->create(segment));
-    out.append(std::string(in.read(0).message));
+    out.append(in.read(0).message);
     out.append("\xF2\x07\x03new", "with a payload");      // Field 126.
     out.append({"\x52\x06\x08\x01\x1A\x02\x2A\x00", 8});  // Contents that end the segment.
     out.flush();
