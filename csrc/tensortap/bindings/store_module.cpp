@@ -1,5 +1,6 @@
 // The module tensortap._store, which reads runs and checks configs. It does not need torch.
 
+#include <malloc.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
@@ -219,6 +220,14 @@ void bind_tensor(py::module_& module) {
            });
 }
 
+// glibc gives each thread a heap of its own, and the freed chunks in each add up to 120 MB in a
+// long run. This changes the whole process, so only commands that never train may call it.
+void use_one_heap() {
+#ifdef M_ARENA_MAX
+  ::mallopt(M_ARENA_MAX, 1);
+#endif
+}
+
 // Returns nothing if the header has not been written yet.
 std::optional<Header> segment_header(const std::filesystem::path& folder, std::int64_t rank,
                                      std::int64_t number, py::handle bucket) {
@@ -245,6 +254,7 @@ PYBIND11_MODULE(_store, module) {
       .def_readonly("writers", &Header::writers)
       .def_readonly("is_sorted", &Header::is_sorted);
   module.def("segment_header", segment_header);
+  module.def("use_one_heap", use_one_heap);
   module.def("is_locked", WorkerLock::may_be_held);
   bind_chart_lines(module);
   bind_table(module);

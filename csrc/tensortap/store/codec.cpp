@@ -216,7 +216,7 @@ SegmentEnd decode(const proto::SegmentEnd& end) {
 
 void decode(const proto::Definitions& definitions, SegmentIndex& into, SharedInfos& infos) {
   for (const auto& in : definitions.tensors()) {
-    if (in.name().size() > max_name_bytes || into.tensors.contains(in.id())) continue;
+    if (in.name().size() > max_name_bytes || into.tensors->contains(in.id())) continue;
     const bool known_kind = proto::Tensor::Kind_IsValid(in.kind());
     TensorInfo tensor{in.name(),
                       known_kind ? static_cast<TensorKind>(in.kind()) : TensorKind::saved_tensor,

@@ -82,14 +82,31 @@ bool ColumnSegment::add(const proto::Contents& contents) {
   for (const auto& order : stored.orders()) {
     auto& added = index_.orders.emplace_back(SegmentIndex::Order{own(order.block())});
     std::ranges::copy_if(order.tensors(), std::back_inserter(added.tensors),
-                         [&](std::uint32_t id) { return index_.tensors.contains(id); });
+                         [&](std::uint32_t id) { return index_.tensors->contains(id); });
   }
   for (const auto& finding : stored.findings()) {
     if (auto decoded = decode(finding)) index_.findings.push_back(std::move(*decoded));
   }
   index_.blocks.insert(index_.blocks.end(), blocks->begin(), blocks->end());
-  if (stored.has_segment_end()) index_.end = decode(stored.segment_end());
+  if (stored.has_segment_end()) {
+    index_.end = decode(stored.segment_end());
+    if (index_.end) share_tensors();
+  }
   return true;
+}
+
+// A long run defines the same tensors in hundreds of segments.
+void ColumnSegment::share_tensors() {
+  auto& last = state_->tensors_of_last_ended;
+  const auto is_in_last = [&](const auto& entry) {
+    const auto found = last->find(entry.first);
+    return found != last->end() && found->second.info == entry.second.info;
+  };
+  const auto& own = *index_.tensors;
+  if (last && last->size() == own.size() && std::ranges::all_of(own, is_in_last)) {
+    index_.tensors = last;
+  }
+  last = index_.tensors;
 }
 
 // A sorted file that is cut off lacks its last tensors at all steps. Hide the steps that lack any.
@@ -321,7 +338,7 @@ std::vector<std::uint32_t> ColumnSegment::tensors_in(std::size_t block) {
     for (std::size_t row = 0; row < words.size(); ++row) {
       if (range.first_block + words[row] != block) continue;
       const auto id = static_cast<std::uint32_t>(chunk->word(column::tensor, row));
-      if (index_.tensors.contains(id)) places.emplace_back(chunk->word(column::order, row), id);
+      if (index_.tensors->contains(id)) places.emplace_back(chunk->word(column::order, row), id);
     }
     return false;
   };

@@ -27,9 +27,10 @@ class ColumnSegment final : public Segment {
 
   using Filter = std::function<bool(const ChunkRange&)>;
   /// Gets a chunk's range, and the chunk unless it is damaged. Its blocks count from the range's
-  /// first. It returns whether it has used all rows, in which case a local chunk is not cached.
+  /// first. It returns true if a local chunk is not worth caching.
   using Visit = std::function<bool(const ChunkRange&, const Chunk*)>;
 
+  bool is_sorted() const { return is_sorted_; }
   /// Visits the chunks that overlap `range` and that `wants`, if given, accepts. A tensor's values
   /// come in the order in which they were written. If the file is sorted meanwhile, it starts
   /// again.
@@ -57,6 +58,7 @@ class ColumnSegment final : public Segment {
   void clear() override;
 
   bool add(const proto::Contents& contents);
+  void share_tensors();
   void find_row(std::uint32_t tensor, std::uint32_t block,
                 const std::function<void(const Chunk*, std::size_t)>& visit);
   void visit_chunks(const ChunkRange& range, const Filter& wants, const Visit& visit);

@@ -46,13 +46,13 @@ bool RowSegment::load_index(std::uint64_t segment_bytes) {
   index.blocks = std::move(*blocks);
   decode(stored.definitions(), index, state_->infos);
   for (int i = 0; i < tensors.size(); ++i) {
-    const auto tensor = index.tensors.find(tensors[i].id());
-    if (tensor != index.tensors.end()) tensor->second.postings = *end + stored.postings(i);
+    const auto tensor = index.tensors->find(tensors[i].id());
+    if (tensor != index.tensors->end()) tensor->second.postings = *end + stored.postings(i);
   }
   for (const auto& finding : stored.findings()) {
     if (auto decoded = decode(finding)) index.findings.push_back(std::move(*decoded));
   }
-  const auto is_defined = [&](std::uint32_t id) { return index.tensors.contains(id); };
+  const auto is_defined = [&](std::uint32_t id) { return index.tensors->contains(id); };
   for (const auto& order : stored.orders()) {
     const auto& ids = order.tensors();
     if (order.block() >= index.blocks.size() || !std::all_of(ids.begin(), ids.end(), is_defined)) {
@@ -95,13 +95,13 @@ bool RowSegment::index_record(const Frame& frame, std::uint64_t offset, SegmentI
 
 SegmentIndex RowSegment::scan_again(std::uint64_t from, std::uint64_t to) {
   SegmentIndex part;
-  for (const auto& [id, entry] : index_.tensors) part.define(id, entry.info);
+  for (const auto& [id, entry] : *index_.tensors) part.define(id, entry.info);
   scan(file(), from, to, part);
   return part;
 }
 
 std::span<const std::uint64_t> RowSegment::offsets(std::uint32_t tensor) {
-  auto& wanted = index_.tensors.at(tensor);
+  auto& wanted = index_.tensors->at(tensor);
   if (!wanted.postings) return wanted.offsets;
   file();  // Throws if the run has been overwritten.
   if (read_from_index(*wanted.postings) && record_->has_postings() &&
@@ -115,9 +115,9 @@ std::span<const std::uint64_t> RowSegment::offsets(std::uint32_t tensor) {
     }
   }
   SegmentIndex rebuilt = scan_again(0, size_);
-  for (auto& [id, entry] : index_.tensors) {
+  for (auto& [id, entry] : *index_.tensors) {
     if (std::exchange(entry.postings, std::nullopt)) {
-      entry.offsets = std::move(rebuilt.tensors.at(id).offsets);
+      entry.offsets = std::move(rebuilt.tensors->at(id).offsets);
     }
   }
   return wanted.offsets;
@@ -149,7 +149,7 @@ std::vector<std::uint32_t> RowSegment::tensors_in(std::size_t block) {
   part.end_segment(SegmentEnd::sealed, end);
   if (part.orders.empty()) return {};
   auto ids = std::move(part.orders.front().tensors);
-  std::erase_if(ids, [&](std::uint32_t id) { return !index_.tensors.contains(id); });
+  std::erase_if(ids, [&](std::uint32_t id) { return !index_.tensors->contains(id); });
   return ids;
 }
 

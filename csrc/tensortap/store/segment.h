@@ -24,6 +24,7 @@ struct ReaderState {
   std::shared_ptr<Warnings> warnings = std::make_shared<Warnings>();
   ChunkCache chunks;
   SharedInfos infos;
+  std::shared_ptr<SegmentIndex::Tensors> tensors_of_last_ended;
 };
 
 /// Follows the file of one segment, which a writer may still be appending to. It skips damaged

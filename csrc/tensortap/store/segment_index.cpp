@@ -14,13 +14,13 @@ std::shared_ptr<const TensorInfo> SharedInfos::share(TensorInfo info) {
 }
 
 void SegmentIndex::define(std::uint32_t id, std::shared_ptr<const TensorInfo> info) {
-  tensors.try_emplace(id, Tensor{std::move(info)});
+  tensors->try_emplace(id, Tensor{std::move(info)});
 }
 
 bool SegmentIndex::add_value(std::uint32_t id, const Step& step, std::uint64_t order,
                              std::uint64_t offset) {
-  const auto found = tensors.find(id);
-  if (found == tensors.end()) return false;
+  const auto found = tensors->find(id);
+  if (found == tensors->end()) return false;
   if (open_step_ != step) close_block_without_step_end(offset);
   open_step_ = step;
   open_values_.emplace_back(order, id);

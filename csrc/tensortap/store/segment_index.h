@@ -50,6 +50,8 @@ class SegmentIndex {
     std::uint8_t modes_seen = 0;
   };
 
+  using Tensors = std::unordered_map<std::uint32_t, Tensor>;
+
   /// The tensors of a block, in execution order.
   struct Order {
     std::size_t block = 0;
@@ -65,7 +67,8 @@ class SegmentIndex {
   void end_segment(SegmentEnd reason, std::uint64_t offset);
 
   std::optional<Header> header;
-  std::unordered_map<std::uint32_t, Tensor> tensors;
+  /// Segments of format 2 that have ended share this, if they define the same tensors.
+  std::shared_ptr<Tensors> tensors = std::make_shared<Tensors>();
   std::unordered_map<std::uint32_t, ReductionList> reduction_lists;
   std::vector<Block> blocks;
   /// Kept only for each block that is the first to hold some tensor in its mode.

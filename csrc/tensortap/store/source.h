@@ -102,7 +102,7 @@ class Source {
   /// If each value is a record of its own, this returns the offsets of a tensor's values, in
   /// ascending order. `blocks_of` and `holds` use them, unless they are overridden.
   virtual std::span<const std::uint64_t> offsets(std::uint32_t tensor) {
-    return index().tensors.at(tensor).offsets;
+    return index().tensors->at(tensor).offsets;
   }
   std::optional<std::uint64_t> offset_of(std::uint32_t tensor, std::uint32_t block);
 };

@@ -233,13 +233,15 @@ void TableReader::visit(const Worker& worker, const Part& part, std::size_t widt
     }
     return false;
   };
+  // Of so many sorted chunks, only the first and the last could serve another table.
+  const bool is_large = rows.size() * part.positions.size() >= 8 * max_chunk_rows;
   ChunkCells cells;
   segment->for_each_chunk(all, wants, [&](const ChunkRange& range, const Chunk* chunk) {
     if (chunk == nullptr) return false;
     const std::size_t found =
         part.find_cells(*chunk, range.first_block, rows_in(range), width, cells);
     if (found > 0) visitor.on_chunk(*segment, *chunk, cells);
-    return width > 0 && found == chunk->rows();
+    return (width > 0 && found == chunk->rows()) || (is_large && segment->is_sorted());
   });
 }
 

@@ -186,7 +186,7 @@ void WorkerLog::add_new_blocks(std::uint32_t segment) {
     std::vector<std::string_view> names;
     for (const auto id : order.tensors) {
       add_tensor(segment, order.block, id, step.mode);
-      names.emplace_back(index.tensors.at(id).info->name);
+      names.emplace_back(index.tensors->at(id).info->name);
     }
     view_.order.add(names);
   }
@@ -194,7 +194,7 @@ void WorkerLog::add_new_blocks(std::uint32_t segment) {
 
 void WorkerLog::add_tensor(std::uint32_t segment, std::uint32_t block, std::uint32_t id,
                            Mode mode) {
-  const TensorInfo& info = *parts_[segment].source->index().tensors.at(id).info;
+  const TensorInfo& info = *parts_[segment].source->index().tensors->at(id).info;
   const auto [entry, is_new] = view_.tensors.try_emplace(info.name);
   Tensor& tensor = entry->second;
   if (auto& first = tensor.first_blocks[index_of(mode)]; !first) {
@@ -244,7 +244,7 @@ std::vector<std::string> WorkerLog::names_at(const Step& step) {
     Source& segment = open(entry.segment);
     std::vector<std::string_view> names;
     for (const auto id : segment.tensors_in(entry.block)) {
-      names.emplace_back(segment.index().tensors.at(id).info->name);
+      names.emplace_back(segment.index().tensors->at(id).info->name);
     }
     order.add(names);
   }

@@ -151,7 +151,7 @@ class WorkerLog {
   }
   /// Returns the placement that the tensor had when this value was saved.
   const std::optional<Placement>& placement_of(const Location& location) const {
-    return parts_[location.segment].source->index().tensors.at(location.id).info->placement;
+    return parts_[location.segment].source->index().tensors->at(location.id).info->placement;
   }
   /// Returns how many ranks were writing when this value was saved.
   std::int64_t writers_at(const Location& location) const {

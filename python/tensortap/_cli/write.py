@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from tensortap import _arguments as check
+from tensortap import _store
 from tensortap._arguments import Location, Url, as_mode
 from tensortap._bucket.client import Bucket
 from tensortap._cli.read import chosen_names
@@ -26,6 +27,7 @@ _DEFAULT_NAMES = {
 
 
 def report(options: argparse.Namespace) -> int:
+    _store.use_one_heap()
     trial = Trial(options.run)
     if options.output is None:
         path = _output_file(_default_output(trial, "report.html"), force=True)

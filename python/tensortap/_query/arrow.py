@@ -16,7 +16,7 @@ try:
 except ImportError as error:
     raise DependencyError("Arrow and Parquet need pyarrow. Run: pip install pyarrow") from error
 
-_ROWS_AT_ONCE = 1 << 17
+_ROWS_AT_ONCE = 1 << 16
 
 
 def schema_of(names: Sequence[str]) -> Any:

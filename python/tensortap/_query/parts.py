@@ -42,8 +42,8 @@ def batches_of(
 ) -> Iterator[Batch]:
     """Yield all rows of these workers, from step `first` to `last`."""
     for names in groups_in_order(query, len(workers)) if first < last else [query.names]:
-        tables = [replace(query, names=names, worker=one).table(first, last) for one in workers]
-        yield batch_of(tables, columns)
+        queries = (replace(query, names=names, worker=one) for one in workers)
+        yield batch_of([one.table(first, last) for one in queries], columns)
 
 
 @contextlib.contextmanager

@@ -56,6 +56,7 @@ def export_table(
         for batch in batches_of(query, workers, [*reductions, *(["_is_raw"] * (kind == "npz"))]):
             yield batch
             progress(done := done + len(batch.tensors), len(names))
+            del batch  # Free it before the next one is read.
 
     write = {"csv": _write_csv, "parquet": _write_parquet, "npz": _write_npz}[kind]
     with replacing(path, "the export") as draft:
@@ -98,8 +99,9 @@ def _write_parquet(path: Path, columns: list[str], batches: Iterator[Batch]) -> 
     schema = arrow.schema_of([*LABELS, *columns])
     with path.open("wb") as file, arrow.parquet_writer(file, schema) as writer:
         for batch in batches:
-            for part in arrow.record_batches(batch, schema, for_file=True):
-                writer.write_batch(part)
+            parts = arrow.record_batches(batch, schema, for_file=True)
+            list(map(writer.write_batch, parts))
+            del batch
 
 
 def _write_dataset(

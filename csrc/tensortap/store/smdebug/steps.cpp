@@ -205,7 +205,7 @@ std::unique_ptr<StoredValue> Steps::read(std::uint32_t tensor, std::uint32_t blo
 bool Steps::read_records(const Value& value, const Step& step, ImportedValue& into) const {
   const auto file = system_->open(folder_ / file_name(step));
   Tag tag("");
-  tag.tensor = index_.tensors.at(value.tensor).info->name;
+  tag.tensor = index_.tensors->at(value.tensor).info->name;
   NamedNumbers reductions;
   for (const auto& [reduction, extent] : value.records) {
     tag.reduction = reduction;
