@@ -157,7 +157,14 @@ def main() -> None:
         if name not in known:
             parser.error(f"there is no measurement {name!r}")
         with tempfile.TemporaryDirectory() as folder:
-            known[name](Path(folder))
+            # A child inherits its parent's peak memory, so each measurement needs a fresh parent.
+            child = multiprocessing.get_context("spawn").Process(
+                target=known[name], args=(Path(folder),)
+            )
+            child.start()
+            child.join()
+        if child.exitcode:
+            sys.exit(f"the measurement {name} has failed")
 
 
 if __name__ == "__main__":
