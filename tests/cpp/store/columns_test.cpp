@@ -85,9 +85,9 @@ std::size_t count_right(const Cells& cells) {
 
 TEST_CASE("a table has every value, however the run is cut into segments and chunks") {
   const auto [tensors, steps] = GENERATE(table<int, int>({{1, 70'000}, {70, 1000}, {9000, 5}}));
-  const auto limits =
-      GENERATE(always_sorted, SegmentLimits{.values = 10'000, .min_sorted_bytes = 1 << 30},
-               SegmentLimits{.decoded_bytes = 100'000, .min_sorted_bytes = 0});
+  const auto limits = GENERATE(SegmentLimits(always_sorted),
+                               SegmentLimits{.values = 10'000, .min_sorted_bytes = 1 << 30},
+                               SegmentLimits{.decoded_bytes = 100'000, .min_sorted_bytes = 0});
   const ScratchFolder folder;
   WideRun wide(folder.path(), tensors, limits);
   wide.write(0, steps);
