@@ -155,6 +155,7 @@ def test_a_live_reader_reads_a_hole_again_once_it_is_filled(job, run, tmp_path):
         fcntl.fcntl(lock, fcntl.F_OFD_SETLK, struct.pack("hhqqi", fcntl.F_WRLCK, 0, 0, 0, 0))
         segment.write_bytes(data[:8192] + bytes(4096) + data[12288:])
         with pytest.warns(tt.TensortapWarning, match="damaged"):
-            trial = tt.create_trial(live)
+            steps = (trial := tt.create_trial(live)).tensor("value").steps()
+        assert 0 < len(steps) < 400  # The hole hides only the steps near it.
         segment.write_bytes(data + b"\0")
         assert trial.tensor("value").steps() == list(range(400))

@@ -19,6 +19,9 @@ constexpr std::uint64_t bytes_of_arrays_record = 64;
 constexpr std::uint64_t bytes_of_batch = 512;
 constexpr std::uint64_t closing_bytes = 128;
 
+// A reader sees none of a write's steps until all of it has arrived, so keep the writes short.
+constexpr int most_steps_in_a_write = 128;
+
 Header with_new_id(Header header) {
   std::random_device device;
   header.segment_id = std::uint64_t{device()} << 32 | device();
@@ -141,7 +144,8 @@ bool SegmentWriter::write(const Batch& batch, std::uint64_t room) {
   pending_bytes_ += bytes - std::min(bytes, size() - before);
   if (!batch.ends_step) return true;
   end_block(batch);
-  if (rows_.rows() >= rows_.capacity()) write_ended_steps();
+  const int steps = pending_.contents().index().block_modes_size();
+  if (rows_.rows() >= rows_.capacity() || steps >= most_steps_in_a_write) write_ended_steps();
   return true;
 }
 
