@@ -85,6 +85,11 @@ class BucketError(StorageError):
     status: int | None = None
     """The HTTP status, if the server answered."""
 
+    @property
+    def is_rejection(self) -> bool:
+        """Whether the server rejects the request itself, which an outage does not explain."""
+        return self.status in (400, 401, 403, 404)
+
 
 class WaitTimeoutError(TensortapError, TimeoutError):
     """The awaited steps did not end in time."""

@@ -20,6 +20,9 @@ from support import EVERY_STEP, assert_statistics, mlp, run_python, train
 
 import tensortap as tt
 import tensortap.smdebug.pytorch as smd
+from tensortap._arguments import Url
+from tensortap._bucket.client import Bucket
+from tensortap._bucket.upload import Uploader
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -607,3 +610,14 @@ def test_a_table_outlives_a_refresh_that_failed(s3):
         trial.steps()
     s3.fault = lambda method, path: None
     np.testing.assert_array_equal(table["min"], values.min(axis=2).T)
+
+
+def test_a_pass_with_nothing_to_upload_does_not_hide_a_refusal(s3, run):
+    url = Url(s3.url("a"))
+    uploader = Uploader(run, url, Bucket(url), replaces=False)
+    uploader.stop()
+    uploader.upload()
+    s3.fault = lambda method, path: "deny" if method == "PUT" else None
+    with tt.Hook(run), pytest.raises(OSError, match="403") as denied:
+        uploader.upload()
+    assert uploader.is_refusal(denied.value)

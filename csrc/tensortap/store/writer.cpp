@@ -252,7 +252,7 @@ bool Writer::flush(Spool::Wait for_bucket) {
   lock.unlock();
   if (!shared.spool || !started_) return true;
   if (!shared.spool->upload(for_bucket, shared.options.interrupted)) return false;
-  // Only the user's own flush waits for longer, and it is that one that must learn of the loss.
+  // A brief flush is tensortap's own. Keep the news of dropped steps for the user's flush.
   return for_bucket == Spool::Wait::briefly || !shared.spool->take_has_dropped();
 }
 

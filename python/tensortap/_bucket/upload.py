@@ -82,7 +82,7 @@ class Uploader:
         self.replaces, self.empties_folder, self.on_progress = replaces, empties_folder, on_progress
         self._workers: dict[int, _Worker] = {}
         self._next_time = 0.0
-        self._attempts = 0
+        self._has_failed = False
         self._stopped = threading.Event()
         # A thread of its own keeps the heartbeats going during a long upload.
         threading.Thread(target=self._beat, daemon=True).start()
@@ -110,8 +110,14 @@ class Uploader:
         return any(worker.is_live for worker in self._workers.values())
 
     def is_refusal(self, error: BucketError) -> bool:
-        """Return whether trying again is futile. Later on, even credentials may be renewed."""
-        return self._attempts <= 1 and error.status in (400, 401, 403, 404)
+        """Take note of a failed upload, and return whether to give up.
+
+        Only a rejection of the very first write is final. Later, the job is already training, and
+        its credentials may just have expired.
+        """
+        is_first = not (self._has_failed or any(w.has_begun for w in self._workers.values()))
+        self._has_failed = True
+        return is_first and error.is_rejection
 
     def is_due(self) -> bool:
         return time.monotonic() >= self._next_time or any(
@@ -122,7 +128,7 @@ class Uploader:
     def upload(self) -> None:
         """Upload all that the folder holds. After an error, the next call goes on from there."""
         started = time.monotonic()
-        self._next_time, self._attempts = 0, self._attempts + 1
+        self._next_time = 0
         for rank in self.local_files().keys() - self._workers.keys():
             self._workers[rank] = _Worker(self, rank)
         # Ask for the locks first. If one is free, the files that are listed next are complete.
@@ -151,7 +157,7 @@ class _Worker:
         self._folder, self._url, self._bucket = uploader.folder, uploader.url, uploader.bucket
         self._lock = f"worker_{rank}.tensortap-lock"
         self._lock_state = False, -1
-        self.is_finished = False
+        self.is_finished = self.has_begun = False
         self._first_segment: tuple[int, int] | None = None  # Its number and its id.
         self._remote: Sizes = {}
         self._pieces: dict[str, list[_Piece]] = defaultdict(list)
@@ -233,7 +239,7 @@ class _Worker:
         if not ours or (first := self._local_header(min(ours))) is None:
             return  # The writer has only just created the file.
         is_same = self._is_same_run(ours, theirs, first)
-        if not is_same and self.rank == 0:  # Nobody else replaces the ranks that this run lacks.
+        if not is_same and self.rank == 0:  # Remove the old run's ranks that the new one lacks.
             for rank, files in all_remote.items():
                 if rank >= first.writers and rank not in all_local:
                     self._bucket.remove([self._url / name for name in files])
@@ -267,7 +273,7 @@ class _Worker:
             elif not begins:
                 return
             self._bucket.write(self._url / self._lock, self._token)
-            self._last_beat = time.monotonic()
+            self._last_beat, self.has_begun = time.monotonic(), True
 
     def _end_heartbeat(self) -> None:
         with self._beating:

@@ -97,7 +97,7 @@ def _follow(trial: Trial, rules: list[Rule], options: argparse.Namespace) -> int
             with Progress("checking") as progress:
                 outcome = checker.run(progress)
         except BucketError as error:
-            if error.status in (400, 401, 403, 404):
+            if error.is_rejection:
                 raise
             if not has_warned:
                 note(f"warning: {error} This command keeps trying. Ctrl-C stops.")
