@@ -191,7 +191,7 @@ Result reduce_sparse(const at::Tensor& tensor, const Request& request) {
   return result;
 }
 
-Bytes snapshot(const at::Tensor& tensor, BufferPool& pool) {
+Bytes raw_copy(const at::Tensor& tensor, BufferPool& pool) {
   const std::size_t size = tensor.nbytes();
   std::shared_ptr<std::byte> copy = pool.take(size);
   if (size == 0) return {std::move(copy), 0};

@@ -42,6 +42,6 @@ class BufferPool {
 };
 
 /// Returns a row-major copy of a strided CPU tensor.
-Bytes snapshot(const at::Tensor& tensor, BufferPool& pool);
+Bytes raw_copy(const at::Tensor& tensor, BufferPool& pool);
 
 }  // namespace tensortap::detail

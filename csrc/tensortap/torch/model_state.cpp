@@ -8,9 +8,9 @@
 
 namespace tensortap::detail {
 
-void ModelState::update(const Snapshot& snapshot) {
+void ModelState::update(const ProgramView& view) {
   tensors_.clear();
-  if (!snapshot.has(Snapshot::parameters)) return;
+  if (!view.has(ProgramView::parameters)) return;
   std::size_t count = 0;
   const auto forget_later_places = [&] {
     for (; places_.size() > count; places_.pop_back()) {
@@ -20,7 +20,7 @@ void ModelState::update(const Snapshot& snapshot) {
   accelerator_.reset();
   parameter_bytes_ = 0;
   has_subclasses_ = false;
-  for (const auto& [layer, kind, key, tensor] : snapshot.state) {
+  for (const auto& [layer, kind, key, tensor] : view.state) {
     const auto* identity = tensor.unsafeGetTensorImpl();
     // As long as each tensor is where it was the last time, no entry needs to be looked up.
     if (count == places_.size() || places_[count].tensor != identity ||

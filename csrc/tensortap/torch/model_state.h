@@ -12,7 +12,7 @@
 
 namespace tensortap::detail {
 
-/// A parameter or a buffer, and its entry. Both are valid only as long as the snapshot.
+/// A parameter or a buffer, and its entry. Both are valid only as long as the view.
 struct NamedTensor {
   TensorEntry* entry;
   const at::Tensor* tensor;
@@ -25,12 +25,12 @@ class ModelState {
   ModelState(Catalog& catalog, const SavePolicy& policy, Observer& observer, Gradients& gradients)
       : catalog_(catalog), policy_(policy), observer_(observer), gradients_(gradients) {}
 
-  /// Finds the entry of each tensor in the snapshot, if that has the parameters. The methods below
+  /// Finds the entry of each tensor in the view, if that has the parameters. The methods below
   /// are about those tensors.
-  void update(const Snapshot& snapshot);
+  void update(const ProgramView& view);
   /// Each distinct parameter and buffer once, even if it is tied.
   const std::vector<NamedTensor>& tensors() const { return tensors_; }
-  /// Returns null for a tensor that the last snapshot did not have.
+  /// Returns null for a tensor that the last view did not have.
   TensorEntry* entry_of(const at::Tensor& tensor) const;
   /// The device of the first tensor on an accelerator, if there is one.
   const std::optional<c10::Device>& accelerator() const { return accelerator_; }
@@ -64,7 +64,7 @@ class ModelState {
   void show_buffers_to(Watch& watch);
 
  private:
-  // Where the last snapshot had a tensor.
+  // Where the last view had a tensor.
   struct Place {
     const c10::TensorImpl* tensor;
     const Layer* layer;

@@ -116,18 +116,18 @@ void Observer::save_part(const Observation& observation, const at::Tensor& part)
 // Finding this rank's part
 
 at::Tensor Observer::readable_part(const at::Tensor& tensor) const {
-  const Shard* shard = snapshot_->shard_of(tensor);
+  const Shard* shard = view_->shard_of(tensor);
   const at::Tensor& part = shard != nullptr ? shard->local : tensor;
   return has_elements(part) && !(shard != nullptr && shard->is_in_flight) ? part : at::Tensor();
 }
 
 bool Observer::has_readable_shard(const at::Tensor& tensor) const {
-  const Shard* shard = snapshot_->shard_of(tensor);
+  const Shard* shard = view_->shard_of(tensor);
   return shard != nullptr && has_elements(shard->local);
 }
 
 at::Tensor Observer::part_to_save(TensorEntry& entry, const at::Tensor& tensor) {
-  const Shard* shard = snapshot_->shard_of(tensor);
+  const Shard* shard = view_->shard_of(tensor);
   run_.place(entry, shard != nullptr ? &shard->place : nullptr);
   if (shard == nullptr) return tensor;
   if (shard->is_in_flight) wait_for_collective(shard->local);

@@ -42,8 +42,8 @@ class Observer {
  public:
   Observer(Catalog& catalog, RunSink& run, Watch& watch, Warnings& warnings);
 
-  /// Shards are looked up in this snapshot until the next call.
-  void use(const Snapshot& snapshot) { snapshot_ = &snapshot; }
+  /// Shards are looked up in this view until the next call.
+  void use(const ProgramView& view) { view_ = &view; }
   void begin_step(const Step& step);
   const Step& step() const { return step_; }
   std::uint64_t next_order(Section section) { return run_.next_order(section); }
@@ -149,7 +149,7 @@ class Observer {
   Watch& watch_;
   Warnings& warnings_;
   Reducer reducer_;
-  const Snapshot* snapshot_ = nullptr;
+  const ProgramView* view_ = nullptr;
   Step step_;
   RecentTensors recent_;
   std::map<std::shared_ptr<const Request>, Queued> queued_;

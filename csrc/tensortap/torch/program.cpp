@@ -10,7 +10,7 @@ ModelSource& Program::source_of(const Layer& root) const {
   return *std::ranges::find_if(models, is_its)->source;
 }
 
-bool Snapshot::ask(unsigned parts, const std::shared_ptr<const Program>& program) {
+bool ProgramView::ask(unsigned parts, const std::shared_ptr<const Program>& program) {
   if (!program->has_scaler) read_ |= scalers;
   if (program->first_root == nullptr) read_ |= training;
   if (has(parts)) return true;
@@ -19,14 +19,14 @@ bool Snapshot::ask(unsigned parts, const std::shared_ptr<const Program>& program
   return false;
 }
 
-bool Snapshot::ask(const at::Tensor& tensor, const std::shared_ptr<const Program>& program) {
+bool ProgramView::ask(const at::Tensor& tensor, const std::shared_ptr<const Program>& program) {
   if (!has_python_dispatch(tensor) || shards_.contains(tensor.unsafeGetTensorImpl())) return true;
   missing_shards_.push_back(tensor);
   if (!program_) program_ = program;
   return false;
 }
 
-void Snapshot::read_missing() {
+void ProgramView::read_missing() {
   const unsigned parts = std::exchange(missing_, 0);
   const Program& program = *program_;
   if (parts & training) {
@@ -55,7 +55,7 @@ void Snapshot::read_missing() {
   read_ |= parts;
 }
 
-void Snapshot::read_state(bool with_buffers) {
+void ProgramView::read_state(bool with_buffers) {
   state.clear();
   for (const auto& [source, layers] : program_->models) {
     state.reserve(state.size() + layers.size());
@@ -72,7 +72,7 @@ void Snapshot::read_state(bool with_buffers) {
   }
 }
 
-void Snapshot::read_shard(const at::Tensor& tensor) {
+void ProgramView::read_shard(const at::Tensor& tensor) {
   if (!has_python_dispatch(tensor) || shards_.contains(tensor.unsafeGetTensorImpl())) return;
   auto shard = program_->find_shard ? program_->find_shard(tensor) : std::nullopt;
   if (shard && tensor.is_nested()) {
@@ -82,7 +82,7 @@ void Snapshot::read_shard(const at::Tensor& tensor) {
   shards_.try_emplace(tensor.unsafeGetTensorImpl(), tensor, std::move(shard));
 }
 
-const Shard* Snapshot::shard_of(const at::Tensor& tensor) const {
+const Shard* ProgramView::shard_of(const at::Tensor& tensor) const {
   if (!has_python_dispatch(tensor)) return nullptr;
   const auto found = shards_.find(tensor.unsafeGetTensorImpl());
   return found != shards_.end() && found->second.second ? &*found->second.second : nullptr;

@@ -5,9 +5,9 @@
 // Note [No user code under the lock]
 // Reading a Python model may run Python code, and Python runs signal handlers in the middle of any
 // code. A handler may raise, as `sys.exit` does, or may call the hook. So the recorder never reads
-// the program while it holds its lock. A method of Recording first asks a Snapshot for what it
+// the program while it holds its lock. A method of Recording first asks a ProgramView for what it
 // needs. If something is missing, the method returns before it has changed anything. The Recorder
-// then releases the lock, fills in the snapshot, and calls the method again.
+// then releases the lock, fills in the view, and calls the method again.
 
 #include <ATen/core/Tensor.h>
 
@@ -75,7 +75,7 @@ struct Shard {
 /// A frontend's access to tensor subclasses. It returns nothing for a class that it does not know.
 using ShardFinder = std::function<std::optional<Shard>(const at::Tensor&)>;
 
-/// All that is registered. Registering makes a changed copy, so that a snapshot can go on using the
+/// All that is registered. Registering makes a changed copy, so that a view can go on using the
 /// earlier one without the lock.
 struct Program {
   struct Model {
@@ -95,7 +95,7 @@ struct Program {
 
 /// What one call of the recorder has read of the program. See Note [No user code under the lock].
 /// It keeps the tensors alive, so it must not outlive that call.
-class Snapshot {
+class ProgramView {
  public:
   /// Each of these names the fields below that it fills. They can be combined with `|`.
   enum Part : std::uint8_t {

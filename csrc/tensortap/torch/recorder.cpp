@@ -44,10 +44,10 @@ void Recorder::check_usable() const {
 // See Note [No user code under the lock].
 void Recorder::record(Action action) {
   if (!is_active() || is_locked_by_this_thread()) return;
-  Snapshot snapshot;  // It is destroyed without the lock, since freeing a tensor may run Python.
-  for (bool is_done = false; run_locked(snapshot, action, is_done);) {
+  ProgramView view;  // It is destroyed without the lock, since freeing a tensor may run Python.
+  for (bool is_done = false; run_locked(view, action, is_done);) {
     try {
-      snapshot.read_missing();
+      view.read_missing();
     } catch (const std::exception& error) {
       if (frontend_.is_from_program && frontend_.is_from_program(error)) throw;
       const Lock lock(*this);
@@ -56,20 +56,20 @@ void Recorder::record(Action action) {
   }
 }
 
-// Returns whether it must be called again, after the snapshot has read what is missing.
-bool Recorder::run_locked(Snapshot& snapshot, Action action, bool& is_done) {
+// Returns whether it must be called again, after the view has read what is missing.
+bool Recorder::run_locked(ProgramView& view, Action action, bool& is_done) {
   const Lock lock(*this);
   if (!is_active()) return false;
   try {
-    recording_->use(snapshot);
+    recording_->use(view);
     if (!is_done) action();
-    is_done = is_done || !snapshot.is_incomplete();
+    is_done = is_done || !view.is_incomplete();
     if (is_done && is_active()) recording_->catch_up();
   } catch (const std::exception& error) {
     if (!recording_->has_started()) throw;
     stop(error);
   }
-  return is_active() && snapshot.is_incomplete();
+  return is_active() && view.is_incomplete();
 }
 
 void Recorder::stop(const std::exception& error) {

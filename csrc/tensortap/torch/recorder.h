@@ -114,7 +114,7 @@ class Recorder final : public BackwardListener {
   bool is_locked_by_this_thread() const;
   void check_usable() const;
   void record(Action action);
-  bool run_locked(Snapshot& snapshot, Action action, bool& is_done);
+  bool run_locked(ProgramView& view, Action action, bool& is_done);
   bool close_files(SegmentEnd reason);
   void stop(const std::exception& error);
 

@@ -119,49 +119,49 @@ bool Recording::needs_every_call() const {
 
 // Reading the program
 
-void Recording::use(Snapshot& snapshot) {
-  snapshot_ = &snapshot;
-  observer_.use(snapshot);
-  if (snapshot.has(Snapshot::training)) steps_.set_training(snapshot.is_training);
-  if (snapshot.has(Snapshot::scalers)) observer_.set_loss_scale(snapshot.loss_scale);
-  for (const auto& [optimizer, was_given] : std::exchange(snapshot.scaler_updates, {})) {
+void Recording::use(ProgramView& view) {
+  view_ = &view;
+  observer_.use(view);
+  if (view.has(ProgramView::training)) steps_.set_training(view.is_training);
+  if (view.has(ProgramView::scalers)) observer_.set_loss_scale(view.loss_scale);
+  for (const auto& [optimizer, was_given] : std::exchange(view.scaler_updates, {})) {
     steps_.on_scaler_update(optimizer, was_given);
   }
-  model_.update(snapshot);
+  model_.update(view);
 }
 
-bool Recording::need(unsigned parts) { return snapshot_->ask(parts, program_); }
+bool Recording::need(unsigned parts) { return view_->ask(parts, program_); }
 
 bool Recording::need(const CallTensors& tensors) {
-  for (const auto& [key, tensor] : tensors.inputs) snapshot_->ask(tensor, program_);
-  for (const auto& [key, tensor] : tensors.outputs) snapshot_->ask(tensor, program_);
-  return !snapshot_->is_incomplete();
+  for (const auto& [key, tensor] : tensors.inputs) view_->ask(tensor, program_);
+  for (const auto& [key, tensor] : tensors.outputs) view_->ask(tensor, program_);
+  return !view_->is_incomplete();
 }
 
 bool Recording::need_state(bool with_buffers) {
   with_buffers = with_buffers || selection_.may_save(TensorKind::buffer);
-  return need(Snapshot::parameters | (with_buffers ? Snapshot::buffers : 0));
+  return need(ProgramView::parameters | (with_buffers ? ProgramView::buffers : 0));
 }
 
 bool Recording::need_optimizer(std::size_t optimizer) {
-  if (std::exchange(snapshot_->about_optimizer, optimizer) != optimizer) {
-    snapshot_->forget(Snapshot::optimizer);
+  if (std::exchange(view_->about_optimizer, optimizer) != optimizer) {
+    view_->forget(ProgramView::optimizer);
   }
-  need(Snapshot::optimizer);
-  return need_state() && !snapshot_->is_incomplete();
+  need(ProgramView::optimizer);
+  return need_state() && !view_->is_incomplete();
 }
 
 bool Recording::need_to_begin_step() {
-  return need(Snapshot::scalers | (steps_.has_set_mode() ? 0 : Snapshot::training));
+  return need(ProgramView::scalers | (steps_.has_set_mode() ? 0 : ProgramView::training));
 }
 
 bool Recording::need_to_end_step() {
   if (has_unread_gradients()) need_state();
-  return need_to_begin_step() && !snapshot_->is_incomplete();
+  return need_to_begin_step() && !view_->is_incomplete();
 }
 
 bool Recording::need_loss_scale() {
-  return !observer_.needs_loss_scale() || need(Snapshot::scalers);
+  return !observer_.needs_loss_scale() || need(ProgramView::scalers);
 }
 
 void Recording::catch_up() {
@@ -177,7 +177,7 @@ void Recording::catch_up() {
   }
   for (; !optimizers_to_copy_.empty(); optimizers_to_copy_.pop_back()) {
     if (!need_optimizer(optimizers_to_copy_.back())) return;
-    optimizers_.before_update(optimizers_to_copy_.back(), snapshot_->optimizer_state);
+    optimizers_.before_update(optimizers_to_copy_.back(), view_->optimizer_state);
   }
   if (has_marked_gradients_ && !mark_used_gradients()) return;
   if (long_step_.needs_weights()) {
@@ -218,7 +218,7 @@ void Recording::on_step_begin(const Step& step, bool mode_changed) {
 }
 
 void Recording::on_step_end(const Step& step) {
-  if (!is_capturing() && has_unread_gradients() && snapshot_->has(Snapshot::parameters)) {
+  if (!is_capturing() && has_unread_gradients() && view_->has(ProgramView::parameters)) {
     read_gradients_lightly();
   }
   watch_.check();
@@ -263,7 +263,7 @@ void Recording::step() {
 void Recording::advance_to(std::int64_t number) {
   const bool is_open = steps_.open() && steps_.open()->mode == Mode::TRAIN;
   if (is_open) step();
-  if (snapshot_->is_incomplete() || !need_to_end_step()) return;
+  if (view_->is_incomplete() || !need_to_end_step()) return;
   const std::int64_t first = steps_.next(Mode::TRAIN).number;
   if (first >= number) return;
   steps_.end();
@@ -324,8 +324,8 @@ bool Recording::need_for_call(const Layer& layer, Phase phase, const CallTensors
     need_to_begin_step();
   }
   if (enters_root && calls_.is_running(&layer)) {
-    snapshot_->about_root = &layer;
-    need(Snapshot::reentry);
+    view_->about_root = &layer;
+    need(ProgramView::reentry);
   }
   // The light watch reads tensors only in roots, in loss modules, and when a forward pass ends.
   const bool may_begin_step = !steps_.open() || (direct && steps_.may_end_step(*direct));
@@ -339,7 +339,7 @@ bool Recording::need_for_call(const Layer& layer, Phase phase, const CallTensors
       may_begin_step) {
     need(tensors);
   }
-  return !snapshot_->is_incomplete();
+  return !view_->is_incomplete();
 }
 
 std::optional<DirectCall> Recording::as_direct_call(const Layer& layer, Phase phase) const {
@@ -418,7 +418,7 @@ void Recording::on_recomputed_call(const Layer& layer, const CallTensors& tensor
 
 // It runs for the first call of a step, and for each call of a root.
 void Recording::begin_forward(Layer& layer, bool enters_root, const CallTensors& tensors) {
-  const bool is_nested = enters_root && calls_.is_running(&layer) && snapshot_->is_reentered;
+  const bool is_nested = enters_root && calls_.is_running(&layer) && view_->is_reentered;
   if (enters_root && !is_nested) calls_.abandon(layer);
   has_inputs_on_accelerator_ = accelerator_of(tensors.inputs).has_value();
   if (!enters_root || is_nested || layer.is_loss) return steps_.ensure_open(steps_.coming_mode());
@@ -488,7 +488,7 @@ void Recording::check_watch(bool before_update) {
 
 void Recording::diagnose_harm() {
   // A device's parameters are in the trace already, since an update may have changed them by now.
-  if (watch_.harm_is_in_open_step() && snapshot_->has(Snapshot::parameters)) {
+  if (watch_.harm_is_in_open_step() && view_->has(ProgramView::parameters)) {
     model_.show_parameters_to_watch();
     Trace& trace = watch_.open_trace();
     if (trace.is_light && watch_.guards_weights()) light_.read_parameters_and_wait(trace);
@@ -512,8 +512,8 @@ void Recording::write_alarm() {
 
 void Recording::save(TensorKind kind, const std::string& name, const at::Tensor& value,
                      std::span<const std::string> collections) {
-  snapshot_->ask(value, program_);
-  if (!need_to_begin_step() || snapshot_->is_incomplete()) return;
+  view_->ask(value, program_);
+  if (!need_to_begin_step() || view_->is_incomplete()) return;
   TensorEntry& entry = catalog_.saved(kind, name, collections);
   const SaveSpec spec{.due = true, .raw = run_.is_writing()};
   if (steps_.on_saved_value(entry.name(), kind)) {
@@ -532,7 +532,7 @@ void Recording::save(TensorKind kind, const std::string& name, const at::Tensor&
 
 void Recording::save_if_selected(const std::string& name, const at::Tensor& value) {
   TensorEntry& entry = catalog_.saved(TensorKind::saved_tensor, name, {});
-  if (!catalog_.is_selected(entry) || !snapshot_->ask(value, program_)) return;
+  if (!catalog_.is_selected(entry) || !view_->ask(value, program_)) return;
   // Whether a step is due is not known before it has begun.
   if (!steps_.open()) return save(TensorKind::saved_tensor, name, value, {});
   observer_.observe({&entry, observer_.next_order(Section::flow), observer_.spec_if_due(entry)},

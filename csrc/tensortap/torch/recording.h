@@ -74,7 +74,7 @@ class Recording final : private StepTracker::Listener {
             const std::shared_ptr<Warnings>& warnings);
 
   /// Call it each time that the lock has been taken, before any method that records.
-  void use(Snapshot& snapshot);
+  void use(ProgramView& view);
   /// Call it after each such method. It does the work that had to wait for the model's parameters.
   void catch_up();
 
@@ -174,7 +174,7 @@ class Recording final : private StepTracker::Listener {
     std::vector<std::size_t> optimizers;
   };
 
-  // Each of these returns whether the snapshot has what is needed, and otherwise asks for it.
+  // Each of these returns whether the view has what is needed, and otherwise asks for it.
   bool need(unsigned parts);
   bool need(const CallTensors& tensors);
   bool need_state(bool with_buffers = false);
@@ -212,7 +212,7 @@ class Recording final : private StepTracker::Listener {
   std::weak_ptr<BackwardListener> listener_;
   Warnings& warnings_;
   std::shared_ptr<const Program> program_;
-  Snapshot* snapshot_ = nullptr;
+  ProgramView* view_ = nullptr;
 
   Selection selection_;
   Catalog catalog_;

@@ -10,7 +10,7 @@ namespace tensortap::detail {
 void Recording::find_graph_needs(GraphNeeds& in_training, GraphNeeds& in_eval) {
   // This also holds on an accelerator with the watch off.
   const bool has_two_graphs = setup_.options.watch.is_light(model_.accelerator().has_value());
-  if (!has_two_graphs || !need(Snapshot::scalers)) return;
+  if (!has_two_graphs || !need(ProgramView::scalers)) return;
   in_training = graph_needs(steps_.coming_mode(true));
   in_eval = graph_needs(steps_.coming_mode(false));
 }

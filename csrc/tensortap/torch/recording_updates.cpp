@@ -14,8 +14,8 @@ namespace tensortap::detail {
 // Gradients
 
 void Recording::on_gradient(const AwaitedGradient& awaited, const at::Tensor& gradient) {
-  snapshot_->ask(gradient, program_);
-  if (!need_loss_scale() || !mark_used_gradients() || snapshot_->is_incomplete()) return;
+  view_->ask(gradient, program_);
+  if (!need_loss_scale() || !mark_used_gradients() || view_->is_incomplete()) return;
   if (watch_.is_on() && steps_.open()) watch_.open_trace().on_backward(c10::GradMode::is_enabled());
   if (awaited.of != AwaitedGradient::Of::light_watch) {
     await_backward_end();
@@ -58,12 +58,12 @@ void Recording::on_backward_end(int pass) {
   const bool reads_lightly = light_trace() != nullptr;
   if (reads_lightly || gradients_.follows_subclasses()) need_state();
   need_loss_scale();
-  if (!need(Snapshot::reducing) || snapshot_->is_incomplete()) return;
+  if (!need(ProgramView::reducing) || view_->is_incomplete()) return;
 
   // If they are still being reduced, the next pass or the update finds the gradients changed.
-  gradients_.end_backward(snapshot_->is_reducing_gradients);
+  gradients_.end_backward(view_->is_reducing_gradients);
   light_.remove_parameter_hook();
-  if (reads_lightly && !snapshot_->is_reducing_gradients) read_gradients_lightly();
+  if (reads_lightly && !view_->is_reducing_gradients) read_gradients_lightly();
   observer_.end_backward();
   if (steps_.open()) long_step_.count(/*is_backward=*/true);
   // A GAN may now unfreeze the parameters of its other part.
@@ -93,7 +93,7 @@ void Recording::on_optimizer(std::size_t optimizer, Phase phase, bool has_closur
     need_state();
   }
   if (saves) need_optimizer(optimizer);
-  if (!need(Snapshot::scalers) || snapshot_->is_incomplete()) return;
+  if (!need(ProgramView::scalers) || view_->is_incomplete()) return;
 
   steps_.set_stepping(optimizer, is_before);
   if (notice_capture(model_.accelerator())) {
@@ -125,7 +125,7 @@ void Recording::after_update(std::size_t optimizer, bool saves) {
   const Step& step = *steps_.open();
   steps_.on_update(optimizer);
   first_step_after_update_ = step.global + 1;
-  if (saves) optimizers_.after_update(optimizer, snapshot_->optimizer_state);
+  if (saves) optimizers_.after_update(optimizer, view_->optimizer_state);
   if (saw_call_) model_.set_stale(true);
   // An optimizer that steps within the backward pass drops its gradient itself.
   if (current_backward() < 0 && std::ranges::count(unmarked_updates_, optimizer) == 0) {
@@ -146,7 +146,7 @@ bool Recording::mark_used_gradients() {
   for (; !unmarked_updates_.empty(); unmarked_updates_.pop_back()) {
     if (!need_optimizer(unmarked_updates_.back())) return false;
     std::unordered_set<const TensorEntry*> gradients;
-    for (const auto& [key, tensor] : snapshot_->optimizer_state) {
+    for (const auto& [key, tensor] : view_->optimizer_state) {
       const TensorEntry* parameter = key.empty() ? model_.entry_of(tensor) : nullptr;
       if (parameter == nullptr || parameter->gradient() == nullptr) continue;
       run_.mark_used(*parameter->gradient());

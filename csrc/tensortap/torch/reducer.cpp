@@ -30,7 +30,7 @@ struct Reducer::State {
     if (!request && !raw) return;
     if (!treats_cpu_as_device && is_plain_cpu(tensor)) {
       if (request) out.result = reduce(view_of(tensor), *request, on_torch_threads);
-      if (raw) out.raw = snapshot(tensor, pool);
+      if (raw) out.raw = raw_copy(tensor, pool);
       return;
     }
 
@@ -56,7 +56,7 @@ struct Reducer::State {
       out.result = sparse ? reduce_sparse(tensor, *out.request)
                           : reduce(view_of(plain), *out.request, on_torch_threads);
     }
-    if (raw) out.raw = snapshot(plain, pool);
+    if (raw) out.raw = raw_copy(plain, pool);
   }
 
   void queue(std::span<const OnDevice::Task> tasks, const std::shared_ptr<const Request>& request,

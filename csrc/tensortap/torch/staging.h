@@ -5,7 +5,7 @@
 //
 // Note [A buffer for each stream]
 // A buffer is allocated, written, copied to the host and freed on one stream. The order of that
-// stream then ensures that a snapshot is taken before any later in-place op, and that the caching
+// stream then ensures that a copy is taken before any later in-place op, and that the caching
 // allocator does not reuse the buffer too soon. No stream ever has to wait for another.
 
 #include <ATen/core/Tensor.h>

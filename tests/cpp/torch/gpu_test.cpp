@@ -88,7 +88,7 @@ TEST_CASE("tensors are measured on each GPU", "[gpu]") {
     CHECK(first.result.summary.sum == second.result.summary.sum);
     CHECK(first.result.summary.spread == second.result.summary.spread);
   }
-  SECTION("a snapshot on a side stream comes before an in-place op") {
+  SECTION("a raw copy on a side stream comes before an in-place op") {
     const at::Tensor host = normal({1U << 20U});
     Measurement measurement;
     {

@@ -98,7 +98,7 @@ TEST_CASE("an empty request gives the summary, and none gives the shape") {
   CHECK(shape.result.summary.finite == 0);
 }
 
-TEST_CASE("a snapshot is not altered later, and keeps no tensor alive") {
+TEST_CASE("a raw copy is not altered later, and keeps no tensor alive") {
   const at::Tensor tensor = normal({700, 1000});
   const at::Tensor before = tensor.clone();
   const auto owners = tensor.storage().use_count();
@@ -108,7 +108,7 @@ TEST_CASE("a snapshot is not altered later, and keeps no tensor alive") {
   CHECK(tensor.storage().use_count() == owners);
 }
 
-TEST_CASE("a channels-last snapshot is row-major") {
+TEST_CASE("a channels-last raw copy is row-major") {
   for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kDouble}) {
     for (const auto& sizes :
          {std::vector<std::int64_t>{2, 19, 7, 11}, {5, 64, 32, 32}, {9, 8, 3, 3}}) {
