@@ -1,6 +1,7 @@
-"""Records a small CNN on scikit-learn's digits, then finds the fault of a broken variant."""
+"""Records a small CNN on scikit-learn's digits, then traces a broken variant to its bug."""
 
 import argparse
+import linecache
 import subprocess
 import sys
 import textwrap
@@ -58,6 +59,7 @@ def train(model: nn.Module, out_dir: Path) -> None:
             optimizer=optimizer,
             save_config=schedule,
             on_nonfinite="raise",
+            snapshot=True,
             overwrite=True,
         ) as hook,
         tqdm(total=EPOCHS * len(loader), desc=str(out_dir), unit="step") as progress,
@@ -102,6 +104,11 @@ def print_layers(trial: tt.Trial) -> None:
     )
 
 
+def print_paragraph(text: object) -> None:
+    wrapped = textwrap.fill(str(text), 100, break_long_words=False, break_on_hyphens=False)
+    print(f"\n{wrapped}\n", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs"), help="where the runs go")
@@ -117,9 +124,13 @@ def main() -> None:
     try:
         train(make_cnn(broken=True), broken)
     except tt.NonFiniteError as error:
-        message = textwrap.fill(str(error), 100, break_long_words=False, break_on_hyphens=False)
-        print(f"\n{message}\n", flush=True)
+        print_paragraph(error)
     subprocess.run([sys.executable, "-m", "tensortap", "report", broken], check=True)
+
+    replay = tt.replay(make_cnn(broken=True), broken)
+    print_paragraph(replay)
+    print(f"{replay.file}:{replay.line}")
+    print(linecache.getline(replay.file or "", replay.line or 0), end="")
 
 
 if __name__ == "__main__":

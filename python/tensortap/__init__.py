@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING
 
 from tensortap import _loader, _store  # noqa: F401 (_loader must run before _store is imported)
 from tensortap._config import Collection, ReductionConfig, SaveConfig
-from tensortap._errors import NonFiniteError, TensortapError, TensortapWarning
+from tensortap._errors import NonFiniteError, SpikeError, TensortapError, TensortapWarning
 from tensortap._finding import Finding
 from tensortap._modes import modes
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial, create_trial
 from tensortap._record.hook import Hook, attach
+from tensortap._replay import replay
+from tensortap._replay.result import Replay
 
 if TYPE_CHECKING:
     from tensortap import rules
@@ -43,8 +45,10 @@ __all__ = [
     "Hook",
     "NonFiniteError",
     "ReductionConfig",
+    "Replay",
     "Rule",
     "SaveConfig",
+    "SpikeError",
     "Table",
     "Tensor",
     "TensortapError",
@@ -54,5 +58,6 @@ __all__ = [
     "create_trial",
     "diff",
     "modes",
+    "replay",
     "rules",
 ]

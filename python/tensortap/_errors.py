@@ -54,6 +54,28 @@ class NonFiniteError(TensortapError, FloatingPointError):
         self.finding = finding
 
 
+class SpikeError(TensortapError):
+    """Raised when the loss or the gradient norm spikes and `on_spike` is "raise".
+
+    Args:
+        finding: The watch's `Finding`. The error keeps it as the attribute `finding`.
+
+    Example:
+        >>> try:
+        ...     with tt.Hook("runs/spike", on_spike="raise") as hook:
+        ...         for loss in [2.1] * 30 + [7.1]:
+        ...             hook.save_scalar("loss", loss)
+        ...             hook.step()
+        ... except tt.SpikeError as error:
+        ...     print(error.finding.step)
+        30
+    """
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+
 class ArgumentError(TensortapError, ValueError):
     """An argument has a wrong value."""
 

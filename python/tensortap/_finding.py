@@ -10,7 +10,7 @@ class Finding:
     """A fault that the watch or a rule found. `str(finding)` is its message.
 
     Args:
-        rule: The name of the rule. The watch's finding has the name "nonfinite".
+        rule: The name of the rule. That of an incident is "nonfinite", "spike" or "manual".
         step: The step of `mode` at which the fault began.
         tensor: The name of the faulty tensor, or None for a fault of the whole run.
         message: What happened, and what to do about it.
@@ -18,7 +18,7 @@ class Finding:
         worker: The worker that showed the fault, if known.
         layer: The layer to which the tensor belongs, if any.
         call: Which call of that layer within the step, counted from 0.
-        phase: The part of the step that made the NaN or Inf. Only the watch sets it, if it can.
+        phase: The part of the step that made the NaN or the spike, if the watch can tell.
 
     Example:
         >>> for finding in trial.check():

@@ -16,7 +16,8 @@ def test_the_defaults(run):
         train(model, 1)
     trial = tt.create_trial(run)
     kinds = {trial.tensor(name).kind for name in trial.tensor_names()}
-    assert kinds == {"parameter", "output", "gradient", "activation_gradient"}
+    assert kinds == {"parameter", "output", "gradient", "activation_gradient", "scalar"}
+    assert trial.tensor_names(collection="vitals") == ["vitals/grad_norm"]
     assert trial.tensor_names(collection="weights") == ["0.weight", "1.weight"]
     assert trial.collections()["biases"].tensor_names == ["0.bias", "1.bias"]
     assert trial.tensor_names(collection="buffers") == []
@@ -76,7 +77,7 @@ def test_a_one_element_loss_is_raw_at_every_step(run):
     with tt.attach(model, run) as hook:
         hook.register_loss(criterion)
         hook.register_loss(each)
-        for _ in range(3):
+        for _ in range(5):
             inner = model(torch.randn(4))["loss"]
             outer = criterion(inner, torch.tensor(1.0))
             (outer + each(inner.expand(2), torch.ones(2)).sum()).backward()
@@ -86,7 +87,7 @@ def test_a_one_element_loss_is_raw_at_every_step(run):
     assert trial.tensor_names(collection="losses") == names
     inner, outer = (trial.tensor(name).values().values() for name in names[:2])
     assert list(zip(inner, outer, strict=True)) == expected
-    assert trial.tensor(names[2]).steps() == [0]
+    assert trial.tensor(names[2]).steps() == [0, 1, 2, 4]
 
 
 def test_optimizer_state_is_recorded_after_the_update(run):

@@ -19,4 +19,8 @@ def test_the_demo_names_the_planted_fault_and_writes_the_report(tmp_path):
     assert (fault.layer, fault.phase) == ("log_softmax", "forward")
     printed = " ".join(result.stdout.split())
     assert f"step {fault.step}, in the forward pass of log_softmax" in printed
+    *_, place, line = result.stdout.splitlines()
+    assert ".half().exp()" in line
+    assert place == f"{DEMO}:{DEMO.read_text().splitlines().index(line) + 1}"
+    assert "goes away in float32" in printed
     assert "HalfLogSoftmax" in (tmp_path / "digits-broken/report.html").read_text(encoding="utf-8")

@@ -189,7 +189,7 @@ def test_a_libtorch_port_agrees_until_a_layer_differs(tmp_path):
 
 
 def test_mistakes_are_named(tmp_path):
-    a = record(tmp_path / "a", save_config=None)
+    a = record(tmp_path / "a", save_config=tt.SaveConfig(save_steps=[0]))
     b = record(tmp_path / "b", save_config=tt.SaveConfig(save_steps=[1]))
     with pytest.raises(tt.TensortapError, match="no tensor at the same step"):
         tt.diff(a, b)

@@ -22,10 +22,10 @@ def test_the_finding_is_in_the_files_before_the_user_is_told(run, tmp_path, watc
     killed, whole = tt.create_trial(tmp_path / "killed"), tt.create_trial(run)
     assert killed.first_nonfinite() == whole.first_nonfinite()
     assert (killed.first_nonfinite().step, killed.first_nonfinite().phase) == (20, "input")
-    assert killed.tensor("gradient/0.weight").steps() == [0, *range(13, 20)]
+    assert killed.tensor("gradient/0.weight").steps() == [0, 1, 2, 4, 8, *range(13, 20)]
     assert killed.tensor("Sequential_0/input_0").reduction_value(20, "isnan") == 12
     # The rest of the alarm's step follows when it ends, and nothing is written twice.
-    assert whole.tensor("gradient/0.weight").steps() == [0, *range(13, 21)]
+    assert whole.tensor("gradient/0.weight").steps() == [0, 1, 2, 4, 8, *range(13, 21)]
     assert not whole.to_dataframe().duplicated(["tensor", "step"]).any()
 
 

@@ -106,7 +106,13 @@ def test_dead_relu_names_the_activation_and_explains_its_effects(run, reductions
     kill = at_step(50, lambda: model.fc2.bias.fill_(-100))
     trial = fit(model, run, steps=301, before_step=kill, reduction_config=reductions)
     finding = found(trial, "dead_relu")["act2_0/output_0"]
-    assert (finding.step, finding.layer, finding.call, finding.mode) == (100, "act2", 0, TRAIN)
+    first_saved = 64 if reductions is None else 100
+    assert (finding.step, finding.layer, finding.call, finding.mode) == (
+        first_saved,
+        "act2",
+        0,
+        TRAIN,
+    )
     assert "32 of its 32 units" in finding.message
     assert "gradient/fc1.weight" in found(trial, "all_zero")
     assert causes(trial) == [("dead_relu", "act2_0/output_0")]
@@ -114,7 +120,13 @@ def test_dead_relu_names_the_activation_and_explains_its_effects(run, reductions
 
 def test_dead_relu_needs_only_two_saved_steps_to_see_a_learning_rate_kill_a_layer(run):
     model = dense()
-    trial = fit(model, run, torch.optim.Adam(model.parameters(), 1.0), steps=101)
+    trial = fit(
+        model,
+        run,
+        torch.optim.Adam(model.parameters(), 1.0),
+        steps=101,
+        save_config=tt.SaveConfig(save_interval=100),
+    )
     assert (model[:2](digits()[0]) == 0).all(0).float().mean() > 0.9
     assert found(trial, "dead_relu")["act1_0/output_0"].step == 100
 
@@ -252,6 +264,7 @@ def test_stalled_training_finds_a_job_that_hangs_and_then_one_that_is_killed(run
         hook = tt.attach(model, sys.argv[1])
         for _ in range(7):
             model(torch.ones(2)).backward()
+            torch.optim.SGD(model.parameters(), 0.01).step()
             hook.step()
         print(hook.flush(), flush=True)
         input()

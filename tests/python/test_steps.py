@@ -19,7 +19,7 @@ def evaluate(model, steps):
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
-        (None, [0, 100]),
+        (tt.SaveConfig(), [0, 100]),
         (tt.SaveConfig(save_interval=50), [0, 50, 100]),
         (tt.SaveConfig(save_steps=[7, 3]), [3, 7]),
         (tt.SaveConfig(save_steps=[3], save_interval=60), [0, 3, 60]),

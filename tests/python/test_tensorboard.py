@@ -140,7 +140,12 @@ def test_the_steps_that_the_watch_adds_come_in_order(run):
             hook.step()
             hook.flush()
         curve = load(run / "tensorboard")["train/isnan"]["outputs/reductions/0_0/output_0/worker_0"]
-    assert curve == [(0, 0), *((step, 0) for step in range(6, 13)), (13, 24), (20, 0)]
+    assert curve == [
+        (0, 0),
+        *((step, 0) for step in range(6, 13)),
+        (13, 24),
+        *((step, 0) for step in (14, 15, 16, 17, 20)),
+    ]
     assert_same_as_an_export(run, run / "tensorboard")
 
 

@@ -20,7 +20,7 @@ struct BuiltInCollection {
   Kinds kinds;  ///< The kinds of tensor that can join it without matching a regex.
 };
 
-constexpr std::array<BuiltInCollection, 13> built_in_collections{{
+constexpr std::array<BuiltInCollection, 15> built_in_collections{{
     {"weights", bit(TensorKind::parameter)},
     {"biases", bit(TensorKind::parameter)},
     {"buffers", bit(TensorKind::buffer)},
@@ -34,6 +34,8 @@ constexpr std::array<BuiltInCollection, 13> built_in_collections{{
     {"losses", 0},
     {"scalars", bit(TensorKind::saved_scalar)},
     {"default", 0},
+    {"vitals", 0},
+    {"snapshot", 0},
 }};
 
 }  // namespace tensortap::detail

@@ -17,6 +17,7 @@ class Error : public std::runtime_error {
     timeout,    ///< A wait took longer than the caller allowed.
     internal,   ///< Recording stopped because of a bug in tensortap or a device failure.
     nonfinite,  ///< The watch found a NaN or an Inf. It is thrown as a NonFiniteError.
+    spike,      ///< The watch found a spike. It is thrown as a SpikeError.
   };
 
   Error(Kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}

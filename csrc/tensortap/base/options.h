@@ -27,7 +27,8 @@ struct ModeSaveConfig {
 
 /// When to save: at `save_steps`, and at the multiples of `save_interval` from `start_step` up to
 /// but not including `end_step`. If neither steps nor an interval is set, a collection uses the
-/// hook's schedule, and the hook uses an interval of 100.
+/// hook's schedule, and the hook uses an interval of 100. If a program leaves the schedule, the
+/// reductions and the collections at their defaults, steps 1, 2, 4 and so on to 64 are saved too.
 struct SaveConfig {
   std::optional<std::int64_t> save_interval{};
   std::int64_t start_step = 0;
@@ -54,8 +55,15 @@ struct Collection {
 /// Which ranks of a distributed job save tensors.
 enum class Workers : std::uint8_t { all, one };
 
-/// What the watch does when it first finds a NaN or an Inf, besides storing the finding.
-enum class OnNonFinite : std::uint8_t { warn, raise };
+/// What the watch does when it finds a NaN or an Inf, besides storing the finding. With `skip` it
+/// warns, and `Hook::step_optimizer` leaves out the update.
+enum class OnNonFinite : std::uint8_t { warn, raise, skip };
+
+/// The same for a spike of the loss or of the gradient norm.
+enum class OnSpike : std::uint8_t { warn, raise, skip };
+
+/// The numbers that the option `log` is given for one step, by name.
+using Metrics = std::map<std::string, double>;
 
 /// How closely the watch looks for NaN and Inf. Assign true, false, "light" or "full" to it. True
 /// means full on the CPU and light on an accelerator.
@@ -101,6 +109,16 @@ struct Options {
   std::int64_t max_queue_bytes = std::int64_t{512} << 20;
   std::optional<std::int64_t> max_bytes{};
   bool dry_run = false;
+  /// `std::nullopt` turns the detection of spikes off.
+  std::optional<OnSpike> on_spike = OnSpike::warn;
+  /// If this is set, the watch calls it with each spike's finding, in place of that action.
+  std::function<void(const Finding&)> spike_callback{};
+  /// Whether an incident also saves its step's batches and weights, for `tensortap.replay`.
+  bool snapshot = false;
+  std::int64_t max_snapshots = 3;
+  std::int64_t max_snapshot_bytes = std::int64_t{2} << 30;
+  /// If this is set, it is called once in each TRAIN step, with the vitals and any incident.
+  std::function<void(const Metrics& metrics, std::int64_t step)> log{};
 };
 
 }  // namespace tensortap

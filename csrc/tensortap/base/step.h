@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "tensortap/base/mode.h"
@@ -32,6 +33,12 @@ struct Step {
   /// Whether `counting` gives this step a number.
   bool is_in(Mode counting) const { return counting == Mode::GLOBAL || counting == mode; }
 };
+
+/// Returns a phrase such as "train step 12".
+inline std::string describe(const Step& step) {
+  constexpr std::array<const char*, 4> modes{"train", "eval", "predict", "global"};
+  return modes[index_of(step.mode)] + (" step " + std::to_string(step.number));
+}
 
 /// The number of the next step in each mode, including GLOBAL. Index it with `index_of`.
 using StepCounts = std::array<std::int64_t, 4>;

@@ -38,6 +38,12 @@ bool names_a_loss(std::string_view name) {
          !has_word(name, "lowest");
 }
 
+bool names_a_validation(std::string_view name) {
+  constexpr std::array<std::string_view, 6> words{"val",  "valid", "validation",
+                                                  "eval", "test",  "dev"};
+  return std::ranges::any_of(words, [&](auto word) { return has_word(name, word); });
+}
+
 bool is_activation(std::string_view class_name) {
   // Only the end of the name is compared, so that LeakyReLU, Hardtanh, QuickGELU and
   // NewGELUActivation count.

@@ -25,13 +25,14 @@ enum class TensorKind : std::uint8_t {
   activation_gradient,
   optimizer_state,
   update,
+  snapshot,  ///< A part of an incident's snapshot. Readers list it only on request.
 };
 
 constexpr std::string_view name_of(TensorKind kind) {
-  constexpr std::array<std::string_view, 10> names{
+  constexpr std::array<std::string_view, 11> names{
       "tensor",          "scalar", "input",    "output",
       "parameter",       "buffer", "gradient", "activation_gradient",
-      "optimizer_state", "update"};
+      "optimizer_state", "update", "snapshot"};
   return names[static_cast<std::size_t>(kind)];
 }
 
@@ -71,6 +72,8 @@ bool is_bias(std::string_view key);
 /// Whether the name holds the word "loss", as `train/loss` and `valLoss` do and `glossary` does
 /// not.
 bool names_a_loss(std::string_view name);
+/// Whether the name holds a word such as "val" or "test", as that of a validation loss does.
+bool names_a_validation(std::string_view name);
 /// Whether a module of this class is an activation function.
 bool is_activation(std::string_view class_name);
 

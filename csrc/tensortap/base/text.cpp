@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cmath>
+#include <iomanip>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -50,6 +52,11 @@ std::string printable(std::string_view text) {
     }
   }
   return out + (end < text.size() ? "..." : "");
+}
+
+std::string roughly(double number) {
+  const bool is_whole = std::abs(number) >= 100 && std::abs(number) < 1e6;
+  return is_whole ? concat(std::llround(number)) : concat(std::setprecision(3), number);
 }
 
 std::string quote(std::string_view text) { return concat("'", printable(text), "'"); }

@@ -26,6 +26,9 @@ template <typename... Parts>
   throw Error(kind, concat(parts...));
 }
 
+/// Writes a number with three digits, and whole numbers up to a million without an exponent.
+std::string roughly(double number);
+
 /// Returns at most the first 200 bytes of `text`, with control characters and invalid UTF-8
 /// escaped.
 std::string printable(std::string_view text);

@@ -54,11 +54,22 @@ std::shared_ptr<PythonRecorder> open_recorder(const std::filesystem::path& out_d
   owner->has_torch_tensors = frontend.attr("has_torch_tensors").cast<bool>();
   owner->flatten = frontend.attr("flatten");
   owner->deliver = std::move(deliver);
+  owner->describe = frontend.attr("describe_arguments");
 
+  const auto is_given = [&](const char* name) { return !options.attr("get")(name).is_none(); };
+  const auto is_function = [&](const char* name) {
+    return PyCallable_Check(options.attr("get")(name).ptr()) != 0;
+  };
   Setup setup{.out_dir = out_dir,
               .options = to_options(options),
               .rank = rank,
               .world_size = world_size,
+              .names_what_to_save = is_given("save_config") || is_given("reduction_config") ||
+                                    is_given("include_collections"),
+              .has_logger = is_function("log"),
+              .has_nonfinite_callback = is_function("on_nonfinite"),
+              .has_spike_callback = is_function("on_spike"),
+              .can_take_snapshots = owner->has_torch_tensors,
               .is_python = true,
               .advice_for_unseen_modules =
                   "call them as module(x), not as module.forward(x), and outside "
@@ -71,6 +82,7 @@ std::shared_ptr<PythonRecorder> open_recorder(const std::filesystem::path& out_d
   setup.patience = test_patience.value_or(setup.patience);
   Frontend own{.starts_late = true,
                .find_shard = python_shard_finder(frontend.attr("find_shard")),
+               .find_backward_loss = python_tensor_finder(frontend.attr("find_backward_loss")),
                .is_from_program = is_from_signal_handler};
   // Torch's own queue of callbacks knows how to carry a Python exception out of backward.
   own.on_pending_messages = [weak = std::weak_ptr(owner)] {
@@ -200,6 +212,16 @@ PYBIND11_MODULE(_capture, module) {
              WithoutGil(self)->report(&Recording::on_optimizer, optimizer,
                                       after ? Phase::after : Phase::before, has_closure);
            })
+      .def("must_skip_update", [](Self& self) { return WithoutGil(self)->must_skip_update(); })
+      .def("describe_arguments",
+           [](Self& self, py::handle reporter, const std::string& arguments) {
+             const Layer& layer = *reporter_of(reporter).layer;
+             WithoutGil(self)->report(&Recording::describe_arguments, layer, arguments);
+           })
+      .def("report_incident",
+           [](Self& self, const std::string& message) {
+             WithoutGil(self)->report_incident(message);
+           })
       .def("on_gradient",
            [](Self& self, py::handle reporter, const std::string& key, const at::Tensor& gradient) {
              Layer& layer = *reporter_of(reporter).layer;
@@ -247,6 +269,11 @@ PYBIND11_MODULE(_capture, module) {
       .def("only_watches_lightly", unlocked(&Recorder::only_watches_lightly))
       .def("has_pending_messages", unlocked(&Recorder::has_pending_messages))
       .def("warn", [](Self& self) { warn(self.recorder->take_warnings()); })
+      .def("take_log_call",
+           [](Self& self) -> py::object {
+             const auto call = WithoutGil(self)->take_log_call();
+             return call ? py::object(py::make_tuple(call->metrics, call->step)) : py::none();
+           })
       .def("take_alarm", [](Self& self) {
         const auto alarm = WithoutGil(self)->take_alarm();
         return alarm ? to_python(*alarm) : py::none();

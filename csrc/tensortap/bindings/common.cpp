@@ -180,10 +180,17 @@ Options to_options(const py::dict& options) {
   read(options, "max_queue_bytes", result.max_queue_bytes);
   read(options, "max_bytes", result.max_bytes);
   read(options, "dry_run", result.dry_run);
+  read(options, "snapshot", result.snapshot);
+  read(options, "max_snapshots", result.max_snapshots);
+  read(options, "max_snapshot_bytes", result.max_snapshot_bytes);
   const auto is = [&](const char* name, const char* text) {
     return options.attr("get")(name).equal(py::str(text));
   };
   if (is("on_nonfinite", "raise")) result.on_nonfinite = OnNonFinite::raise;
+  if (is("on_nonfinite", "skip")) result.on_nonfinite = OnNonFinite::skip;
+  if (is("on_spike", "raise")) result.on_spike = OnSpike::raise;
+  if (is("on_spike", "skip")) result.on_spike = OnSpike::skip;
+  if (options.contains("on_spike") && options["on_spike"].is_none()) result.on_spike.reset();
   if (is("include_workers", "one")) result.include_workers = Workers::one;
   return result;
 }

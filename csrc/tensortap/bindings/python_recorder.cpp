@@ -98,9 +98,18 @@ void report(const Reporter& reporter, PyObject* const* arguments) {
         flatten_in_python(owner, py::none(), arguments[2], outputs);
       }
     }
-    const py::gil_scoped_release released;
-    owner.recorder->report(&Recording::on_call, *reporter.layer, reporter.phase,
-                           CallTensors{inputs, outputs});
+    {
+      const py::gil_scoped_release released;
+      owner.recorder->report(&Recording::on_call, *reporter.layer, reporter.phase,
+                             CallTensors{inputs, outputs});
+    }
+    // A compiled graph gives no `args`, and describes its calls by itself.
+    if (owner.recorder->awaits_arguments(*reporter.layer) && PyTuple_Check(arguments[0])) {
+      const auto text =
+          owner.describe(py::handle(arguments[0]), py::handle(arguments[1])).cast<std::string>();
+      const py::gil_scoped_release released;
+      owner.recorder->report(&Recording::describe_arguments, *reporter.layer, text);
+    }
   }
   if (owner.recorder->has_pending_messages()) owner.deliver();
 }
@@ -152,7 +161,7 @@ PyTypeObject* reporter_type() {
 PythonRecorder::~PythonRecorder() {
   without_gil([this] { recorder.reset(); });
   const py::gil_scoped_acquire gil;
-  flatten = deliver = py::object();
+  flatten = deliver = describe = py::object();
 }
 
 const Reporter& reporter_of(py::handle function) {

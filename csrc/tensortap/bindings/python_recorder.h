@@ -17,8 +17,9 @@ namespace tensortap::detail {
 /// lock while it holds the GIL.
 struct PythonRecorder {
   std::shared_ptr<Recorder> recorder;
-  py::object flatten;  ///< Takes a key and an object, and returns a list of (key, tensor).
-  py::object deliver;  ///< Passes on the recorder's warnings and its alarm.
+  py::object flatten;   ///< Takes a key and an object, and returns a list of (key, tensor).
+  py::object deliver;   ///< Passes on the recorder's warnings and its alarm.
+  py::object describe;  ///< Takes a call's args and kwargs, and returns JSON for a snapshot.
   bool has_torch_tensors = true;     ///< If not, only `flatten` can find a call's tensors.
   std::atomic<bool> paused = false;  ///< While it is set, module calls are not reported.
 

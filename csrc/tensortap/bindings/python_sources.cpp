@@ -54,6 +54,15 @@ class PythonModel final : public ModelSource {
     return was_training_;
   }
 
+  std::vector<bool> training_flags() override {
+    const py::gil_scoped_acquire gil;
+    std::vector<bool> flags;
+    for (const py::handle weak : modules_) {
+      flags.push_back(py::bool_(py::getattr(target_of(weak), "training", py::bool_(true))));
+    }
+    return flags;
+  }
+
   void visit_state(const StateVisitor& visit, bool needs_buffers) override {
     const py::gil_scoped_acquire gil;
     if (read_state_.is_none()) return visit_modules(visit, needs_buffers);
@@ -131,6 +140,29 @@ class PythonOptimizer final : public OptimizerSource {
     }
   }
 
+  std::vector<LearningRate> learning_rates() override {
+    const py::gil_scoped_acquire gil;
+    static const py::handle groups = interned("param_groups");
+    static const py::handle lr = interned("lr");
+    std::vector<LearningRate> rates;
+    const py::object optimizer = optimizer_.is_none() ? optimizer_ : target_of(optimizer_);
+    for (const py::handle group : py::getattr(optimizer, groups, py::tuple())) {
+      const py::handle rate =
+          PyDict_Check(group.ptr()) ? PyDict_GetItem(group.ptr(), lr.ptr()) : nullptr;
+      if (const auto* tensor = rate ? as_tensor(rate) : nullptr) {
+        if (!is_single(*tensor) || !has_elements(*tensor)) return {};
+        rates.push_back(tensor->is_cpu() ? LearningRate{tensor->item<double>()}
+                                         : LearningRate{0, *tensor});
+        continue;
+      }
+      // Adafactor's is None, since it works out its own.
+      py::detail::make_caster<double> number;
+      if (!rate || !number.load(rate, /*convert=*/true)) return {};
+      rates.push_back({py::detail::cast_op<double>(number)});
+    }
+    return rates;
+  }
+
   at::Tensor loss_scale() override {
     if (!has_scaler()) return {};
     const py::gil_scoped_acquire gil;
@@ -185,6 +217,15 @@ ShardFinder python_shard_finder(py::object find_shard) {
                                tensor.sizes().vec()};
     }
     return shard;
+  };
+}
+
+std::function<at::Tensor()> python_tensor_finder(py::object find) {
+  return [find = make_shared_with_gil<py::object>(std::move(find))] {
+    const py::gil_scoped_acquire gil;
+    const py::object found = (*find)();
+    const auto* tensor = as_tensor(found);
+    return tensor != nullptr ? *tensor : at::Tensor();
   };
 }
 

@@ -27,4 +27,7 @@ std::shared_ptr<OptimizerSource> python_optimizer(py::object optimizer, py::obje
 /// `find_shard` takes a tensor, and returns a `Shard` of tensortap._record.sources or None.
 ShardFinder python_shard_finder(py::object find_shard);
 
+/// `find` takes nothing, and returns a tensor or None.
+std::function<at::Tensor()> python_tensor_finder(py::object find);
+
 }  // namespace tensortap::detail

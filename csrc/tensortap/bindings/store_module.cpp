@@ -163,6 +163,14 @@ void bind_run(py::module_& module) {
       .def("has_tensor", locked(&RunReader::has_tensor))
       .def("collections", locked(&RunReader::collections))
       .def("export_tensorboard", export_events)
+      .def("incidents",
+           [](RunReader& run) {
+             py::list findings;
+             for (const Finding& finding : read(run, [&] { return run.incidents(); })) {
+               findings.append(to_python(finding));
+             }
+             return findings;
+           })
       .def("first_nonfinite",
            [](RunReader& run) -> py::object {
              const auto finding = read(run, [&] { return run.first_nonfinite(); });

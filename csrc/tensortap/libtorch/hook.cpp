@@ -2,6 +2,7 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
+#include <atomic>
 #include <mutex>
 #include <span>
 #include <unordered_map>
@@ -131,15 +132,33 @@ class Session : public std::enable_shared_from_this<Session> {
 
   void deliver_messages() {
     if (!recorder_->has_pending_messages()) return;
-    const auto alarm = recorder_->take_alarm();
-    deliver_warnings();
-    if (!alarm) return;
-    if (raises(recorder_->options())) throw NonFiniteError(*alarm);
-    const auto& callback = recorder_->options().nonfinite_callback;
-    callback ? callback(*alarm) : warn(alarm->message);
+    const Options& options = recorder_->options();
+    for (;;) {
+      const auto alarm = recorder_->take_alarm();
+      deliver_warnings();
+      deliver_metrics();
+      if (!alarm) return;
+      const bool is_spike = alarm->rule == "spike";
+      if (is_spike && action_on_spike(options) == Action::raise) throw SpikeError(*alarm);
+      if (!is_spike && action_on_nonfinite(options) == Action::raise) throw NonFiniteError(*alarm);
+      const auto& callback = is_spike ? options.spike_callback : options.nonfinite_callback;
+      callback ? callback(*alarm) : warn(alarm->message);
+    }
+  }
+
+  void deliver_metrics() {
+    while (const auto call = recorder_->take_log_call()) {
+      try {
+        recorder_->options().log(call->metrics, call->step);
+      } catch (const std::exception& error) {
+        if (!logger_has_failed_.exchange(true))
+          warn(concat("the function for `log` has failed: ", error.what(), ". Training goes on."));
+      }
+    }
   }
 
   std::shared_ptr<Recorder> recorder_;
+  std::atomic<bool> logger_has_failed_ = false;
   std::mutex mutex_;
   std::unordered_map<const void*, Known> modules_;
   std::uint64_t last_identity_ = 0;
@@ -175,6 +194,8 @@ Hook::~Hook() {
     if (session_) session_->close();
   } catch (const NonFiniteError& alarm) {
     detail::warn(alarm.what());
+  } catch (const SpikeError& alarm) {
+    detail::warn(alarm.what());
   } catch (...) {  // NOLINT(bugprone-empty-catch): the user has had a warning of any fault.
   }
 }
@@ -191,10 +212,17 @@ at::Tensor Hook::step_optimizer(torch::optim::Optimizer& optimizer,
                                 const std::function<at::Tensor()>& closure) {
   const std::size_t number = session().add(optimizer);
   const bool has_closure = static_cast<bool>(closure);
+  bool skips = false;
   session().run([&](Recorder& recorder) {
+    if (has_closure && has_action(recorder.options(), detail::Action::skip)) {
+      detail::fail(Error::Kind::argument,
+                   "an update that runs a closure cannot be skipped. Run the passes before "
+                   "step_optimizer, or choose another action than skip.");
+    }
     recorder.report(&Recording::on_optimizer, number, Phase::before, has_closure);
+    skips = recorder.must_skip_update();
   });
-  at::Tensor loss = detail::run_step(optimizer, closure);
+  at::Tensor loss = skips ? at::Tensor() : detail::run_step(optimizer, closure);
   session().run([&](Recorder& recorder) {
     recorder.report(&Recording::on_optimizer, number, Phase::after, has_closure);
   });
@@ -228,6 +256,10 @@ void Hook::save_scalar(const std::string& name, const at::Tensor& value) {
 
 void Hook::save_scalar(const std::string& name, const at::Scalar& value) {
   save_scalar(name, to_tensor(value));
+}
+
+void Hook::report_incident(const std::string& message) {
+  session().run([&](Recorder& recorder) { recorder.report_incident(message); });
 }
 
 Collection Hook::get_collection(const std::string& name) {

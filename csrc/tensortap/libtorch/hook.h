@@ -53,6 +53,18 @@ class NonFiniteError : public Error {
   std::shared_ptr<const Finding> finding_;  // Shared, so that copying the exception cannot throw.
 };
 
+/// Thrown when the watch finds a spike, if the option `on_spike` is `OnSpike::raise`.
+class SpikeError : public Error {
+ public:
+  explicit SpikeError(const Finding& finding)
+      : Error(Kind::spike, finding.message), finding_(std::make_shared<Finding>(finding)) {}
+
+  const Finding& finding() const noexcept { return *finding_; }
+
+ private:
+  std::shared_ptr<const Finding> finding_;
+};
+
 /// Records a training run. Call `step()` after each iteration: everything since the previous
 /// `step()` is one step. Any thread may call any method. The hook does not keep its models alive,
 /// and either may be destroyed first.
@@ -79,7 +91,8 @@ class Hook {
   }
 
   /// Calls `optimizer.step(closure)` and returns its result. Records the optimizer's state and the
-  /// parameters' updates, if those collections are scheduled for this step.
+  /// parameters' updates, if those collections are scheduled for this step. With the action `skip`,
+  /// it may leave the update out, and it takes no closure.
   at::Tensor step_optimizer(torch::optim::Optimizer& optimizer,
                             const std::function<at::Tensor()>& closure = nullptr);
 
@@ -95,6 +108,9 @@ class Hook {
                    const detail::Names& collections = "default");
   void save_scalar(const std::string& name, const at::Tensor& value);
   void save_scalar(const std::string& name, const at::Scalar& value);
+
+  /// Makes an incident of the current step, or else of the last one, as the watch does of a NaN.
+  void report_incident(const std::string& message);
 
   /// Returns a copy of a collection's settings. To change them, pass the copy to `add_collection`.
   Collection get_collection(const std::string& name);

@@ -53,6 +53,15 @@ struct NativeSource : ModelSource {
     return !root || root->is_training();
   }
 
+  std::vector<bool> training_flags() override {
+    std::vector<bool> flags;
+    for (const auto& weak : modules) {
+      const auto module = weak.lock();
+      flags.push_back(!module || module->is_training());
+    }
+    return flags;
+  }
+
   void visit_state(const StateVisitor& visit, bool /*needs_buffers*/) override {
     for (std::size_t i = 0; i < modules.size(); ++i) {
       const auto module = modules[i].lock();

@@ -63,6 +63,17 @@ class Source : public OptimizerSource {
     }
   }
 
+  std::vector<LearningRate> learning_rates() override {
+    std::vector<LearningRate> rates;
+    try {
+      for (const auto& group : optimizer_->param_groups())
+        rates.push_back({group.options().get_lr()});
+    } catch (const c10::Error&) {
+      rates.clear();  // The options of a user's own optimizer need not have one.
+    }
+    return rates;
+  }
+
  private:
   const optim::Optimizer* optimizer_;
 };

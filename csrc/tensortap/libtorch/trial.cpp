@@ -200,6 +200,10 @@ void Trial::wait_for_steps(const std::vector<std::int64_t>& steps, MaybeMode mod
                         [&] { reader_->wait_for_steps(steps, mode, timeout_seconds); });
 }
 
+std::vector<Finding> Trial::incidents() const {
+  return read(*reader_, [&] { return reader_->incidents(); });
+}
+
 std::optional<Finding> Trial::first_nonfinite() const {
   return read(*reader_, [&] { return reader_->first_nonfinite(); });
 }

@@ -134,6 +134,8 @@ class Trial {
   void wait_for_steps(const std::vector<std::int64_t>& steps, std::optional<Mode> mode = {},
                       std::optional<double> timeout_seconds = {}) const;
 
+  /// Returns the findings of the watch and of `Hook::report_incident`, in step order.
+  std::vector<Finding> incidents() const;
   /// Returns the earliest NaN or Inf that the watch found on any worker.
   std::optional<Finding> first_nonfinite() const;
 

@@ -275,6 +275,16 @@ TensorEntry& Catalog::saved(TensorKind kind, const std::string& name,
   return *entry;
 }
 
+TensorEntry& Catalog::own(TensorKind kind, const std::string& collection, const std::string& name) {
+  const std::string full_name = collection + '/' + name;
+  TensorEntry*& entry = own_[full_name];
+  if (entry == nullptr) {
+    entry = &add({.name = full_name, .kind = kind}, nullptr, nullptr,
+                 {.only_by_regex = true, .collections = {collection}});
+  }
+  return *entry;
+}
+
 TensorEntry& Catalog::use(TensorEntry& entry, std::int64_t global_step) {
   if (std::exchange(entry.last_step_, global_step) != global_step) entry.times_saved_ = 0;
   if (entry.namesake_ != nullptr) return use(*entry.namesake_, global_step);
@@ -327,8 +337,9 @@ void Catalog::classify(TensorEntry& entry) {
     entry.collections_ = source->collections_;
   } else {
     // The gradient of an input is saved only along with that input.
-    entry.traits_.only_by_regex =
-        source != nullptr && source->kind() == TensorKind::input && !is_selected(*source);
+    if (source != nullptr) {
+      entry.traits_.only_by_regex = source->kind() == TensorKind::input && !is_selected(*source);
+    }
     const Layer* layer = entry.layer_;
     const bool lists_aliases = fresh.call.value_or(0) == 0 || layer == nullptr ||
                                layer->paths.size() <= most_aliases_of_later_calls;

@@ -103,6 +103,8 @@ class alignas(64) TensorEntry {
   TensorKind kind() const { return kind_; }
   /// Its name within the layer or the call, such as "weight" or "output_0".
   const std::string& key() const { return base_.key; }
+  /// Which call of its layer it belongs to, if any.
+  std::optional<std::int64_t> call() const { return base_.call; }
   bool is_loss() const { return is_loss_; }
   /// Entries are numbered in the order in which they are created.
   std::size_t number() const { return number_; }
@@ -166,7 +168,7 @@ class Catalog {
                                 std::span<const StateKey> state);
   std::deque<Layer>& layers() { return layers_; }
 
-  // These five return an entry, and create it the first time.
+  // These six return an entry, and create it the first time.
 
   /// `kind` is input or output, and `key` is such as "0" or "logits".
   TensorEntry& of_call(Layer& layer, std::int64_t call, TensorKind kind, std::string_view key);
@@ -178,6 +180,8 @@ class Catalog {
   /// The entry of a value that the user saves. It also joins `collections`.
   TensorEntry& saved(TensorKind kind, const std::string& name,
                      std::span<const std::string> collections);
+  /// The entry of a value that the recorder itself saves. It joins no other built-in collection.
+  TensorEntry& own(TensorKind kind, const std::string& collection, const std::string& name);
 
   /// Counts a value of the entry, and returns the entry to store that value under: the entry itself
   /// the first time in a step, and then its repeats, such as "x#1".
@@ -221,6 +225,7 @@ class Catalog {
   std::unordered_map<std::uint64_t, Layer*> by_identity_;
   std::unordered_map<std::string, Layer*> by_name_;
   std::unordered_map<std::string, TensorEntry*> saved_;
+  std::unordered_map<std::string, TensorEntry*> own_;
   std::unordered_map<std::string, TensorEntry*> names_;
   std::uint64_t alias_version_ = 0;
 };

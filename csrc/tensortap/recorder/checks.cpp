@@ -57,6 +57,8 @@ void check(const Options& options) {
   check_patterns(options.include_regex);
   check_at_least(1, options.max_queue_bytes, "max_queue_bytes");
   check_at_least(1, options.max_bytes, "max_bytes");
+  check_at_least(1, options.max_snapshots, "max_snapshots");
+  check_at_least(1, options.max_snapshot_bytes, "max_snapshot_bytes");
   check_at_least(0, options.resume_from_step, "resume_from_step");
   if (options.overwrite && options.resume_from_step) {
     fail(argument, "overwrite would remove the run that resume_from_step continues. Set only one.");

@@ -186,7 +186,6 @@ Finding diagnose(const std::deque<Trace>& traces, std::size_t trace, const Cause
                  const Setup& setup, const std::string& worker) {
   constexpr std::array<const char*, 6> phases{"input", "parameter", "forward",
                                               "loss",  "backward",  ""};
-  constexpr std::array<const char*, 4> modes{"train", "eval", "predict", "global"};
   const Step& step = traces[trace].step;
   const std::string where =
       cause.unseen != Unseen::nothing
@@ -200,8 +199,8 @@ Finding diagnose(const std::deque<Trace>& traces, std::size_t trace, const Cause
           .layer = cause.layer != nullptr ? cause.layer->name : "",
           .call = cause.call,
           .tensor = cause.evidence->entry->name(),
-          .message = concat("first non-finite value at ", modes[index_of(step.mode)], " step ",
-                            step.number, worker.empty() ? "" : " on " + worker, ", ", where,
+          .message = concat("first non-finite value at ", describe(step),
+                            worker.empty() ? "" : " on " + worker, ", ", where,
                             describe_skips(cause), history(traces, trace, *cause.evidence),
                             describe_buffers(traces[trace], cause))};
 }

@@ -37,6 +37,9 @@ class RunSink {
   void start();
   bool is_writing() const { return writer_ && !writer_->stopped(); }
 
+  /// Whether the entry is in one of the collections that are saved.
+  bool is_selected(TensorEntry& entry) { return catalog_.is_selected(entry); }
+
   bool has_other_ranks() const { return has_other_ranks_; }
   /// Says that other ranks may hold the same activations as this one, as in tensor parallelism.
   void expect_shared_activations() { shares_activations_ = true; }

@@ -1,6 +1,7 @@
 #include "tensortap/recorder/selection.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "tensortap/base/text.h"
@@ -10,6 +11,7 @@ namespace tensortap::detail {
 namespace {
 
 constexpr std::int64_t default_interval = 100;
+constexpr std::int64_t last_early_step = 64;
 
 constexpr auto argument = Error::Kind::argument;
 
@@ -71,18 +73,22 @@ bool Schedule::is_due(const Step& step, bool inherited) const {
   return own ? is_due_by(*own, step.number, due) : due;
 }
 
-Selection::Selection(const Options& options, std::shared_ptr<const SavePolicy> policy)
+Selection::Selection(const Options& options, std::shared_ptr<const SavePolicy> policy,
+                     bool uses_defaults)
     : policy_(std::move(policy)),
+      uses_defaults_(uses_defaults),
       schedule_(options.save_config),
       reductions_(options.reduction_config),
       included_(options.include_collections) {
   for (const auto& [name, kinds] : policy_->built_in()) {
     const bool always = name == "losses" || name == "scalars" || name == "default";
-    entries_.push_back(
-        {.config = {std::string(name)},
-         .kinds = kinds,
-         .enabled = always || options.save_all || contains(included_, std::string(name)),
-         .built_in = true});
+    const bool is_vitals = name == "vitals";
+    if (is_vitals) vitals_ = entries_.size();
+    const bool by_default = is_vitals ? uses_defaults : options.save_all;
+    entries_.push_back({.config = {std::string(name)},
+                        .kinds = kinds,
+                        .enabled = always || by_default || contains(included_, std::string(name)),
+                        .built_in = true});
   }
   set({"default", options.include_regex}, true);
 }
@@ -93,7 +99,8 @@ void Selection::set(const Collection& collection, bool enable) {
   check(collection);
   Entry& entry = find_or_add(collection.name);
   entry.config = collection;
-  entry.enabled |= enable;
+  // A program may have a collection of its own by the name "vitals" or "snapshot".
+  entry.enabled |= enable || (entry.kinds == 0 && !collection.include_regex.empty());
   entry.patterns =
       std::vector<Pattern>(collection.include_regex.begin(), collection.include_regex.end());
   entry.schedule =
@@ -191,10 +198,18 @@ bool Selection::is_due(const Entry& entry, Step step) const {
   const bool follows_skip = step.mode == Mode::TRAIN && step.number == skipped_.second;
   for (const auto first = follows_skip ? skipped_.first : step.number; step.number >= first;
        --step.number) {
-    const bool by_hook = schedule_.is_due(step, step.number % default_interval == 0);
+    const bool is_early = uses_defaults_ && step.number <= last_early_step &&
+                          std::has_single_bit(static_cast<std::uint64_t>(step.number));
+    const bool by_hook = schedule_.is_due(step, is_early || step.number % default_interval == 0);
     if (entry.schedule ? entry.schedule->is_due(step, by_hook) : by_hook) return true;
   }
   return false;
+}
+
+bool Selection::saves_vitals(const Step& step) const {
+  if (!vitals_) return false;
+  const Entry& entry = entries_[*vitals_];
+  return entry.enabled && entry.patterns.empty() && (!entry.schedule || is_due(entry, step));
 }
 
 Kinds Selection::due_kinds(const Step& step) const {

@@ -82,8 +82,10 @@ struct CollectionSet {
 /// The collections of one recording.
 class Selection {
  public:
+  /// With `uses_defaults`, the vitals and some early steps are saved too.
   explicit Selection(const Options& options,
-                     std::shared_ptr<const SavePolicy> policy = std::make_shared<SavePolicy>());
+                     std::shared_ptr<const SavePolicy> policy = std::make_shared<SavePolicy>(),
+                     bool uses_defaults = false);
 
   const SavePolicy& policy() const { return *policy_; }
 
@@ -111,6 +113,9 @@ class Selection {
   std::vector<std::string> empty_collections() const;
   /// The kinds of tensor that a step saves. It need not have begun.
   Kinds due_kinds(const Step& step) const;
+
+  /// Vitals are saved at every step, unless their collection has a schedule.
+  bool saves_vitals(const Step& step) const;
 
   /// Says that the TRAIN steps from `first` up to `next` have no iteration of their own. What was
   /// due at any of them is then due at `next`.
@@ -146,6 +151,8 @@ class Selection {
   SaveSpec combine(const std::vector<std::size_t>& due, bool of_activation_layer) const;
 
   std::shared_ptr<const SavePolicy> policy_;
+  bool uses_defaults_;
+  std::optional<std::size_t> vitals_;  // The index of that collection, if the policy has it.
   Schedule schedule_;
   std::optional<ReductionConfig> reductions_;
   std::vector<std::string> included_;

@@ -51,10 +51,49 @@ std::pair<const char*, const char*> variables_of_launcher() {
   return found != launchers.end() ? *found : launchers[0];
 }
 
+bool differs_from_defaults(const Options& options) {
+  const SaveConfig& schedule = options.save_config;
+  return schedule.save_interval || schedule.start_step != 0 || schedule.end_step ||
+         schedule.save_steps || !schedule.mode_save_configs.empty() || options.reduction_config ||
+         options.include_collections != Options().include_collections;
+}
+
+void check_needs_of_watch(const Setup& setup) {
+  const Options& options = setup.options;
+  const char* needy = options.snapshot                    ? "snapshot"
+                      : setup.has_logger                  ? "log"
+                      : has_action(options, Action::skip) ? "skipping updates"
+                                                          : nullptr;
+  if (needy != nullptr && !options.watch) {
+    fail(Error::Kind::argument, needy, " needs the watch, which is off. Turn the watch on.");
+  }
+  if (has_action(options, Action::skip) && *setup.world_size > 1 && !setup.is_python) {
+    fail(Error::Kind::argument,
+         "a C++ program with several ranks cannot skip updates, since the hook cannot tell that "
+         "all ranks would skip the same ones. Use a callback, and agree on the update yourself.");
+  }
+}
+
 }  // namespace
+
+Action action_on_nonfinite(const Options& options) {
+  if (options.nonfinite_callback || options.on_nonfinite == OnNonFinite::warn) return Action::tell;
+  return options.on_nonfinite == OnNonFinite::raise ? Action::raise : Action::skip;
+}
+
+Action action_on_spike(const Options& options) {
+  if (options.spike_callback || options.on_spike.value_or(OnSpike::warn) == OnSpike::warn) {
+    return Action::tell;
+  }
+  return options.on_spike == OnSpike::raise ? Action::raise : Action::skip;
+}
 
 Setup checked(Setup setup) {
   check(setup.options);
+  setup.names_what_to_save |= differs_from_defaults(setup.options);
+  setup.has_logger |= static_cast<bool>(setup.options.log);
+  setup.has_nonfinite_callback |= static_cast<bool>(setup.options.nonfinite_callback);
+  setup.has_spike_callback |= static_cast<bool>(setup.options.spike_callback);
   const std::string folder = setup.out_dir.string();
   if (folder.empty()) fail(Error::Kind::argument, "out_dir is empty. Name a folder.");
   if (!setup.bucket && folder.find("://") != std::string::npos) {
@@ -73,6 +112,7 @@ Setup checked(Setup setup) {
     if (!setup.world_size) setup.world_size = from_environment(size, 1);
   }
   setup.world_size = std::max(*setup.world_size, *setup.rank + 1);
+  check_needs_of_watch(setup);
   return setup;
 }
 

@@ -39,6 +39,17 @@ struct Setup {
   std::shared_ptr<const StepPolicy> step_policy = std::make_shared<StepPolicy>();
   std::shared_ptr<const SavePolicy> save_policy = std::make_shared<SavePolicy>();
 
+  /// Whether the program has named its schedule, its reductions or its collections. It then gets
+  /// just those. `checked` sets it if one of them differs from its default.
+  bool names_what_to_save = false;
+  /// Whether the user has given a function for `log`, `on_nonfinite` and `on_spike`. `checked` sets
+  /// them for the functions of C++.
+  bool has_logger = false;
+  bool has_nonfinite_callback = false;
+  bool has_spike_callback = false;
+
+  /// False for a framework other than torch, whose steps cannot be replayed.
+  bool can_take_snapshots = true;
   /// Whether advice should be written for a program in Python, and not for one in C++.
   bool is_python = false;
   /// Completes "If they do run, ..." in the warning about tensors that were selected but never
@@ -50,6 +61,15 @@ struct Setup {
   /// ends the wait, so that Ctrl-C works.
   std::function<bool()> interrupted;
 };
+
+/// What is done about an incident, besides storing its finding.
+enum class Action : std::uint8_t { tell, raise, skip };
+
+Action action_on_nonfinite(const Options& options);
+Action action_on_spike(const Options& options);
+inline bool has_action(const Options& options, Action action) {
+  return action_on_nonfinite(options) == action || action_on_spike(options) == action;
+}
 
 /// Throws an argument error for a wrong option, and fills in the rank and the world size.
 Setup checked(Setup setup);

@@ -142,6 +142,8 @@ class StepTracker {
   void set_stepping(std::size_t optimizer, bool is_stepping);
   bool is_stepping(std::size_t optimizer) const { return optimizers_.at(optimizer).is_stepping; }
   bool any_stepping() const { return std::ranges::any_of(optimizers_, &Optimizer::is_stepping); }
+  /// Whether each optimizer that the open step waits for has had its turn.
+  bool is_updated() const;
   /// Says that the optimizer has stepped.
   void on_update(std::size_t optimizer);
   /// Says that the optimizer's scaler has ended an iteration, with or without an update.
@@ -182,7 +184,6 @@ class StepTracker {
   };
 
   bool follows_updates() const { return policy_->follows_updates() && has_first_model_; }
-  bool is_updated() const;
   void note_call();
 
   std::shared_ptr<const StepPolicy> policy_;

@@ -1,5 +1,7 @@
 #include "tensortap/recorder/trace.h"
 
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "tensortap/store/answers.h"
@@ -38,7 +40,31 @@ void Trace::restart(const Step& next, bool light) {
   is_light = light;
   clear_events();
   saved.clear();
+  measured_loss_scale.reset();
   loss_scale.reset();
+  batch_size = 0;
+  learning_rates.clear();
+  backward_losses.clear();
+  has_harm = is_concluded = is_ordinary = is_logged = awaits_writing = false;
+}
+
+bool Trace::settle_other_numbers() {
+  return (!loss_scale || loss_scale->settle()) &&
+         std::ranges::all_of(backward_losses, &Event::settle);
+}
+
+std::optional<double> Trace::scale_of(const Event& event) const {
+  if (!event.scaled || event.divided) return 1;
+  const bool is_known = loss_scale && loss_scale->was_read() && loss_scale->summary.max > 0;
+  return is_known ? std::optional(loss_scale->summary.max) : std::nullopt;
+}
+
+double Trace::magnitude_of(const Event& event) const {
+  const auto scale = scale_of(event);
+  if (!event.was_read() || !scale) return 0;
+  double count = 1;
+  for (const std::int64_t size : shape_of(event)) count *= static_cast<double>(size);
+  return count > 0 ? event.summary.l2 / std::sqrt(count) / *scale : 0;
 }
 
 void Trace::clear_events() {

@@ -33,6 +33,7 @@ struct Event {
   bool is_used = false;         ///< It is a gradient that an optimizer has stepped with.
   bool is_late = false;         ///< It is a buffer that was read only after the step.
   bool is_written = false;
+  bool is_superseded = false;  ///< It is a gradient that a later event has replaced.
 
   // A Measurement would be several times as large, and each step writes hundreds of events.
   DType dtype = DType::unknown;
@@ -86,7 +87,9 @@ struct Trace {
   /// Indices of events. An input that is an earlier call's output has no event of its own.
   std::vector<std::int32_t> inputs;
   std::vector<std::int64_t> sizes;
-  std::optional<Measurement> loss_scale;
+  /// The factor by which the gradients are scaled, as it was measured and as an event.
+  std::optional<Measurement> measured_loss_scale;
+  std::optional<Event> loss_scale;
   std::vector<const TensorEntry*> saved;  ///< The tensors that the run has at this step already.
   std::size_t checked = 0;                ///< How many of the events the watch has checked.
   /// The first event after the trace became full. From there on it has only the tensors that can
@@ -95,6 +98,19 @@ struct Trace {
   /// Whether a backward pass has run with `create_graph`, and the first event of a later pass.
   bool has_graph_of_gradients = false;
   std::optional<std::size_t> first_of_second_backward;
+
+  /// The elements of the model's first input, over all micro-batches. It is 0 if that is not known.
+  std::int64_t batch_size = 0;
+  /// The first and the largest learning rate of each optimizer, as far as they are known.
+  std::vector<std::pair<double, double>> learning_rates;
+  /// The tensors on which `backward` was called. They have no entries, and are never saved.
+  std::vector<Event> backward_losses;
+
+  bool has_harm = false;      ///< A NaN or an Inf has done harm in this step.
+  bool is_concluded = false;  ///< It has ended, and its vitals have been taken.
+  bool is_ordinary = false;   ///< It is a concluded step of training, and no part of an incident.
+  bool is_logged = false;
+  bool awaits_writing = false;
 
   /// Empties the trace for another step, and keeps its memory.
   void restart(const Step& next, bool light);
@@ -116,6 +132,14 @@ struct Trace {
   /// Adds the calls and events of another trace. The new events get copies of its pending
   /// measurements, which are returned.
   std::vector<Measurement*> append(const Trace& other);
+
+  /// Takes the loss scale and the backward losses from the device, and returns whether all have
+  /// come.
+  bool settle_other_numbers();
+  /// Returns the number by which to divide an event's summary, or nothing if that is not known.
+  std::optional<double> scale_of(const Event& event) const;
+  /// The root mean square of the event's finite elements without any loss scale, or 0 if unknown.
+  double magnitude_of(const Event& event) const;
 
   bool is_checked() const { return checked == events.size(); }
   std::span<const std::int64_t> shape_of(const Event& event) const {

@@ -1,14 +1,15 @@
 #include "tensortap/recorder/watch.h"
 
 #include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
 #include <ranges>
 #include <thread>
-#include <unordered_map>
-#include <unordered_set>
 #include <utility>
 
 #include "tensortap/base/text.h"
-#include "tensortap/store/answers.h"
+#include "tensortap/recorder/kept_steps.h"
 
 namespace tensortap::detail {
 namespace {
@@ -18,16 +19,6 @@ constexpr auto sleep_time = std::chrono::microseconds(20);
 // While the watch waits, it asks the driver for an error and looks for Ctrl-C this often.
 constexpr auto poll_interval = std::chrono::milliseconds(50);
 
-// A scaler that starts at 2^16 halves its scale 20 times to get here. No overflow is that large.
-constexpr double hopeless_scale = 0x1p-4;
-constexpr std::int64_t fewest_hopeless_skips = 8;
-constexpr std::int64_t most_skips = 64;  // This many are hopeless at any scale.
-
-bool can_do_harm(const TensorEntry& entry) {
-  return entry.kind() == TensorKind::gradient || entry.is_loss() ||
-         (entry.kind() == TensorKind::output && entry.layer()->is_root);
-}
-
 // The light watch compares all gradients of the backward pass that raised the alarm.
 bool has_whole_backward_pass(Trace& trace) {
   for (Event& event : trace.events | std::views::drop(trace.checked)) {
@@ -35,26 +26,6 @@ bool has_whole_backward_pass(Trace& trace) {
     if (!event.settle()) return false;
   }
   return true;
-}
-
-// An output that only passes a tensor on has that tensor's gradient, which was read once.
-void add_shared_gradients(Trace& trace) {
-  std::unordered_multimap<std::int32_t, TensorEntry*> sharers;
-  for (const Event& event : trace.events) {
-    if (event.kind() == TensorKind::output && event.origin >= 0 &&
-        event.entry->gradient() != nullptr) {
-      sharers.emplace(event.origin, event.entry->gradient());
-    }
-  }
-  for (std::size_t i = 0, count = trace.events.size(); i < count; ++i) {
-    if (trace.events[i].kind() != TensorKind::activation_gradient) continue;
-    for (auto [sharer, end] = sharers.equal_range(trace.events[i].origin); sharer != end;
-         ++sharer) {
-      Event copy = trace.events[i];
-      copy.entry = sharer->second;
-      trace.events.push_back(std::move(copy));
-    }
-  }
 }
 
 bool came_from_another_rank(const Trace& trace, const Cause& cause) {
@@ -67,15 +38,31 @@ bool came_from_another_rank(const Trace& trace, const Cause& cause) {
 
 }  // namespace
 
+Watch::Watch(const Setup& setup, RunSink& run, VitalsSink& vitals, Incidents& incidents,
+             Warnings& warnings)
+    : setup_(setup),
+      run_(run),
+      vitals_(vitals),
+      incidents_(incidents),
+      warnings_(warnings),
+      on_(setup.options.watch) {
+  if (setup.options.on_spike) spikes_.emplace(setup, incidents, warnings);
+}
+
 void Watch::begin_step(const Step& step, bool light) {
   if (!on_) return;
   Trace trace;
   // A step that has not been checked may still raise the alarm, which needs the steps before it.
-  while (traces_.size() >= kept_steps && !harm_ &&
+  while (traces_.size() >= kept_steps && !harmful_event_ &&
          std::all_of(traces_.begin(), traces_.begin() + kept_steps,
-                     [](const Trace& one) { return one.is_checked(); })) {
+                     [](const Trace& one) { return one.is_concluded && !one.awaits_writing; })) {
     trace = std::move(traces_.front());
     traces_.pop_front();
+    if (trace.is_ordinary && spikes_) spikes_->learn_magnitudes(trace);
+    // A long evaluation may end the run, and the last step of training is to be written then.
+    if (trains(trace.step.mode) && !trace.calls.empty() && !trains(traces_.front().step.mode)) {
+      std::swap(trace, last_of_training_);
+    }
   }
   trace.restart(step, light);
   traces_.push_back(std::move(trace));
@@ -92,7 +79,7 @@ Trace* Watch::trace_for(const TensorEntry& entry) {
   overflowed_ = true;
   open.first_unfollowed = open.first_unfollowed.value_or(open.events.size());
   if (open.events.size() < *open.first_unfollowed + max_events) return &open;
-  if (harm_ || !open.is_checked()) return nullptr;
+  if (harmful_event_ || !open.is_checked()) return nullptr;
   open.events.resize(open.checked = *open.first_unfollowed);
   const auto last = std::ranges::max_element(open.events, {}, &Event::end_size);
   open.sizes.resize(last != open.events.end() ? last->end_size : 0);
@@ -114,7 +101,7 @@ Trace* Watch::trace_with_room() {
 }
 
 void Watch::make_room() {
-  if (!is_light() || harm_) return;
+  if (!is_light() || harmful_event_) return;
   Trace& open = traces_.back();
   if (open.events.size() + open.calls.size() < max_events || !open.is_checked()) return;
   open.clear_events();
@@ -131,55 +118,111 @@ void Watch::end_step() {
   write_kept_steps();
 }
 
-bool Watch::does_harm(const Trace& trace, const Event& event) {
-  if (event.is_finite() || !can_do_harm(*event.entry)) return false;
-  if (event.kind() == TensorKind::gradient) return !event.scaled || scaler_is_stuck(trace);
-  return event.entry->is_loss() || event.summary.nans > 0;
-}
-
-// A scaler skips the update and lowers its scale, which cures an overflow but no other fault.
-bool Watch::scaler_is_stuck(const Trace& trace) {
-  const std::int64_t last = std::exchange(last_skipped_step_, trace.step.number);
-  if (last != trace.step.number) {
-    skipped_updates_ = last + 1 == trace.step.number ? skipped_updates_ + 1 : 1;
-  }
-  if (skipped_updates_ < fewest_hopeless_skips) return false;
-  const auto had_hopeless_scale = [&](const Trace& earlier) {
-    Event scale;
-    if (earlier.loss_scale) scale.take(*earlier.loss_scale);
-    return earlier.step.global < trace.step.global && scale.settle() && scale.was_read() &&
-           scale.summary.max <= hopeless_scale;
-  };
-  return skipped_updates_ >= most_skips || std::ranges::any_of(traces_, had_hopeless_scale);
+void Watch::set_loss_scale(const std::optional<Measurement>& scale) {
+  if (!on_ || !is_step_open_ || !scale) return;
+  traces_.back().measured_loss_scale = scale;
+  traces_.back().loss_scale.emplace().take(*scale);
 }
 
 void Watch::check() {
-  for (std::size_t t = 0; t < traces_.size() && !harm_; ++t) {
+  for (std::size_t t = 0; t < traces_.size() && !harmful_event_; ++t) {
     Trace& trace = traces_[t];
-    for (; trace.checked < trace.events.size(); ++trace.checked) {
-      Event& event = trace.events[trace.checked];
-      if (event.settle() && !does_harm(trace, event)) continue;
-      if (!event.pending && !event.postponed && has_whole_backward_pass(trace)) {
-        harm_ = {t, trace.checked};
-        return;
-      }
+    if (trace.is_concluded) continue;
+    if (!check_events(t) || !trace.settle_other_numbers()) {
       // The error is read first, so that results that arrived before it are still checked.
-      const auto transfer = awaited();
+      const auto transfer = harmful_event_ ? nullptr : awaited();
       if (transfer && !transfer->error().empty() && !transfer->ready()) {
         give_up(transfer->describe_error());
       }
       return;
     }
+    if (!is_step_open_ || t + 1 < traces_.size()) conclude(t);
   }
 }
 
+// Returns false if it must wait for a device, or for the diagnosis of a harmful value.
+bool Watch::check_events(std::size_t index) {
+  Trace& trace = traces_[index];
+  for (; trace.checked < trace.events.size(); ++trace.checked) {
+    Event& event = trace.events[trace.checked];
+    if (!event.settle()) return false;
+    if (!harm_.is_done_by(traces_, trace, event)) continue;
+    if (harm_.is_new(trace, event)) {
+      if (has_whole_backward_pass(trace)) harmful_event_ = {index, trace.checked};
+      return false;
+    }
+    trace.has_harm = true;
+    harm_.note(trace.step);
+  }
+  return true;
+}
+
+void Watch::conclude(std::size_t index) {
+  Trace& trace = traces_[index];
+  trace.is_concluded = true;
+  if (trace.events.empty()) return;
+  if (!trace.has_harm) harm_.note_sound(trace.step);
+  if (steps_to_write_ > 0 && trace.step.global > step_of_incident_) {
+    trace.awaits_writing = true;
+    --steps_to_write_;
+  }
+  if (!trains(trace.step.mode)) return;
+  const Vitals vitals = take_vitals(trace);
+  vitals_.add(trace, vitals);
+  const auto spike = spikes_ ? spikes_->add_step(traces_, index, vitals) : Spikes::Outcome{};
+  if (spike.stores_incident) keep_steps_around(trace.step);
+  trace.is_ordinary = !trace.has_harm && !spike.is_in_spike;
+}
+
+bool Watch::has_checked_open_step() const {
+  if (!on_ || !is_step_open_ || harmful_event_ || !traces_.back().is_checked()) return false;
+  return (traces_.size() == 1 || traces_[traces_.size() - 2].is_concluded) && !awaited();
+}
+
+bool Watch::judge_open_step() {
+  if (!has_checked_open_step()) return false;
+  Trace& trace = traces_.back();
+  trace.settle_other_numbers();
+  const Vitals vitals = take_vitals(trace);
+  const bool has_peers = run_.has_other_ranks();
+  if (has_action(setup_.options, Action::skip) && has_peers && vitals.gradient_norm) {
+    ranks_can_agree_ = vitals.is_shared;
+  }
+  const auto spike = spikes_ && trains(trace.step.mode)
+                         ? spikes_->judge_open_step(traces_, traces_.size() - 1, vitals)
+                         : Spikes::Outcome{};
+  if (spike.stores_incident) keep_steps_around(trace.step);
+  // A NaN in one rank's loss need not reach the gradients, and only those are the same on all
+  // ranks.
+  const bool is_nonfinite =
+      !std::isfinite(vitals.gradient_norm.value_or(0)) || (trace.has_harm && !has_peers);
+  return spike.skips_update ||
+         (is_nonfinite && action_on_nonfinite(setup_.options) == Action::skip);
+}
+
+void Watch::log_open_step() {
+  if (has_checked_open_step()) vitals_.log(traces_.back(), take_vitals(traces_.back()));
+}
+
+std::int64_t Watch::first_unconcluded_step() const {
+  const auto first = std::ranges::find(traces_, false, &Trace::is_concluded);
+  return first != traces_.end() ? first->step.global : std::numeric_limits<std::int64_t>::max();
+}
+
 std::shared_ptr<const Transfer> Watch::awaited() const {
+  const auto of = [](const Event& event) {
+    return event.pending && event.pending->pending ? event.pending->pending->awaited() : nullptr;
+  };
   for (const Trace& trace : traces_) {
+    if (trace.is_concluded) continue;
     for (const Event& event : trace.events | std::views::drop(trace.checked)) {
       if (event.postponed) return nullptr;
-      if (!event.pending || !event.pending->pending) continue;
-      if (auto transfer = event.pending->pending->awaited()) return transfer;
+      if (auto transfer = of(event)) return transfer;
     }
+    for (const Event& loss : trace.backward_losses) {
+      if (auto transfer = of(loss)) return transfer;
+    }
+    if (auto transfer = trace.loss_scale ? of(*trace.loss_scale) : nullptr) return transfer;
   }
   return nullptr;
 }
@@ -202,7 +245,7 @@ Watch::Waited Watch::await(const Transfer& transfer,
 }
 
 void Watch::wait(std::optional<std::chrono::milliseconds> patience) {
-  for (check(); on_ && !harm_; check()) {
+  for (check(); on_ && !harmful_event_; check()) {
     const auto transfer = awaited();
     if (!transfer) return check();
     const Waited waited = await(*transfer, patience);
@@ -224,7 +267,7 @@ void Watch::add_buffer(TensorEntry& entry, const Measurement& measurement) {
                     .order = run_.next_order(Section::state),
                     .is_late = is_late,
                     .is_written = is_late};
-  traces_[harm_->trace].add(event, measurement).settle();
+  traces_[harmful_event_->trace].add(event, measurement).settle();
 }
 
 void Watch::give_up(const std::string& cause) {
@@ -234,82 +277,72 @@ void Watch::give_up(const std::string& cause) {
 }
 
 void Watch::diagnose_harm() {
-  const auto [index, event] = *harm_;
-  const Trace& trace = traces_[index];
+  const auto [index, event] = *std::exchange(harmful_event_, std::nullopt);
+  Trace& trace = traces_[index];
   Cause cause = (trace.is_light ? find_light_cause : find_cause)(traces_, index, event);
-  if (trace.events[event].scaled) cause.skipped_updates = skipped_updates_;
-  const std::string worker = worker_name(*setup_.rank);
+  if (trace.events[event].scaled) cause.skipped_updates = harm_.skipped_updates();
   const bool has_peers = run_.has_other_ranks();
   const bool received = has_peers && came_from_another_rank(trace, cause);
-  Finding finding = diagnose(traces_, index, cause, setup_, has_peers ? worker : "");
-  finding.worker = worker;
+  Finding finding =
+      diagnose(traces_, index, cause, setup_, has_peers ? worker_name(*setup_.rank) : "");
+  if (std::exchange(has_found_harm_, true)) finding.message.erase(0, std::strlen("first "));
   if (received || (has_peers && cause.phase == Cause::Phase::parameter)) {
     finding.message += " It may have come from another rank.";
   }
-  if (run_.is_writing()) {
-    finding.message += " See: tensortap report " + shell_word(setup_.out_dir.string());
-    if (!setup_.is_python) finding.message += " (a command of the Python package)";
+  if (action_on_nonfinite(setup_.options) == Action::skip && trains(trace.step.mode)) {
+    finding.message += " Updates are skipped for as long as this lasts.";
   }
   // All ranks run the same program, so the one that met the fault earliest in the step made it.
   const std::uint64_t precedence = (received ? std::uint64_t{1} << 40 : 0) + cause.evidence->order;
-  finding_ = {std::move(finding), trace.step.global, wall_time(), precedence};
-  has_alarm_ = true;
+  harm_.begin_incident(trace, trace.events[event]);
+  harm_.note(trace.step);
+  if (incidents_.add(
+          {{std::move(finding), trace.step.global, wall_time(), precedence}, received})) {
+    keep_steps_around(trace.step);
+  }
+  check();
 }
 
-std::optional<Finding> Watch::take_alarm() {
-  return has_alarm_.exchange(false) ? std::optional(finding_->finding) : std::nullopt;
+// A device that lags leaves more steps here, both before the incident's step and after it.
+void Watch::keep_steps_around(const Step& step) {
+  step_of_incident_ = step.global;
+  steps_to_write_ = following_steps;
+  for (Trace& trace : traces_) {
+    const std::int64_t earlier = step.global - trace.step.global;
+    trace.awaits_writing |= earlier >= 0 && std::cmp_less(earlier, kept_steps);
+  }
 }
 
 bool Watch::write_kept_steps() {
-  if (!on_ || !finding_) return false;
-  // A device that lags leaves more steps here, both before the alarm's step and after it.
-  const std::size_t end = harm_->trace + 1;
-  for (std::size_t t = end - std::min(end, kept_steps); t < end; ++t) write(traces_[t]);
-  if (!std::exchange(finding_is_written_, true)) run_.add(*finding_);
-  if (harm_is_in_open_step()) return true;
-  on_ = false;
-  traces_.clear();
-  return false;
+  bool has_written_open_step = false;
+  for (Trace& trace : traces_) {
+    if (!trace.awaits_writing) continue;
+    write_kept_step(trace, run_, KeptTensors::all);
+    // The open step is written again when it ends.
+    has_written_open_step = trace.awaits_writing = is_step_open_ && &trace == &traces_.back();
+  }
+  return has_written_open_step;
 }
 
-// A summary that is still on a device is passed on as it is, and the writer thread waits for it.
-void Watch::write(Trace& trace) {
-  add_shared_gradients(trace);
-  Event scale;
-  if (trace.loss_scale) scale.take(*trace.loss_scale);
-  const bool has_scale = scale.settle() && scale.was_read();
-  std::unordered_set<const TensorEntry*> written(trace.saved.begin(), trace.saved.end());
-  std::unordered_set<const TensorEntry*> used;
-  for (const Event& event : trace.events) {
-    if (event.is_used) used.insert(event.entry);
-    if (event.is_written && event.kind() != TensorKind::gradient) written.insert(event.entry);
-  }
-  // Going backwards keeps the last of the gradients that several backward passes gave a tensor.
-  for (Event& event : trace.events | std::views::reverse) {
-    if (event.postponed || (!event.is_used && used.contains(event.entry))) continue;
-    const bool has_arrived = event.settle();
-    // The device may yet skip the light watch's other reads, if the loss turns out to be finite.
-    const bool will_arrive = !trace.is_light || event.kind() == TensorKind::gradient;
-    if (!(has_arrived ? event.was_read() : will_arrive) || !written.insert(event.entry).second) {
-      continue;
-    }
-    if (std::exchange(event.is_written, true)) continue;
-    Measurement summary =
-        has_arrived ? Measurement{event.dtype, {}, unowned(*event.request), {event.summary}}
-                    : *event.pending;
-    summary.shape.assign(trace.shape_of(event).begin(), trace.shape_of(event).end());
-    if (event.scaled && !event.divided && trace.loss_scale) {
-      if (!has_arrived) {
-        summary = divided(std::move(summary), *trace.loss_scale);
-      } else if (has_scale) {
-        divide(summary.result.summary, scale.summary.max);
-      } else {
-        continue;
-      }
-    }
-    if (!event.entry->has_placement()) run_.place(*event.entry);
-    run_.add_kept(trace.step, *event.entry, event.order, std::move(summary));
-  }
+void Watch::finish(bool writes_last_step) {
+  if (!on_) return;
+  if (spikes_) spikes_->finish();
+  write_kept_steps();
+  if (!writes_last_step) return;
+  const auto is_training = [](const Trace& trace) {
+    return trains(trace.step.mode) && !trace.calls.empty();
+  };
+  auto latest_first = traces_ | std::views::reverse;
+  const auto last = std::ranges::find_if(latest_first, is_training);
+  const auto write = [&](Trace& trace) {
+    const auto is_of_layer = [](const TensorEntry* entry) {
+      return entry->layer() != nullptr && !entry->is_loss();
+    };
+    if (std::ranges::none_of(trace.saved, is_of_layer))
+      write_kept_step(trace, run_, KeptTensors::selected);
+  };
+  write(last != latest_first.end() ? *last : last_of_training_);
+  if (!traces_.empty()) write(traces_.back());
 }
 
 }  // namespace tensortap::detail

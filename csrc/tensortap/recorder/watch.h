@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <deque>
@@ -8,24 +7,21 @@
 #include <string>
 
 #include "tensortap/recorder/cause.h"
-#include "tensortap/recorder/run_sink.h"
-#include "tensortap/recorder/setup.h"
+#include "tensortap/recorder/harm.h"
+#include "tensortap/recorder/spikes.h"
+#include "tensortap/recorder/vitals_sink.h"
 
 namespace tensortap::detail {
 
-/// Whether the watch's alarm is to be thrown as an exception.
-inline bool raises(const Options& options) {
-  return options.on_nonfinite == OnNonFinite::raise && !options.nonfinite_callback;
-}
-
-/// Keeps the summaries of the last steps, and raises one alarm when a NaN or an Inf does harm. It
-/// then writes those steps and its finding to the run, and turns itself off when the step ends.
+/// Keeps the summaries of the last steps. It takes each step's vitals from them, and makes an
+/// incident when a NaN or an Inf does harm or when the vitals spike. It then writes those steps,
+/// and a few that follow, to the run.
 ///
-/// An ordinary step does not wait for a device, so there the alarm may come a step late.
+/// An ordinary step does not wait for a device, so there an incident may be found a step late.
 class Watch {
  public:
-  Watch(const Setup& setup, RunSink& run, Warnings& warnings)
-      : setup_(setup), run_(run), warnings_(warnings), on_(setup.options.watch) {}
+  Watch(const Setup& setup, RunSink& run, VitalsSink& vitals, Incidents& incidents,
+        Warnings& warnings);
 
   bool is_on() const { return on_; }
   /// Whether it wants all of the open step's tensors.
@@ -33,8 +29,18 @@ class Watch {
   /// Whether it would, but has room only for the tensors that can raise the alarm.
   bool has_overflowed() const { return on_ && overflowed_ && !is_light_; }
   bool is_light() const { return on_ && is_light_; }
-  /// Whether the job must learn of the alarm before the optimizer steps.
-  bool guards_weights() const { return on_ && raises(setup_.options); }
+  /// Whether the job must learn of an incident before the optimizer steps, even if it has to wait.
+  bool guards_weights() const {
+    const Options& options = setup_.options;
+    return on_ && (options.snapshot || has_action(options, Action::raise) ||
+                   has_action(options, Action::skip));
+  }
+  /// Whether somebody wants to know of a spike before the update, and not only when the step ends.
+  bool judges_before_update() const {
+    return on_ && (setup_.options.snapshot || setup_.has_logger || setup_.has_spike_callback ||
+                   action_on_spike(setup_.options) != Action::tell ||
+                   has_action(setup_.options, Action::skip));
+  }
 
   void begin_step(const Step& step, bool light);
   /// The open step's trace, to add an event of this tensor to. It is null if the watch is off or
@@ -53,29 +59,39 @@ class Watch {
   /// Waits until the devices have sent all summaries, whose copies must have been started, and
   /// checks them.
   void wait_for_results() { wait(std::nullopt); }
-  /// The same at the end of the recording, except that it gives up on a hung device.
-  void wait_at_close() { wait(setup_.patience); }
+  /// The same, except that it gives up on a hung device.
+  void wait_with_patience() { wait(setup_.patience); }
 
   /// Whether `check` has found a harmful value whose cause has not been searched for yet. If that
   /// value is in the open step, the caller may first add events for the parameters.
-  bool needs_diagnosis() const { return harm_ && !finding_; }
-  bool harm_is_in_open_step() const { return is_step_open_ && harm_->trace + 1 == traces_.size(); }
+  bool needs_diagnosis() const { return harmful_event_.has_value(); }
+  bool harm_is_in_open_step() const {
+    return is_step_open_ && harmful_event_->trace + 1 == traces_.size();
+  }
   /// Adds a buffer as it is now to the trace of the harmful value. It waits for the device.
   void add_buffer(TensorEntry& entry, const Measurement& measurement);
-  /// Searches for the cause, and raises the alarm.
+  /// Searches for the cause, makes the incident, and goes on checking.
   void diagnose_harm();
-  /// After the alarm, gives the run the kept steps and the finding, as far as it lacks them.
-  /// Returns whether that includes the open step.
-  bool write_kept_steps();
   /// Gives the factor by which the open step's gradients are scaled, if they are.
-  void set_loss_scale(const std::optional<Measurement>& scale) {
-    if (on_ && is_step_open_) traces_.back().loss_scale = scale;
-  }
+  void set_loss_scale(const std::optional<Measurement>& scale);
 
-  /// It may be called without the recorder's lock.
-  bool has_alarm() const { return has_alarm_.load(std::memory_order_relaxed); }
-  /// Returns the finding once.
-  std::optional<Finding> take_alarm();
+  /// Looks for a spike in what the open step has so far, and returns whether to skip its update. It
+  /// does nothing unless all summaries have been checked.
+  bool judge_open_step();
+  /// False if updates are to be skipped, but the ranks have different gradients to decide by.
+  bool ranks_can_agree() const { return ranks_can_agree_; }
+  /// Gives the logger the open step's vitals, if all summaries have been checked.
+  void log_open_step();
+  /// No incident can be found any more in the global steps before this one.
+  std::int64_t first_unconcluded_step() const;
+
+  /// Has the kept steps up to this one written, and a few that follow it.
+  void keep_steps_around(const Step& step);
+  /// Gives the run those steps, as far as it lacks them. Returns whether that includes the open
+  /// one.
+  bool write_kept_steps();
+  /// Call it at the end of the recording, when no step is open.
+  void finish(bool writes_last_step);
 
  private:
   struct EventIndex {
@@ -83,31 +99,35 @@ class Watch {
     std::size_t event;
   };
 
+  bool check_events(std::size_t index);
+  void conclude(std::size_t index);
+  bool has_checked_open_step() const;
   std::shared_ptr<const Transfer> awaited() const;
-  bool does_harm(const Trace& trace, const Event& event);
-  bool scaler_is_stuck(const Trace& trace);
   enum class Waited : std::uint8_t { ended, hung, interrupted };
   Waited await(const Transfer& transfer, std::optional<std::chrono::milliseconds> patience) const;
   void wait(std::optional<std::chrono::milliseconds> patience);
   void give_up(const std::string& cause);
-  void write(Trace& trace);
 
   const Setup& setup_;
   RunSink& run_;
+  VitalsSink& vitals_;
+  Incidents& incidents_;
   Warnings& warnings_;
   bool on_;
   bool is_step_open_ = false;
   bool is_light_ = false;
   bool overflowed_ = false;
-  std::deque<Trace> traces_;  // The last one is that of the open step.
-  // How many steps in a row have had a gradient that the scaler skips, and the last of them.
-  std::int64_t skipped_updates_ = 0;
-  std::int64_t last_skipped_step_ = -1;
-  std::optional<EventIndex> harm_;
-  std::optional<FindingRecord> finding_;
-  bool finding_is_written_ = false;
   bool device_is_slow_ = false;
-  std::atomic<bool> has_alarm_ = false;
+  std::deque<Trace> traces_;  // The last one is that of the open step.
+  Trace last_of_training_;
+
+  Harm harm_;
+  std::optional<EventIndex> harmful_event_;  // It awaits its diagnosis.
+  bool has_found_harm_ = false;
+  std::optional<Spikes> spikes_;
+  bool ranks_can_agree_ = true;
+  std::int64_t step_of_incident_ = -1;  // A global step.
+  std::int64_t steps_to_write_ = 0;     // After that one.
 };
 
 }  // namespace tensortap::detail

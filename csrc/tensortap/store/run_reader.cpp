@@ -9,6 +9,7 @@
 #include "tensortap/base/collections.h"
 #include "tensortap/base/pattern.h"
 #include "tensortap/base/text.h"
+#include "tensortap/store/findings.h"
 #include "tensortap/store/segment_folder.h"
 #include "tensortap/store/smdebug/folder.h"
 
@@ -190,6 +191,7 @@ std::vector<std::string> RunReader::tensor_names(const NameFilter& filter) {
     for (const auto& name : names) {
       const auto* tensor = worker.tensor(name);
       if (tensor != nullptr && tensor->in_mode[index_of(mode)] &&
+          (tensor->info.kind != TensorKind::snapshot || filter.collection == "snapshot") &&
           (!filter.collection ||
            std::ranges::count(tensor->info.collections, *filter.collection) > 0) &&
           (!pattern || pattern->matches(name))) {
@@ -242,29 +244,19 @@ std::map<std::string, std::vector<std::string>> RunReader::collections() {
   return members;
 }
 
-std::optional<Finding> RunReader::first_nonfinite() {
+std::vector<Finding> RunReader::incidents() {
   refresh();
-  // Global steps cannot be compared across ranks, because one rank may run evaluation alone.
-  const auto rank_of = [](const FindingRecord& record) {
-    return std::tie(record.finding.step, record.precedence, record.wall_time);
-  };
-  std::map<Mode, FindingRecord> firsts;
+  std::vector<FindingRecord> records;
   for (const auto& worker : workers_ | std::views::values) {
-    for (const auto& record : worker.findings()) {
-      if (record.finding.rule != "nonfinite") continue;
-      auto& first = firsts.try_emplace(record.finding.mode, record).first->second;
-      if (rank_of(record) < rank_of(first)) first = record;
-    }
+    std::ranges::move(worker.findings(), std::back_inserter(records));
   }
-  const FindingRecord* first = nullptr;
-  for (const auto& record : firsts | std::views::values) {
-    if (first == nullptr ||
-        (record.finding.worker == first->finding.worker ? record.global_step < first->global_step
-                                                        : record.wall_time < first->wall_time)) {
-      first = &record;
-    }
-  }
-  return first != nullptr ? std::optional(first->finding) : std::nullopt;
+  return one_for_each_incident(std::move(records));
+}
+
+std::optional<Finding> RunReader::first_nonfinite() {
+  const auto all = incidents();
+  const auto first = std::ranges::find(all, "nonfinite", &Finding::rule);
+  return first != all.end() ? std::optional(*first) : std::nullopt;
 }
 
 // Throws if the run has ended without the step. If `mode` is empty, it is set to the default one.

@@ -86,6 +86,8 @@ class RunReader {
   /// Returns each collection that is not empty, with the names of its tensors.
   std::map<std::string, std::vector<std::string>> collections();
 
+  /// Returns the findings of the watch and of `report_incident`, in step order.
+  std::vector<Finding> incidents();
   /// Returns the earliest NaN or Inf that the watch found on any worker.
   std::optional<Finding> first_nonfinite();
 

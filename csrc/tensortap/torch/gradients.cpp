@@ -174,7 +174,8 @@ void Gradients::on_parameter_gradient(Parameter& parameter, const at::Tensor& of
       observer_.watch_if_finite(observation, parameter.tensor->grad())) {
     return;
   }
-  observer_.observe(observation, of_this_pass);
+  const bool is_sparse_sum = reads_sum && is_sparse(parameter.tensor->grad());
+  observer_.observe(observation, is_sparse_sum ? parameter.tensor->grad() : of_this_pass);
 }
 
 void Gradients::observe_given(TensorEntry& entry, const at::Tensor& gradient) {
@@ -220,7 +221,7 @@ void Gradients::end_backward(bool is_reducing) {
     // that leaves its version unchanged.
     const bool changed =
         std::exchange(parameter.seen, identity_of(gradient)) != identity_of(gradient) ||
-        gathered_.contains(parameter.entry);
+        gathered_.contains(parameter.entry) || reads_all_;
     const bool hook_has_run = std::exchange(parameter.hook_has_run, false);
     if (gradient.defined() && (hook_has_run ? !saves_last_pass_ : changed)) {
       const bool reduced = !hook_has_run || observer_.has_other_ranks();

@@ -23,6 +23,7 @@ struct AwaitedGradient {
     parameter,
     gathered_parameter,  ///< The whole parameter that FSDP uses in place of a shard.
     light_watch,         ///< A tensor that tells of a backward pass, mainly for the light watch.
+    snapshot,            ///< An output of a call that is kept for a snapshot.
   };
 
   Of of = Of::activation;
@@ -73,6 +74,8 @@ class Gradients {
   /// Call it at the end of a forward pass. A hook on an activation that is a leaf, as a frozen
   /// embedding's output is under checkpointing, keeps that alive until a graph has taken it over.
   void release_activations() { activation_hooks_.release_those_in_graphs(); }
+  /// Has each `.grad` read after each backward pass, even if this rank did not seem to change it.
+  void read_all_after_backward() { reads_all_ = true; }
   /// Whether the methods below need the shards of the parameters' gradients.
   bool follows_subclasses() const { return follows_subclasses_; }
 
@@ -124,6 +127,7 @@ class Gradients {
   Omissions& omissions_;
   std::weak_ptr<BackwardListener> listener_;
   bool saves_last_pass_;
+  bool reads_all_ = false;
 
   LeafHooks activation_hooks_;
   LeafHooks gathered_hooks_;

@@ -285,6 +285,12 @@ std::int32_t Observer::reserve_event(TensorEntry& gradient, std::uint64_t order)
   return static_cast<std::int32_t>(events.size() - 1);
 }
 
+void Observer::watch_backward_loss(const at::Tensor& loss) {
+  auto& losses = watch_.open_trace().backward_losses;
+  const auto summary = losses.size() < most_repeats ? summarize(loss) : std::nullopt;
+  if (summary) losses.emplace_back(Event{.scaled = gradients_are_scaled()}).take(*summary);
+}
+
 const Measurement* Observer::saved_summary_of(const at::Tensor& tensor) const {
   for (const auto& [identity, summary] : saved_summaries_) {
     if (identity == tensor.unsafeGetTensorImpl()) return &summary;

@@ -74,6 +74,8 @@ class Observer {
   /// the input must be observed. `was_returned` says that the call has run and has returned this
   /// very tensor, so that it may have changed it in place.
   bool recognize_input(std::int32_t call, const at::Tensor& tensor, bool was_returned);
+  /// Gives the watch the tensor on which `backward` was called.
+  void watch_backward_loss(const at::Tensor& loss);
 
   /// Copies a value that the user saves now, and writes it in `add_kept_values`.
   /// Returns whether it is a loss that is already known to be non-finite.

@@ -51,6 +51,13 @@ void ProgramView::read_missing() {
     });
     for (const auto& [key, tensor] : optimizer_state) read_shard(tensor);
   }
+  for (std::size_t i = about_rates.first; (parts & rates) && i < about_rates.second; ++i) {
+    learning_rates.push_back(program.optimizers.at(i)->learning_rates());
+  }
+  if ((parts & loss) && program.find_backward_loss) backward_loss = program.find_backward_loss();
+  for (std::size_t i = 0; (parts & flags) && i < program.models.size(); ++i) {
+    training_flags.push_back(program.models[i].source->training_flags());
+  }
   for (const at::Tensor& tensor : std::exchange(missing_shards_, {})) read_shard(tensor);
   read_ |= parts;
 }

@@ -37,6 +37,8 @@ class ModelSource {
   virtual ~ModelSource() = default;
 
   virtual bool is_training() = 0;
+  /// The training flag of each of ModelSpec::layers. It is empty if those are not known.
+  virtual std::vector<bool> training_flags() { return {}; }
   /// Visits each module's own parameters and buffers as they are now, and none once the model has
   /// been destroyed. It may leave the buffers out if they are not needed.
   virtual void visit_state(const StateVisitor& visit, bool needs_buffers) = 0;
@@ -45,6 +47,12 @@ class ModelSource {
   virtual bool is_reentered() { return true; }
   /// Asked at the end of a backward pass: may a collective still be writing to the `.grad` fields?
   virtual bool is_reducing_gradients() { return false; }
+};
+
+/// The learning rate of a parameter group. It is a tensor only if that is on a device.
+struct LearningRate {
+  double value = 0;
+  at::Tensor on_device{};
 };
 
 /// A frontend's access to one optimizer and its loss scaler. Any thread may call it.
@@ -56,6 +64,8 @@ class OptimizerSource {
   virtual ~OptimizerSource() = default;
 
   virtual void visit(const Visitor& /*visit*/) {}
+  /// One for each parameter group, or none if the groups have no learning rates.
+  virtual std::vector<LearningRate> learning_rates() { return {}; }
   /// The answer must not change, and must need no code of the user's.
   virtual bool has_scaler() const { return false; }
   /// The scaler's present factor. It is undefined if the scaler is disabled or not yet in use.
@@ -91,6 +101,8 @@ struct Program {
   std::vector<std::shared_ptr<OptimizerSource>> optimizers;
   bool has_scaler = false;
   ShardFinder find_shard;
+  /// Returns the scalar on which the running `backward` was called, or else an undefined tensor.
+  std::function<at::Tensor()> find_backward_loss;
 };
 
 /// What one call of the recorder has read of the program. See Note [No user code under the lock].
@@ -98,7 +110,7 @@ struct Program {
 class ProgramView {
  public:
   /// Each of these names the fields below that it fills. They can be combined with `|`.
-  enum Part : std::uint8_t {
+  enum Part : std::uint16_t {
     training = 1U << 0U,    ///< `is_training`
     scalers = 1U << 1U,     ///< `loss_scale` and `scaler_updates`
     parameters = 1U << 2U,  ///< `state`, and the shards of the parameters and their gradients
@@ -106,6 +118,9 @@ class ProgramView {
     reducing = 1U << 4U,    ///< `is_reducing_gradients`
     reentry = 1U << 5U,     ///< `is_reentered`, of the root `about_root`
     optimizer = 1U << 6U,   ///< `optimizer_state`, of the optimizer `about_optimizer`
+    rates = 1U << 7U,       ///< `learning_rates`, of the optimizers `about_rates`
+    loss = 1U << 8U,        ///< `backward_loss`
+    flags = 1U << 9U,       ///< `training_flags`
   };
 
   struct StateTensor {
@@ -132,6 +147,7 @@ class ProgramView {
 
   const Layer* about_root = nullptr;
   std::size_t about_optimizer = 0;
+  std::pair<std::size_t, std::size_t> about_rates;  ///< A range of optimizers.
 
   bool is_training = true;
   at::Tensor loss_scale;
@@ -141,6 +157,9 @@ class ProgramView {
   bool is_reducing_gradients = false;
   bool is_reentered = false;
   KeyedTensors optimizer_state;  ///< As OptimizerSource::visit gives them.
+  std::vector<std::vector<LearningRate>> learning_rates;
+  at::Tensor backward_loss;
+  std::vector<std::vector<bool>> training_flags;  ///< For each model.
 
  private:
   void read_state(bool with_buffers);

@@ -122,6 +122,15 @@ void Recorder::save(TensorKind kind, const std::string& name, const at::Tensor& 
   command(&Recording::save, kind, name, value, collections);
 }
 
+void Recorder::report_incident(const std::string& message) {
+  constexpr std::size_t longest = 10'000;
+  if (message.empty() || message.size() > longest || !is_utf8(message)) {
+    fail(argument, "the message of an incident must be UTF-8 text of 1 to ", longest,
+         " bytes, and this one has ", message.size(), ".");
+  }
+  command(&Recording::report_incident, message);
+}
+
 std::vector<std::string> Recorder::take_warnings() {
   return fork_.in_child() ? std::vector<std::string>{} : warnings_->take();
 }
@@ -133,8 +142,28 @@ std::optional<Finding> Recorder::take_alarm() {
   return recording_->take_alarm();
 }
 
+std::optional<LogCall> Recorder::take_log_call() {
+  if (fork_.in_child() || !recording_->has_log_call() || is_locked_by_this_thread()) return {};
+  const Lock lock(*this);
+  return recording_->take_log_call();
+}
+
+bool Recorder::must_skip_update() {
+  if (fork_.in_child() || !has_action(options(), detail::Action::skip) ||
+      is_locked_by_this_thread())
+    return false;
+  const Lock lock(*this);
+  if (is_active()) return recording_->must_skip_update();
+  if (fault_ && !closed_ && recording_->run().has_other_ranks()) {
+    fail(Error::Kind::internal,
+         "this rank can no longer skip the updates that the others skip, since ", *fault_);
+  }
+  return false;
+}
+
 bool Recorder::flush(bool is_brief) {
   if (fork_.in_child() || is_locked_by_this_thread()) return false;
+  report(&Recording::await_vitals);
   const Lock lock(*this);
   try {
     const auto wait = is_brief ? Spool::Wait::briefly : Spool::Wait::one_attempt;

@@ -55,6 +55,7 @@ class Recorder final : public BackwardListener {
   /// `kind` is saved_tensor or saved_scalar. Only a scalar may have no `collections`.
   void save(TensorKind kind, const std::string& name, const at::Tensor& value,
             std::span<const std::string> collections = {});
+  void report_incident(const std::string& message);
 
   /// Returns true once every ended step is in the files, or false if the recording has stopped.
   /// With `is_brief`, it waits only a few seconds for a bucket, and not at all during an outage.
@@ -80,15 +81,24 @@ class Recorder final : public BackwardListener {
   }
   bool is_capturing() const { return recording_->is_capturing(); }
   const Options& options() const { return recording_->setup().options; }
-  /// Whether there are warnings or an alarm. The frontend asks after each call and passes them on,
-  /// since the recorder cannot run the user's handlers under its lock.
+  /// Whether there are warnings, alarms or metrics to log. The frontend asks after each call and
+  /// passes them on, since the recorder cannot run the user's handlers under its lock.
   bool has_pending_messages() const {
-    return !fork_.in_child() && (warnings_->waiting() || recording_->has_alarm());
+    return !fork_.in_child() &&
+           (warnings_->waiting() || recording_->has_alarm() || recording_->has_log_call());
+  }
+  /// Whether the frontend should now report `describe_arguments` for a call of this layer.
+  bool awaits_arguments(const Layer& layer) const {
+    return is_active() && recording_->awaits_arguments(layer);
   }
 
   std::vector<std::string> take_warnings();
-  /// Returns the watch's finding once. The frontend then acts on `Options::on_nonfinite`.
+  /// Returns each of the watch's findings once. The frontend then takes the action for its rule.
   std::optional<Finding> take_alarm();
+  std::optional<LogCall> take_log_call();
+  /// See Recording. It also throws if this rank has stopped recording, since others would go on
+  /// skipping updates.
+  bool must_skip_update();
 
  private:
   class Lock {

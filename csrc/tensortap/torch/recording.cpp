@@ -30,12 +30,15 @@ Recording::Recording(Setup setup, const Frontend& frontend,
       looks_for_replays_(frontend.looks_for_replays),
       listener_(listener),
       warnings_(*warnings),
-      program_(std::make_shared<Program>(Program{.find_shard = frontend.find_shard})),
-      selection_(setup_.options, setup_.save_policy),
+      program_(std::make_shared<Program>(Program{
+          .find_shard = frontend.find_shard, .find_backward_loss = frontend.find_backward_loss})),
+      selection_(setup_.options, setup_.save_policy, !setup_.names_what_to_save),
       catalog_(setup_.naming, selection_, warnings_),
       run_(writer_options(setup_), *setup_.world_size, catalog_, warnings,
            [this] { observer_.reducer().commit(); }),
-      watch_(setup_, run_, warnings_),
+      incidents_(setup_, run_, warnings_),
+      vitals_(setup_, selection_, catalog_, run_, incidents_),
+      watch_(setup_, run_, vitals_, incidents_, warnings_),
       steps_(setup_.step_policy, run_.first_steps(), *this),
       omissions_(selection_, catalog_, warnings_, setup_.advice_for_unseen_modules),
       observer_(catalog_, run_, watch_, warnings_),
@@ -44,7 +47,12 @@ Recording::Recording(Setup setup, const Frontend& frontend,
       model_(catalog_, selection_.policy(), observer_, gradients_),
       optimizers_(catalog_, model_, observer_),
       light_(catalog_, model_, observer_, listener),
-      long_step_(setup_, steps_, model_, calls_, observer_, warnings_) {
+      long_step_(setup_, steps_, model_, calls_, observer_, warnings_),
+      kept_calls_(snapshot_limit(setup_), observer_, listener),
+      snapshots_(setup_, catalog_, run_, observer_, model_, kept_calls_) {
+  // All ranks must decide by the same gradients, even by those of parameters that some did not use.
+  if (has_action(setup_.options, Action::skip) && run_.has_other_ranks())
+    gradients_.read_all_after_backward();
   if (!setup_.guessed_rank_from.empty() && *setup_.rank != 0 &&
       setup_.options.include_workers != Workers::all) {
     warnings_.once("guessed rank",
@@ -184,8 +192,9 @@ void Recording::catch_up() {
     if (!need_state()) return;
     long_step_.read_weights();
   }
-  if (watch_.needs_diagnosis() && need_state(/*with_buffers=*/true)) diagnose_harm();
-  needs_direct_calls_.store(steps_.needs_direct_calls(), std::memory_order_relaxed);
+  if (!handle_incidents()) return;
+  needs_direct_calls_.store(steps_.needs_direct_calls() || kept_calls_.needs_direct_calls(),
+                            std::memory_order_relaxed);
 }
 
 // Steps
@@ -204,6 +213,9 @@ void Recording::on_step_begin(const Step& step, bool mode_changed) {
       mode_changed ? step.global : std::max(steps_.first_step_of_mode(), first_step_after_update_));
   light_.restart();
   long_step_.begin_step();
+  if (snapshots_.is_on()) kept_calls_.begin_step(step);
+  last_step_ = step;
+  skips_update_ = false;
   calls_of_other_roots_ = 0;
   saw_call_ = false;
 
@@ -227,10 +239,17 @@ void Recording::on_step_end(const Step& step) {
   watch_.set_loss_scale(observer_.loss_scale());
   watch_.end_step();
   run_.end_step(observer_.loss_scale());
+  if (trains(step.mode)) incidents_.release_log(step.number);
+  if (saw_backward_ && !steps_.has_optimizers() && has_action(setup_.options, Action::skip)) {
+    warnings_.once("skip without optimizer",
+                   "the hook can skip no update, since it has no optimizer. Register the "
+                   "optimizer, or in C++ call step_optimizer.");
+  }
   if (calls_.saves_model() && saw_call_) omissions_.after_saved_step(step.mode, saw_backward_);
 
   gradients_.end_step();
   calls_.end_step();
+  kept_calls_.end_step();
   optimizers_.end_step();
   light_.remove_parameter_hook();
   backward_passes_.clear();
@@ -293,12 +312,13 @@ bool Recording::finish() {
   steps_.finish_pending_steps();
   gradients_.release_parameters();
   observer_.reducer().commit();
-  watch_.wait_at_close();
-  if (watch_.needs_diagnosis()) {
+  for (watch_.wait_with_patience(); watch_.needs_diagnosis(); watch_.wait_with_patience()) {
     if (!need_state(/*with_buffers=*/true)) return false;
     diagnose_harm();
   }
-  watch_.write_kept_steps();
+  if (!announce_incidents()) return false;
+  watch_.finish(/*writes_last_step=*/!setup_.names_what_to_save);
+  incidents_.release_last_log();
   if (run_.is_writing()) omissions_.close(steps_.has_optimizers());
   return true;
 }
@@ -371,6 +391,7 @@ void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
 
   if (phase == Phase::aborted) {
     calls_.on_call(layer, phase, tensors);
+    kept_calls_.on_call(layer, phase, tensors, /*is_within_call=*/true);
     return light_.abandon_call(layer);
   }
   const bool may_give_loss = layer.is_root || layer.is_loss;
@@ -383,6 +404,8 @@ void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
   }
   const bool only_light = was_open && needs_of_layers().is_shallow;
   if (enters_root || !steps_.open()) begin_forward(layer, enters_root, tensors);
+  if (watch_.is_on() && (enters_root || !saw_call_)) note_batch_size(layer, tensors);
+  if (setup_.options.snapshot) kept_calls_.on_call(layer, phase, tensors, calls_.is_running());
   saw_call_ = true;
   if (!only_light || may_give_loss) calls_.on_call(layer, phase, tensors);
   const bool at_end = phase == Phase::after && !calls_.is_running();
@@ -477,35 +500,6 @@ void Recording::read_gradients_lightly() {
   Event flags = gradient_flags();
   flags.reduced = run_.has_other_ranks();
   observer_.if_memory_allows([&] { light_.read_gradients(*trace, flags); });
-}
-
-// An ordinary step waits for the device only here, and only if the alarm must stop the update.
-void Recording::check_watch(bool before_update) {
-  if (!before_update || !watch_.guards_weights()) return watch_.check();
-  observer_.reducer().commit();
-  watch_.wait_for_results();
-}
-
-void Recording::diagnose_harm() {
-  // A device's parameters are in the trace already, since an update may have changed them by now.
-  if (watch_.harm_is_in_open_step() && view_->has(ProgramView::parameters)) {
-    model_.show_parameters_to_watch();
-    Trace& trace = watch_.open_trace();
-    if (trace.is_light && watch_.guards_weights()) light_.read_parameters_and_wait(trace);
-  }
-  if (!is_capturing()) model_.show_buffers_to(watch_);
-  watch_.diagnose_harm();
-}
-
-// A job usually dies of its NaN soon, so the finding must be in the files before the user has it.
-void Recording::write_alarm() {
-  // The exception cuts this step short.
-  if (raises(setup_.options)) steps_.end();
-  watch_.set_loss_scale(observer_.loss_scale());
-  if (watch_.write_kept_steps() || run_.holds_back_earlier_steps()) {
-    run_.write_open_step(observer_.loss_scale());
-  }
-  run_.flush(Spool::Wait::briefly);
 }
 
 // Values that the user saves

@@ -14,6 +14,7 @@
 #include "tensortap/torch/light_watch.h"
 #include "tensortap/torch/long_step.h"
 #include "tensortap/torch/optimizer_state.h"
+#include "tensortap/torch/snapshots.h"
 
 namespace tensortap::detail {
 
@@ -27,8 +28,9 @@ struct Frontend {
   /// The frontend cannot report the replays of CUDA graphs, so `step()` looks for their results.
   bool looks_for_replays = false;
 
-  // These three are called without the lock.
+  // These four are called without the lock.
   ShardFinder find_shard;
+  std::function<at::Tensor()> find_backward_loss;  ///< See Program.
   /// Called at the end of a backward pass if `has_pending_messages`. It may throw.
   std::function<void()> on_pending_messages;
   /// Asked about an exception from a source. If it is the program's own, as one from a signal
@@ -85,7 +87,10 @@ class Recording final : private StepTracker::Listener {
   // These need no lock.
 
   const Setup& setup() const { return setup_; }
-  bool has_alarm() const { return watch_.has_alarm(); }
+  bool has_alarm() const { return incidents_.has_alarm(); }
+  bool has_log_call() const { return incidents_.has_log_call(); }
+  /// Whether the frontend should now call `describe_arguments` for this layer.
+  bool awaits_arguments(const Layer& layer) const { return kept_calls_.awaits_arguments(layer); }
   /// Whether a module call or an update has been seen in a CUDA graph that is being captured.
   bool is_capturing() const { return capturing_.load(std::memory_order_relaxed) != nullptr; }
   /// What the open step needs of the modules that are neither roots nor losses.
@@ -127,6 +132,10 @@ class Recording final : private StepTracker::Listener {
   /// The inputs come with Phase::before, or with Phase::after for a module that leaves the former
   /// out. The recorder follows the tensors' gradients by itself.
   void on_call(Layer& layer, Phase phase, const CallTensors& tensors);
+  /// For a snapshot: the JSON that describes all arguments of a call that has just been reported.
+  void describe_arguments(const Layer& layer, const std::string& arguments) {
+    kept_calls_.describe_arguments(layer, arguments);
+  }
   /// An optimizer's `step` begins or has returned.
   void on_optimizer(std::size_t optimizer, Phase phase, bool has_closure);
   /// The forward pass uses `whole` in place of the sharded `parameter`, as in FSDP.
@@ -144,6 +153,8 @@ class Recording final : private StepTracker::Listener {
   void on_given_gradient(Layer& layer, const std::string& key, const at::Tensor& gradient);
   /// Call it when there is an alarm, before the frontend takes that.
   void write_alarm();
+  /// Call it before a flush, since the vitals of the ended steps may still be on a device.
+  void await_vitals();
 
   // These are for Recorder::command.
 
@@ -159,8 +170,14 @@ class Recording final : private StepTracker::Listener {
   /// Saves the value like a layer's output: only if a collection that is due selects its name, and
   /// with that collection's reductions.
   void save_if_selected(const std::string& name, const at::Tensor& value);
+  /// Makes an incident of the open step, or else of the last one.
+  void report_incident(const std::string& message);
 
-  std::optional<Finding> take_alarm() { return watch_.take_alarm(); }
+  /// Ask it just before an update, once `on_optimizer` and any closure have run. It throws if
+  /// updates cannot be skipped in this program.
+  bool must_skip_update() const;
+  std::optional<Finding> take_alarm() { return incidents_.take_alarm(); }
+  std::optional<LogCall> take_log_call() { return incidents_.take_log_call(); }
   /// Ends the last step. Returns false if it must be called again.
   bool finish();
 
@@ -192,7 +209,7 @@ class Recording final : private StepTracker::Listener {
   void watch_call_lightly(Layer& layer, Phase phase, const CallTensors& tensors);
   void observe_state_without_calls();
   std::optional<DirectCall> as_direct_call(const Layer& layer, Phase phase) const;
-  void before_update(std::size_t optimizer, bool reads_state);
+  void before_update(std::size_t optimizer, bool reads_state, bool has_closure);
   void after_update(std::size_t optimizer, bool saves);
   bool mark_used_gradients();
   void await_backward_end();
@@ -200,8 +217,16 @@ class Recording final : private StepTracker::Listener {
   Event gradient_flags();
   void read_gradients_lightly();
   bool has_unread_gradients() const;
+  void need_learning_rates(std::size_t first, std::size_t end);
+  void take_learning_rates();
+  bool needs_backward_loss();
+  void note_batch_size(const Layer& layer, const CallTensors& tensors);
   void check_watch(bool before_update);
+  void wait_for_watch();
   void diagnose_harm();
+  bool handle_incidents();
+  bool announce_incidents();
+  void write_open_step_if(bool is_needed);
   GraphNeeds graph_needs(Mode mode);
   bool notice_capture(const std::optional<c10::Device>& device);
   void add_results_of(const CapturedGraph& graph);
@@ -217,6 +242,8 @@ class Recording final : private StepTracker::Listener {
   Selection selection_;
   Catalog catalog_;
   RunSink run_;
+  Incidents incidents_;
+  VitalsSink vitals_;
   Watch watch_;
   StepTracker steps_;
   Omissions omissions_;
@@ -227,6 +254,8 @@ class Recording final : private StepTracker::Listener {
   OptimizerState optimizers_;
   LightWatch light_;
   LongStep long_step_;
+  KeptCalls kept_calls_;
+  Snapshots snapshots_;
 
   bool started_ = false;
   // With no step open, a call begins one that may need everything.
@@ -239,6 +268,8 @@ class Recording final : private StepTracker::Listener {
   std::vector<std::size_t> unmarked_updates_;
   bool has_marked_gradients_ = false;
   bool has_inputs_on_accelerator_ = false;
+  std::optional<Step> last_step_;  // It may have ended.
+  bool skips_update_ = false;
   bool saw_call_ = false;
   bool saw_backward_ = false;
   std::set<int> backward_passes_;  // Those whose end we wait for.
@@ -249,6 +280,8 @@ class Recording final : private StepTracker::Listener {
   enum class StateRead : std::uint8_t { none, during_call, at_end_of_call };
   StateRead state_read_ = StateRead::none;
   bool releases_parameters_ = false;
+  bool awaits_verdict_ = false;  // An update comes next.
+  bool has_ended_backward_ = false;
   std::vector<std::size_t> optimizers_to_copy_;
 };
 

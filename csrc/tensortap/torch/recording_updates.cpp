@@ -14,6 +14,8 @@ namespace tensortap::detail {
 // Gradients
 
 void Recording::on_gradient(const AwaitedGradient& awaited, const at::Tensor& gradient) {
+  if (awaited.of == AwaitedGradient::Of::snapshot)
+    return kept_calls_.on_gradient(awaited, gradient);
   view_->ask(gradient, program_);
   if (!need_loss_scale() || !mark_used_gradients() || view_->is_incomplete()) return;
   if (watch_.is_on() && steps_.open()) watch_.open_trace().on_backward(c10::GradMode::is_enabled());
@@ -58,8 +60,16 @@ void Recording::on_backward_end(int pass) {
   const bool reads_lightly = light_trace() != nullptr;
   if (reads_lightly || gradients_.follows_subclasses()) need_state();
   need_loss_scale();
+  // A scaler may skip the update, and then no hook of the optimizer runs.
+  if (observer_.has_scaler() && !is_capturing())
+    need_learning_rates(0, program_->optimizers.size());
+  if (needs_backward_loss()) need(ProgramView::loss);
   if (!need(ProgramView::reducing) || view_->is_incomplete()) return;
 
+  take_learning_rates();
+  if (view_->backward_loss.defined() && needs_backward_loss())
+    observer_.watch_backward_loss(view_->backward_loss);
+  has_ended_backward_ = true;
   // If they are still being reduced, the next pass or the update finds the gradients changed.
   gradients_.end_backward(view_->is_reducing_gradients);
   light_.remove_parameter_hook();
@@ -93,6 +103,8 @@ void Recording::on_optimizer(std::size_t optimizer, Phase phase, bool has_closur
     need_state();
   }
   if (saves) need_optimizer(optimizer);
+  // A closure may begin the step, and the scheduler comes only after the optimizer.
+  if (is_before != has_closure) need_learning_rates(optimizer, optimizer + 1);
   if (!need(ProgramView::scalers) || view_->is_incomplete()) return;
 
   steps_.set_stepping(optimizer, is_before);
@@ -103,10 +115,11 @@ void Recording::on_optimizer(std::size_t optimizer, Phase phase, bool has_closur
   if (begins_step) steps_.end();
   if (reads_state) steps_.ensure_open(steps_.coming_mode());
   if (!steps_.open()) return;
-  is_before ? before_update(optimizer, reads_state) : after_update(optimizer, saves);
+  take_learning_rates();
+  is_before ? before_update(optimizer, reads_state, has_closure) : after_update(optimizer, saves);
 }
 
-void Recording::before_update(std::size_t optimizer, bool reads_state) {
+void Recording::before_update(std::size_t optimizer, bool reads_state, bool has_closure) {
   if (reads_state) observe_state_without_calls();
   model_.observe_postponed();
   // A GradScaler may have unscaled the gradients by now, and it skips any update with a NaN. ZeRO
@@ -118,6 +131,9 @@ void Recording::before_update(std::size_t optimizer, bool reads_state) {
   if (reads_lightly) read_gradients_lightly();
   observer_.end_backward();
   check_watch(/*before_update=*/true);
+  // A closure may be about to begin the next step. Within a backward pass, most gradients are yet
+  // to come.
+  if ((has_closure && steps_.is_updated()) || current_backward() >= 0) awaits_verdict_ = false;
   if (run_.is_writing() && selection_.is_due(TensorKind::update)) optimizers_to_copy_ = {optimizer};
 }
 
@@ -125,6 +141,12 @@ void Recording::after_update(std::size_t optimizer, bool saves) {
   const Step& step = *steps_.open();
   steps_.on_update(optimizer);
   first_step_after_update_ = step.global + 1;
+  if (!skips_update_) kept_calls_.on_update(steps_.is_updated());
+  if (setup_.has_logger && steps_.is_updated() && trains(step.mode)) {
+    watch_.check();
+    watch_.log_open_step();
+    incidents_.release_log(step.number);
+  }
   if (saves) optimizers_.after_update(optimizer, view_->optimizer_state);
   if (saw_call_) model_.set_stale(true);
   // An optimizer that steps within the backward pass drops its gradient itself.

@@ -50,6 +50,11 @@ def _parser() -> argparse.ArgumentParser:
     add = command("check", "check", "Run the rules, and say what went wrong")
     add("run", help=_RUN_HELP)
     add("--follow", action="store_true", help="keep checking a live run until it ends")
+    add(
+        "--exec",
+        metavar="COMMAND",
+        help="run this shell command for each new finding, with the finding's JSON on its stdin",
+    )
     for flag, metavar, meaning in (
         ("--rule", "NAME", "run only this rule"),
         ("--skip", "NAME", "do not run this rule"),

@@ -5,21 +5,23 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import subprocess
 import sys
 import time
+from collections.abc import Hashable
 from itertools import groupby
 from typing import Any
 
 from tensortap import _store
 from tensortap._arguments import Url
-from tensortap._cli.terminal import Progress, note, paragraph, print_json
+from tensortap._cli.terminal import Progress, as_json, note, paragraph, print_json
 from tensortap._errors import ArgumentError, BucketError, NotFoundError
 from tensortap._finding import Finding
 from tensortap._query.trial import Trial
 from tensortap._text import abridged, counted
 from tensortap.rules import SimilarAcrossRuns
 from tensortap.rules._base import Rule
-from tensortap.rules._check import Checker, Outcome, default_rules, group, rule_class
+from tensortap.rules._check import Checker, Outcome, default_rules, group, identity, rule_class
 
 _POLL_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 5.0
@@ -27,6 +29,8 @@ _LONGEST_PAUSE_SECONDS = 5.0
 
 def check(options: argparse.Namespace) -> int:
     rules = _rules(options)
+    if options.exec is not None and not options.exec.strip():
+        raise ArgumentError("--exec needs a command, as in --exec 'cat >> findings.jsonl'.")
     trial = Trial(options.run)
     if options.follow:
         return _follow(trial, rules, options)
@@ -39,6 +43,7 @@ def check(options: argparse.Namespace) -> int:
         print_json({"findings": numbered, "ran": outcome.ran, "skipped": skipped})
     else:
         _print_groups(groups, options.all)
+    _execute(options.exec, outcome.findings)
     return _conclude(trial, outcome, options)
 
 
@@ -83,7 +88,7 @@ def _with_argument(rule: Any, argument: str, text: str) -> Any:
 
 
 def _follow(trial: Trial, rules: list[Rule], options: argparse.Namespace) -> int:
-    printed: dict[tuple[str, str | None], Finding] = {}
+    printed: dict[Hashable, Finding] = {}
     checker, has_warned = Checker(trial, rules), False
     # Each look at a bucket is a request, and its run grows only every few seconds.
     interval = _POLL_SECONDS * (5 if isinstance(trial.path, Url) else 1)
@@ -105,20 +110,32 @@ def _follow(trial: Trial, rules: list[Rule], options: argparse.Namespace) -> int
             checker, has_warned = Checker(trial, rules), True
             time.sleep(interval)
             continue
-        fresh = [f for f in outcome.findings if (f.rule, f.tensor) not in printed]
-        printed.update(((f.rule, f.tensor), f) for f in fresh)
+        fresh = [f for f in outcome.findings if identity(f) not in printed]
+        printed.update((identity(f), f) for f in fresh)
         if options.json:
             for finding in fresh:
                 print_json(finding)
         else:
             _print_groups(group(fresh), options.all)
-        sys.stdout.flush()
+        _execute(options.exec, fresh)
         if not is_live:
             return _conclude(
                 trial, dataclasses.replace(outcome, findings=[*printed.values()]), options
             )
         # After a slow pass, pause for longer, to leave the CPU to the training job.
         time.sleep(min(max(interval, 4 * (time.monotonic() - start)), _LONGEST_PAUSE_SECONDS))
+
+
+def _execute(command: str | None, findings: list[Finding]) -> None:
+    """A finding holds the user's own text, so it goes only to stdin and never into the command."""
+    sys.stdout.flush()
+    for finding in findings if command else ():
+        # The command's output goes to stderr, so that stdout stays valid JSON.
+        status = subprocess.run(
+            str(command), shell=True, input=f"{as_json(finding)}\n".encode(), stdout=2, check=False
+        ).returncode
+        if status != 0:
+            note(f"warning: the command of --exec exited with {status} for {finding.rule}.")
 
 
 def _print_groups(groups: list[list[Finding]], in_full: bool) -> None:

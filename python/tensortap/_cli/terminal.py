@@ -95,8 +95,12 @@ def _plain(value: Any) -> Any:
     return value
 
 
+def as_json(value: object) -> str:
+    return json.dumps(_plain(value), allow_nan=False)
+
+
 def print_json(value: object) -> None:
-    print(json.dumps(_plain(value), allow_nan=False), flush=True)
+    print(as_json(value), flush=True)
 
 
 class Progress:

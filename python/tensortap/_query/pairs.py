@@ -70,7 +70,16 @@ def pair_tensors(a: Trial, b: Trial) -> Pairing:
     of_a, of_b = a.workers(), b.workers()
     workers = [(name, name) for name in of_a if name in of_b] or [(of_a[0], of_b[0])]
     pairs = [Pair(t, partners[t], *names) for names in workers for t in tensors if t in partners]
-    return Pairing(pairs, left, right)
+    # Whether a run has vitals depends on its options and its release, and not on its training.
+    return Pairing(pairs, *([t for t in side if not _is_vital(t)] for side in (left, right)))
+
+
+def _is_vital(tensor: Tensor) -> bool:
+    return (
+        tensor.kind == "scalar"
+        and "scalars" not in tensor._collections
+        and "vitals" in tensor._collections
+    )
 
 
 def _exact_role(tensor: Tensor) -> Hashable:

@@ -54,7 +54,7 @@ class Tensor:
     name: str
     kind: str
     """One of input, output, parameter, buffer, gradient, activation_gradient, optimizer_state,
-    update, tensor and scalar."""
+    update, tensor, scalar and snapshot."""
     layer: str | None
     layer_class: str | None
     call: int | None

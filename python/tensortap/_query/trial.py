@@ -70,7 +70,8 @@ class Trial:
             step: List only the tensors that were saved at this step.
             mode: List only those of this mode. Without `step` and `mode`, all modes are listed.
             regex: List only the names that contain a match of this pattern.
-            collection: List only the members of this collection.
+            collection: List only the members of this collection. The tensors of "snapshot" are
+                listed only in this way.
 
         Example:
             >>> trial.tensor_names(regex="weight", collection="gradients")
@@ -166,6 +167,17 @@ class Trial:
         if timeout is not None and not isinstance(timeout, int | float):
             check.refuse("timeout", "a number of seconds", timeout)
         self._run.wait_for_steps(check.integers("steps", steps), mode_number(mode), timeout)
+
+    def incidents(self) -> list[Finding]:
+        """Return each NaN, spike and reported incident of the run, in step order.
+
+        If an incident reached several ranks, its finding is that of the rank on which it began.
+
+        Example:
+            >>> for incident in trial.incidents():
+            ...     print(incident.rule, incident.step, incident.layer)
+        """
+        return self._run.incidents()
 
     def first_nonfinite(self) -> Finding | None:
         """Return the watch's finding about the first harmful NaN or Inf, or None.

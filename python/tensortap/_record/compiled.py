@@ -11,6 +11,7 @@ leave nothing. The calls of roots and loss modules are then reported after the g
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tensortap import _capture  # noqa: F401  It defines the two ops.
-from tensortap._record import torch_internals
+from tensortap._record import call_arguments, torch_internals
 from tensortap._record.sources import Reporter
 from tensortap._record.tensors import flatten_traced
 from tensortap._record.torch_internals import constant_when_traced, traced_graph, version_of
@@ -66,11 +67,16 @@ class TracedModule:
     is_root: bool = False
     report_before: Callable[..., None] | None = None
     report_after: Callable[..., None] | None = None
+    report_arguments: Callable[..., None] | None = None
 
     def report_after_graphs(self, before: Reporter, after: Reporter) -> None:
         """Report this module even on steps whose graph reports no layers."""
-        self.report_before = lambda inputs, _outputs: before((), inputs)
-        self.report_after = lambda inputs, outputs: after((), inputs, outputs)
+        self.report_before = lambda inputs, _outputs: before(None, inputs)
+        self.report_after = lambda inputs, outputs: after(None, inputs, outputs)
+
+    def describe_after_graphs(self, describe: Callable[[str], None]) -> None:
+        """A snapshot needs the arguments that are no tensors too, and only the trace has those."""
+        self.report_arguments = lambda traced, *_: describe(call_arguments.as_json(traced))
 
 
 def trace_call(
@@ -93,6 +99,9 @@ def trace_call(
             _call_after_graph(traced.choice.update, [], [], False)
     elif report_later is not None:
         _call_after_graph(report_later, inputs, outputs, traced.is_root)
+    if not after and traced.report_arguments is not None:
+        described = call_arguments.describe_traced(args, kwargs, inputs)
+        _call_after_graph(functools.partial(traced.report_arguments, described), [], [], False)
 
 
 @constant_when_traced

@@ -15,10 +15,17 @@ from typing import TYPE_CHECKING, Any
 from tensortap import _arguments as check
 from tensortap._arguments import as_mode
 from tensortap._config import Collection
-from tensortap._errors import ArgumentError, NonFiniteError, TensortapError, TensortapWarning, warn
+from tensortap._errors import (
+    ArgumentError,
+    NonFiniteError,
+    SpikeError,
+    TensortapError,
+    TensortapWarning,
+    warn,
+)
 from tensortap._modes import ModeLike
-from tensortap._record.options import HookOptions, parse_options
-from tensortap._record.sources import Frontend
+from tensortap._record.options import HookOptions, parse_options, skips_updates
+from tensortap._record.sources import Frontend, is_interruption
 from tensortap._record.torch_check import require_torch
 
 if TYPE_CHECKING:
@@ -95,9 +102,8 @@ class Hook:
                 folder, self._options, *ranks, self._frontend(), deliver, spool
             )
         self._as_tensor = tensors.as_tensor
-        self._hooks = manager.HookManager(
-            self._recorder, deliver, is_full=self._options.get("watch") == "full"
-        )
+        self._hooks = manager.HookManager(self._recorder, deliver, self._options)
+        self._logger_has_failed = False
         self._collections: dict[str, Collection] = {}
         if multiprocessing.parent_process():  # A forked child ends without running atexit.
             multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
@@ -197,6 +203,21 @@ class Hook:
         self._recorder.save_scalar(name, self._as_tensor(name, value))
         self._deliver()
 
+    def report_incident(self, message: str) -> None:
+        """Make an incident of the step in progress, or else of the last one.
+
+        The run gets the watch's kept steps, as for a NaN. With `snapshot=True` it also gets a
+        snapshot, if you call this before the optimizer steps.
+
+        Args:
+            message: What has happened. It becomes the message of the finding.
+
+        Example:
+            >>> hook.report_incident("the reward has collapsed")
+        """
+        self._recorder.report_incident(check.text("message", message))
+        self._deliver()
+
     def get_collection(self, name: str) -> Collection:
         """Return a collection, whose settings you can then assign to.
 
@@ -267,9 +288,14 @@ class Hook:
         return self
 
     def _frontend(self) -> Frontend:
-        from tensortap._record import distributed, tensors
+        from tensortap._record import call_arguments, distributed, tensors, torch_internals
 
-        return Frontend(tensors.flatten, distributed.find_shard)
+        return Frontend(
+            tensors.flatten,
+            distributed.find_shard,
+            call_arguments.describe,
+            torch_internals.loss_of_running_backward,
+        )
 
     def _keep_collection(self, collection: Collection) -> None:
         if replaced := self._collections.get(collection.name):
@@ -282,20 +308,34 @@ class Hook:
         self._hooks.update()
 
     def _deliver(self) -> None:
-        """Pass on the recorder's warnings and alarm. It follows each call of the recorder."""
-        finding = self._recorder.take_alarm() if self._recorder.has_pending_messages() else None
-        self._hooks.prepare_next_calls()
-        if self._recorder.has_pending_messages():
-            self._recorder.warn()
-        if finding is None:
-            return
-        action = self._options.get("on_nonfinite")
-        if callable(action):
-            action(finding)
-        elif action == "raise":
-            raise NonFiniteError(finding)
-        else:
-            warn(finding.message)
+        """Pass on the recorder's warnings, metrics and alarms. It follows each call of that."""
+        while True:
+            finding = self._recorder.take_alarm() if self._recorder.has_pending_messages() else None
+            self._hooks.prepare_next_calls()
+            if self._recorder.has_pending_messages():
+                self._recorder.warn()
+                while call := self._recorder.take_log_call():
+                    self._log(*call)
+            if finding is None:
+                return
+            is_spike = finding.rule == "spike"
+            action = self._options.get("on_spike" if is_spike else "on_nonfinite")
+            if callable(action):
+                action(finding)
+            elif action == "raise":
+                raise (SpikeError if is_spike else NonFiniteError)(finding)
+            else:
+                warn(finding.message)
+
+    def _log(self, metrics: dict[str, float], step: int) -> None:
+        try:
+            self._options["log"](metrics, step=step)
+        except Exception as error:  # A logger's outage must not end the job.
+            if is_interruption(error, error.__traceback__):
+                raise
+            if not self._logger_has_failed:
+                self._logger_has_failed = True
+                warn(f"log(metrics, step={step}) has raised {error!r}. Training goes on.")
 
 
 def _spool_for(
@@ -343,6 +383,8 @@ def attach(
         optimizer_hooks.check_optimizer(optimizer, scaler)
     elif scaler is not None:
         raise ArgumentError("scaler needs the optimizer that it steps. Pass optimizer too.")
+    elif skips_updates(options):
+        raise ArgumentError('"skip" needs the optimizer whose update to skip. Pass optimizer too.')
 
     def register(hook: Hook) -> None:
         hook.register_module(model)
@@ -361,7 +403,7 @@ def _close_all() -> None:
                 warnings.simplefilter("ignore", TensortapWarning)  # A temporary folder is gone.
             try:
                 hook.close()
-            except ArgumentError as error:
+            except (ArgumentError, SpikeError) as error:
                 warn(str(error))
             except TensortapError:
                 pass  # The user has had a warning of it.

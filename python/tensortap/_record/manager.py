@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -24,6 +24,7 @@ from tensortap._record.module_hooks import (
 )
 from tensortap._record.modules import class_name, expects_calls, keeps_values_finite, unwrap, walk
 from tensortap._record.optimizer_hooks import OptimizerHooks
+from tensortap._record.options import skips_updates
 from tensortap._record.root import Root
 from tensortap._record.sources import LayerSpec, Reporter
 
@@ -57,8 +58,13 @@ class HookManager:
     """It holds modules and optimizers weakly, so that a forgotten Hook keeps no model alive."""
 
     def __init__(
-        self, recorder: _capture.Recorder, deliver: Callable[[], None], *, is_full: bool
+        self,
+        recorder: _capture.Recorder,
+        deliver: Callable[[], None],
+        options: Mapping[str, object],
     ) -> None:
+        is_full = options.get("watch") == "full"
+        self._takes_snapshots = bool(options.get("snapshot"))
         self._recorder = recorder
         self._deliver = deliver
         self._identities = itertools.count()
@@ -66,7 +72,9 @@ class HookManager:
         self._roots: dict[int, Root] = {}  # By identity.
         self._changes: dict[int, int] = {}  # How many checks in a row have found a root changed.
         self._checked_roots: set[int] = set()  # Those that were called since the last update.
-        self.optimizers = OptimizerHooks(recorder, self._parameters, self._after_optimizer)
+        self.optimizers = OptimizerHooks(
+            recorder, self._parameters, self._after_optimizer, skips_updates(options)
+        )
         self._suspender = HookSuspender()
         self._replays = ReplayReporter(recorder, deliver)
         self._of_first_root = GraphChoice(not is_full, self.prepare_next_calls)
@@ -173,6 +181,9 @@ class HookManager:
                     lambda *call: roots[identity].after(*call) if identity in roots else None,
                 )
             hooked.root, hooked.traced.is_root = root, True
+            if self._takes_snapshots and not layer.is_loss:
+                describe = functools.partial(self._recorder.describe_arguments, reporters[0])
+                hooked.traced.describe_after_graphs(describe)
         hooked.reporters = hooked.reporters or reporters
         hooked.is_always_needed |= hooked.root is not None or layer.is_loss
         if hooked.is_always_needed:

@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from tensortap import _arguments as check
 from tensortap import _capture
 from tensortap._errors import ArgumentError
-from tensortap._record import flat_shards, torch_internals
+from tensortap._record import flat_shards, skipping, torch_internals
 from tensortap._record.patches import Patches
 
 # Two optimizers of the same parameters may both step in each iteration. If one has stepped this
@@ -81,6 +81,7 @@ class _Registered:
     rivals: dict[_Registered, int] = field(default_factory=dict)
     has_stepped: bool = False
     depth: int = 0  # A subclass may call `super().step()`, which runs the hooks again.
+    hidden: skipping.HiddenGradients | None = None  # It is set while an update is being skipped.
 
     def has(self, optimizer: object) -> bool:
         return any(member() is optimizer for member in self.members)
@@ -101,7 +102,9 @@ class OptimizerHooks:
         recorder: _capture.Recorder,
         parameters: Callable[[], Iterable[torch.Tensor]],
         after_report: Callable[[bool], None],
+        may_skip: bool,
     ) -> None:
+        self._may_skip = may_skip
         self.updates = 0
         self._recorder = recorder
         self._parameters = parameters
@@ -134,6 +137,8 @@ class OptimizerHooks:
         """ZeRO clips within its `step`, and steps the optimizer that it wraps in several parts."""
         if optimizer in self._seen:
             return
+        if self._may_skip:
+            raise skipping.refuse("ZeRO gives each rank a part of the gradients")
         self._seen.update([optimizer, optimizer.optimizer])
         for wrapped in (one for one in self._registered if one.has(optimizer.optimizer)):
             self._recorder.stop_awaiting(wrapped.number)
@@ -162,6 +167,8 @@ class OptimizerHooks:
             self._registered.pop().remove_hooks()
 
     def _register(self, group: list[Optimizer], scaler: torch.amp.GradScaler | None) -> None:
+        for one in group if self._may_skip else ():
+            skipping.check_can_skip(one)
         # Some loops make a new optimizer for each iteration, so it takes the place of a dead one.
         gone = next((one for one in self._registered if one.is_gone()), None)
         if gone is not None:
@@ -187,8 +194,13 @@ class OptimizerHooks:
         self._registered.append(new)
 
         @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def report(after: bool, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-            self._report(new, after, any(map(callable, (*args, *kwargs.values()))))
+        def report(after: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            has_closure = any(map(callable, (*args, *kwargs.values())))
+            if not self._report(new, after, has_closure) or after or not self._may_skip:
+                return None
+            if has_closure:
+                return self._skipping_after_closure(new, args, kwargs)
+            return self._hide_gradients_if_skipped(new)
 
         for member in group:
             if not torch_internals.takes_step_hooks(member):
@@ -199,19 +211,46 @@ class OptimizerHooks:
                 member.register_step_post_hook(lambda _, *given: report(True, *given)),
             ]
 
-    def _report(self, stepping: _Registered, after: bool, has_closure: bool = False) -> None:
+    def _report(self, stepping: _Registered, after: bool, has_closure: bool = False) -> bool:
+        """Return False for a `step` within the optimizer's own, which is not reported."""
         # After an exception in `step`, only the stack shows that it is no longer running.
         if not after and stepping.depth > 0:
             stepping.depth = max(sum(map(stepping.has, torch_internals.running_steps())) - 1, 0)
         stepping.depth += -1 if after else 1
         if stepping.depth != (0 if after else 1):
             stepping.depth = max(stepping.depth, 0)
-            return
+            return False
+        hidden, stepping.hidden = stepping.hidden, None
         if not after:
             self._take_turn(stepping)
+        elif hidden:
+            hidden.restore()
         self.updates += after
         self._recorder.on_optimizer(stepping.number, after, has_closure)
         self._after_report(after)
+        return True
+
+    def _hide_gradients_if_skipped(self, stepping: _Registered) -> None:
+        if torch_internals.is_within_backward():
+            raise skipping.refuse("this optimizer steps before the backward pass has ended")
+        if self._recorder.must_skip_update() and stepping.hidden is None:
+            members = (member() for member in stepping.members)
+            stepping.hidden = skipping.HiddenGradients(filter(None, members))
+
+    def _skipping_after_closure(
+        self, stepping: _Registered, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Lightning runs the passes in a closure, so the gradients exist only after that."""
+
+        def wrapped(argument: Any) -> Any:
+            def closure(*given: Any, **named: Any) -> Any:
+                loss = argument(*given, **named)
+                self._hide_gradients_if_skipped(stepping)
+                return loss
+
+            return closure if callable(argument) else argument
+
+        return (args[0], *map(wrapped, args[1:])), {k: wrapped(v) for k, v in kwargs.items()}
 
     def _take_turn(self, stepping: _Registered) -> None:
         """Stop waiting for the optimizers that this one takes over from, and count its update."""

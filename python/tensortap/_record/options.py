@@ -12,7 +12,7 @@ from tensortap._errors import ArgumentError, ArgumentTypeError
 from tensortap._finding import Finding
 
 Watch = bool | Literal["light", "full"]
-OnNonFinite = Literal["warn", "raise"] | Callable[[Finding], object]
+Action = Literal["warn", "raise", "skip"] | Callable[[Finding], object]
 
 
 class HookOptions(TypedDict, total=False):
@@ -24,7 +24,12 @@ class HookOptions(TypedDict, total=False):
     include_regex: check.Regex | Iterable[check.Regex] | None
     save_all: bool
     watch: Watch
-    on_nonfinite: OnNonFinite
+    on_nonfinite: Action
+    on_spike: Action | None
+    snapshot: bool
+    max_snapshots: int
+    max_snapshot_bytes: int
+    log: Callable[..., object] | None
     auto_step: bool
     export_tensorboard: bool
     tensorboard_dir: check.PathLike | None
@@ -43,6 +48,22 @@ def _one_of(name: str, value: object, *choices: str, other: str = "") -> object:
     return value
 
 
+def _action(name: str, value: object, other: str = "") -> object:
+    if callable(value):
+        return value
+    return _one_of(name, value, "warn", "raise", "skip", other=f" or a function{other}")
+
+
+def _logger(name: str, value: object) -> object:
+    if value is not None and not callable(value):
+        check.refuse(name, "a function of (metrics, step), such as wandb.log", value)
+    return value
+
+
+def skips_updates(options: Mapping[str, object]) -> bool:
+    return "skip" in (options.get("on_nonfinite"), options.get("on_spike"))
+
+
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "save_config": lambda name, value: check.optional_instance(name, value, SaveConfig),
     "reduction_config": lambda name, value: check.optional_instance(name, value, ReductionConfig),
@@ -54,9 +75,12 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
         if isinstance(value, str)
         else check.flag(name, value)
     ),
-    "on_nonfinite": lambda name, value: (
-        value if callable(value) else _one_of(name, value, "warn", "raise", other=" or a function")
-    ),
+    "on_nonfinite": _action,
+    "on_spike": lambda name, value: None if value is None else _action(name, value, ", or None"),
+    "snapshot": check.flag,
+    "max_snapshots": check.integer,
+    "max_snapshot_bytes": check.integer,
+    "log": _logger,
     "auto_step": check.flag,
     "export_tensorboard": check.flag,
     "tensorboard_dir": lambda name, value: None if value is None else check.path(name, value),

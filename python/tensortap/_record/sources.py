@@ -72,6 +72,8 @@ class Frontend:
 
     flatten: Callable[[object, object], list[tuple[str, Tensor]]]
     find_shard: Callable[[Tensor], Shard | None]
+    describe_arguments: Callable[[object, object], str]  # Of a call, for a snapshot.
+    find_backward_loss: Callable[[], Tensor | None]
     has_torch_tensors: bool = True  # If not, only `flatten` can find the tensors of a call.
     conventions: Literal["tensortap", "smdebug", "keras"] = "tensortap"
 

@@ -34,28 +34,28 @@ def flatten(key: object, value: object) -> list[tuple[str, Tensor]]:
 def flatten_traced(value: object, path: str = "", depth: int = 0) -> list[tuple[str, Tensor]]:
     """The same while Dynamo traces, since it can trace neither `id` nor a warning."""
     if isinstance(value, Tensor):
-        return [(_name(path), value)]
+        return [(key_for(path), value)]
     found: list[tuple[str, Tensor]] = []
-    if value is not None and depth < _DEEPEST_TRACED and (items := _items_of(value)) is not None:
+    if value is not None and depth < _DEEPEST_TRACED and (items := items_of(value)) is not None:
         for key, item in items:
-            found += flatten_traced(item, _below(path, key), depth + 1)
+            found += flatten_traced(item, path_below(path, key), depth + 1)
     return found
 
 
-def _name(path: str) -> str:
+def key_for(path: str) -> str:
     name = (path or "0")[:_LONGEST_KEY]
     return name if name.isascii() else name.encode(errors="replace").decode()
 
 
-def _below(path: str, key: object) -> str:
+def path_below(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
 def _visit(path: str, value: object, found: list[tuple[str, Tensor]], parents: list[int]) -> None:
     if isinstance(value, Tensor):
-        found.append((_name(path), value))
+        found.append((key_for(path), value))
         return
-    items = _items_of(value)
+    items = items_of(value)
     if items is None or id(value) in parents:
         return
     if len(parents) == _DEEPEST:
@@ -64,11 +64,11 @@ def _visit(path: str, value: object, found: list[tuple[str, Tensor]], parents: l
     parents.append(id(value))
     for key, item in items:
         if item is not None:
-            _visit(_below(path, key), item, found, parents)
+            _visit(path_below(path, key), item, found, parents)
     parents.pop()
 
 
-def _items_of(value: object) -> Iterable[tuple[object, object]] | None:
+def items_of(value: object) -> Iterable[tuple[object, object]] | None:
     if isinstance(value, tuple | list):
         # A long list of token ids or words is not searched at every step.
         plain = len(value) > _LONG_LIST and isinstance(value[0], int | float | str)

@@ -20,6 +20,7 @@ from torch._C._dynamo import eval_frame
 from torch._library.effects import EffectType
 from torch.jit._script import RecursiveScriptModule
 from torch.nn.modules.loss import _Loss
+from torch.utils._python_dispatch import TorchDispatchMode
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -141,6 +142,66 @@ def jagged_values(tensor: Any) -> Tensor | None:
     """The elements of a jagged nested tensor, or None if it has holes between them."""
     is_dense = getattr(tensor, "_lengths", True) is None and tensor._values.is_contiguous()
     return tensor._values if is_dense else None
+
+
+# Backward passes
+
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
+
+
+def loss_of_running_backward() -> Tensor | None:
+    """The scalar on which `backward` was called. Autograd keeps only its node, so ask the stack.
+
+    A device's part of the pass runs on another thread, while the caller waits.
+    """
+    callers = [frame for frame in _stack() if frame.f_code is _RUN_BACKWARD] or [
+        frame for frame in sys._current_frames().values() if frame.f_code is _RUN_BACKWARD
+    ]
+    if len(callers) != 1 or not callers[0].f_locals["kwargs"].get("accumulate_grad"):
+        return None
+    loss, *others = callers[0].f_locals["t_outputs"]
+    return loss if not others and type(loss) is Tensor and loss.numel() == 1 else None
+
+
+def is_within_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+# Single ops, for a replay
+
+
+class DispatchMode(TorchDispatchMode):
+    """Calls `run_op` in place of each ATen op."""
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.run_op(op, args, kwargs or {})
+
+    def run_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an op changes in place."""
+    return [
+        args[i] if i < len(args) else kwargs.get(argument.name)
+        for i, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def running_node() -> tuple[int, str] | None:
+    """The number and the name of the autograd node whose backward function is running."""
+    node: Any = torch._C._current_autograd_node()
+    return None if node is None else (node._sequence_nr(), node.name())
+
+
+def latest_node_number() -> int:
+    """Autograd numbers its nodes as it makes them, which is just before their op runs."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)
 
 
 # Optimizers

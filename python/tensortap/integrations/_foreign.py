@@ -12,7 +12,7 @@ import torch
 from tensortap._errors import ArgumentError
 from tensortap._record import tensors
 from tensortap._record.hook import Hook
-from tensortap._record.options import parse_options
+from tensortap._record.options import parse_options, skips_updates
 from tensortap._record.sources import Frontend, LayerSpec, ModelSource, Reporter, StateTensor
 
 Reporters = tuple[Reporter, Reporter]
@@ -34,6 +34,8 @@ class ForeignHook(Hook):
         for name in parse_options(options).get("include_collections") or ():
             if name in ("optimizer_state", "updates"):
                 raise ArgumentError(f"{name!r} needs a torch optimizer. Leave that collection out.")
+        if options.get("snapshot") or skips_updates(options):
+            raise ArgumentError('snapshot and "skip" need a torch model. Leave them out.')
         super().__init__(*args, **options)
         self._models: dict[int, ForeignModel] = {}
         # For the id of each variable, the first layer that has it and its key there.

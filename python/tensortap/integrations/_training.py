@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensortap import _arguments as check
-from tensortap._errors import ArgumentError, NonFiniteError, TensortapError, warn
+from tensortap._errors import ArgumentError, NonFiniteError, SpikeError, TensortapError, warn
 from tensortap._record.hook import Hook
 from tensortap._record.options import HookOptions, parse_options
 
 if TYPE_CHECKING:
     import torch
+
+Log = Callable[[dict[str, float], int], None]
 
 # A trainer may fail without telling its callbacks, and a notebook then starts another.
 _recording: weakref.WeakValueDictionary[check.Location, Hook] = weakref.WeakValueDictionary()
@@ -56,9 +59,18 @@ class TrainingRecorder:
         return self.hook._hooks.optimizers.updates
 
     def begin(
-        self, model: torch.nn.Module, optimizers: list[Any], scaler: Any, step: int, trial: str = ""
+        self,
+        model: torch.nn.Module,
+        optimizers: list[Any],
+        scaler: Any,
+        step: int,
+        log: Log,
+        trial: str = "",
     ) -> None:
-        """Start a run, or resume one at `step`. A trial of a search has a folder of its own."""
+        """Start a run, or resume one at `step`. A trial of a search has a folder of its own.
+
+        `log` takes the vitals and the incidents to the trainer's loggers.
+        """
         import torch
 
         from tensortap._record.optimizer_hooks import is_optimizer
@@ -69,6 +81,8 @@ class TrainingRecorder:
         if left_open := _recording.get(folder):
             _close(left_open)
         options: HookOptions = {**self._options, "auto_step": False}
+        if options.get("watch", True):
+            options["log"] = _to_both(log, options.get("log"))
         # A retry hides the failed attempt, as any resume does, and deletes nothing.
         if step > 0 or (folder in _unfinished and not options.get("overwrite")):
             options.update({"resume_from_step": step, "overwrite": False})
@@ -121,6 +135,16 @@ class TrainingRecorder:
         _close(hook)
 
 
+def _to_both(of_trainer: Log, of_user: Callable[..., object] | None) -> Log:
+    def log(metrics: dict[str, float], step: int) -> None:
+        # A trainer logs its loss itself.
+        of_trainer({name: value for name, value in metrics.items() if name != "vitals/loss"}, step)
+        if of_user is not None:
+            of_user(metrics, step=step)
+
+    return log
+
+
 def _is_gone(folder: check.Location) -> bool:
     return isinstance(folder, Path) and not folder.exists()
 
@@ -129,6 +153,6 @@ def _close(hook: Hook) -> None:
     try:
         hook.close()
     except TensortapError as error:
-        if isinstance(error, NonFiniteError):
+        if isinstance(error, NonFiniteError | SpikeError):
             raise
         # The user has had a warning of the fault, and the trainer has yet to save its model.

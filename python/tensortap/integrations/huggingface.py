@@ -40,6 +40,7 @@ class TensortapCallback(TrainerCallback):  # type: ignore[misc]
         self._recorder = TrainingRecorder(out_dir, options)
         self._patches = Patches()
         self._losses: list[Tensor] = []  # One for each micro-batch of the open step.
+        self._metrics: dict[str, float] = {}  # They wait for the trainer's next log.
 
     @property
     def hook(self) -> Hook:
@@ -53,9 +54,16 @@ class TensortapCallback(TrainerCallback):  # type: ignore[misc]
         trial = _name_of_trial(trainer) if state.is_hyper_param_search and trainer else ""
         self._patches.undo()
         self._losses.clear()
-        self._recorder.begin(kwargs["model"], optimizers, scaler, state.global_step, trial)
+        self._metrics = metrics = {}
+
+        def keep(new: dict[str, float], _step: int) -> None:
+            metrics.pop("vitals/step", None)
+            metrics.update(new)
+
+        self._recorder.begin(kwargs["model"], optimizers, scaler, state.global_step, keep, trial)
         if trainer is not None:
             self._follow_losses(trainer)
+            self._join_logs(trainer)
 
     # No event announces an evaluation, so the mode is left to follow the model's flag.
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -76,6 +84,22 @@ class TensortapCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._patches.undo()
         self._recorder.end()
+
+    def _join_logs(self, trainer: Trainer) -> None:
+        """The event `on_log` comes to this callback only after the loggers have had it."""
+        plain, metrics = trainer.log, self._metrics
+
+        @functools.wraps(plain)
+        def log(logs: dict[str, float], *args: Any, **kwargs: Any) -> Any:
+            # The trainer's last log has the incidents since the last log of its training loss.
+            if "loss" in logs or "train_loss" in logs:
+                logs = logs | {
+                    k: v for k, v in metrics.items() if "loss" in logs or k.startswith("incidents/")
+                }
+                metrics.clear()
+            return plain(logs, *args, **kwargs)
+
+        self._patches.replace(trainer, "log", log)
 
     def _follow_losses(self, trainer: Trainer) -> None:
         """No event has the loss, and a subclass like DPOTrainer computes it outside the model."""

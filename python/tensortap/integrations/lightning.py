@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -68,7 +70,8 @@ class TensortapCallback(Callback):  # type: ignore[misc]
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._batch, self._uncounted_steps, self._losses = _Batch(), 0, []
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._recorder.begin(pl_module, trainer.optimizers, scaler, trainer.global_step)
+        log = functools.partial(_log, weakref.ref(trainer))
+        self._recorder.begin(pl_module, trainer.optimizers, scaler, trainer.global_step, log)
 
     # A step ends only as the next begins, so that what others save at a batch's end stays in it.
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
@@ -129,6 +132,17 @@ class TensortapCallback(Callback):  # type: ignore[misc]
             # A module that accumulates by hand has divided its losses itself.
             count = len(losses) if self._returns_loss else 1
             self.hook.save_scalar("loss", sum(losses[1:], losses[0]) / count)
+
+
+def _log(weak_trainer: Callable[[], Any], metrics: dict[str, float], _step: int) -> None:
+    if (trainer := weak_trainer()) is None:
+        return
+    # Lightning's own metrics have this step. With several optimizers it is not `global_step`.
+    step, interval = trainer.fit_loop.epoch_loop._batches_that_stepped, trainer.log_every_n_steps
+    has_incident = any(name.startswith("incidents/") for name in metrics)
+    if metrics and (has_incident or (interval > 0 and (step + 1) % interval == 0)):
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, step=step)
 
 
 def _returned_loss(outputs: object) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from tensortap.rules._activations import DeadRelu, SaturatedActivation
 from tensortap.rules._base import MissingDataError
+from tensortap.rules._incidents import Manual, Spike
 from tensortap.rules._initialization import PoorWeightInitialization
 from tensortap.rules._losses import LossNotDecreasing, Overfit, Overtraining
 from tensortap.rules._runs import SimilarAcrossRuns, StalledTraining
@@ -13,6 +14,7 @@ __all__ = [
     "DeadRelu",
     "ExplodingTensor",
     "LossNotDecreasing",
+    "Manual",
     "MissingDataError",
     "Nonfinite",
     "Overfit",
@@ -20,6 +22,7 @@ __all__ = [
     "PoorWeightInitialization",
     "SaturatedActivation",
     "SimilarAcrossRuns",
+    "Spike",
     "StalledTraining",
     "TensorVariance",
     "UnchangedTensor",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import TypeGuard
 
@@ -30,6 +30,18 @@ class Outcome:
     """Likely causes come before their effects."""
     ran: list[str]
     skipped: dict[str, MissingDataError]
+
+
+_INCIDENTS = ("nonfinite", "spike", "manual")
+
+
+def identity(finding: Finding) -> Hashable:
+    """A rule reports each tensor once, but each incident counts, however its message is revised."""
+    if finding.rule == "manual":
+        return finding.rule, finding.mode, finding.step, finding.message
+    if finding.rule in _INCIDENTS:
+        return finding.rule, finding.mode, finding.step
+    return finding.rule, finding.tensor
 
 
 def default_rules() -> list[Rule]:
@@ -83,7 +95,7 @@ class Checker:
         inventory = self._look_for_new_steps()
         scanned = self._scan.advance(inventory, progress)
         results = dict(zip(map(id, self._shared), scanned, strict=True))
-        first: dict[tuple[str, str | None], Finding] = {}
+        first: dict[Hashable, Finding] = {}
         ran, skipped = [], {}
         for rule in self._rules:
             result = results[id(rule)] if id(rule) in results else _run_alone(rule, inventory)
@@ -92,7 +104,7 @@ class Checker:
                 continue
             ran.append(rule.name)
             for finding in result:
-                first.setdefault((finding.rule, finding.tensor), finding)
+                first.setdefault(identity(finding), finding)
         return Outcome([f for members in group(first.values()) for f in members], ran, skipped)
 
     def _look_for_new_steps(self) -> Inventory:
@@ -135,8 +147,10 @@ _NO_SIGNAL = {"vanishing_gradient", "all_zero", "tensor_variance", *_NO_LEARNING
 _BAD_LAYERS = {"dead_relu", "saturated_activation", *_NO_SIGNAL}
 
 # For each rule, the other rules that its fault can set off. Causes are listed before their effects.
-_EFFECTS = {
+_EFFECTS: dict[str, set[str]] = {
     "nonfinite": {"exploding_tensor", "stalled_training", *_BAD_LAYERS},
+    "manual": set(),
+    "spike": {"exploding_tensor", "weight_update_ratio", "dead_relu", "saturated_activation"},
     "poor_weight_initialization": {"exploding_tensor", *_BAD_LAYERS},
     "exploding_tensor": _BAD_LAYERS,
     "dead_relu": _NO_SIGNAL,
@@ -172,7 +186,8 @@ def group(findings: Iterable[Finding]) -> list[list[Finding]]:
     by_rank = sorted(findings, key=lambda f: (_RANKS.get(f.rule, len(_RANKS)), f.step))
     for finding in by_rank:
         for members in groups:
-            if members[0].rule == finding.rule or _explains(members[0], finding):
+            is_repeat = members[0].rule == finding.rule and finding.rule not in _INCIDENTS
+            if is_repeat or _explains(members[0], finding):
                 members.append(finding)
                 break
         else:

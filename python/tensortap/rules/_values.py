@@ -18,7 +18,7 @@ from tensortap.rules._scan import TableRule
 
 @dataclass(frozen=True, kw_only=True)
 class Nonfinite(TableRule):
-    """Reports the watch's finding. Without one, it finds the first saved step with a NaN or Inf.
+    """Reports the watch's findings, or else the first saved step with a NaN or Inf.
 
     It checks losses, parameters and gradients. Masks and steps that GradScaler skips are no fault.
 
@@ -48,8 +48,8 @@ class Nonfinite(TableRule):
         return self._report(history.subject(row), int(history.numbers["bad"][row]), "")
 
     def _known_result(self, inventory: Inventory) -> list[Finding] | None:
-        watched = inventory.trial.first_nonfinite() if self.regex is None else None
-        return [watched] if watched else None
+        incidents = inventory.trial.incidents() if self.regex is None else []
+        return [one for one in incidents if one.rule == "nonfinite"] or None
 
     def _conclude(self, findings: list[Finding], inventory: Inventory) -> list[Finding]:
         """Report the first tensor, of any kind, that became non-finite at the earliest step."""

@@ -1,6 +1,7 @@
 # tensortap::Hook and tensortap::Trial.
 tensortap_test(api
-  SOURCES hook_test.cpp torchscript_test.cpp trouble_test.cpp LIBRARIES tensortap::tensortap)
+  SOURCES hook_test.cpp incident_test.cpp torchscript_test.cpp trouble_test.cpp
+  LIBRARIES tensortap::tensortap)
 
 # tests/python/test_libtorch.py runs this program.
 add_executable(record_model record_model.cpp)

@@ -40,8 +40,9 @@ class Model {
   std::string play(const std::string& steps) {
     std::istringstream in(steps);
     std::int64_t number = 0;
-    for (std::string step; std::getline(in, step, '|') && watch_.is_on();) play(number++, step);
-    const auto finding = watch_.take_alarm();
+    for (std::string step; std::getline(in, step, '|');) play(number++, step);
+    if (incidents_.next() != nullptr) incidents_.announce("");
+    const auto finding = incidents_.take_alarm();
     if (!finding) return "none";
     const bool is_rough = finding->message.find(".watch = \"full\"") != std::string::npos;
     return std::to_string(finding->step) + " " + finding->phase + " " + finding->layer +
@@ -139,7 +140,9 @@ class Model {
   Selection selection_{setup_.options};
   Catalog catalog_{setup_.naming, selection_, *warnings_};
   RunSink run_{std::nullopt, 1, catalog_, warnings_, [] {}};
-  Watch watch_{setup_, run_, *warnings_};
+  Incidents incidents_{setup_, run_, *warnings_};
+  VitalsSink vitals_{setup_, selection_, catalog_, run_, incidents_};
+  Watch watch_{setup_, run_, vitals_, incidents_, *warnings_};
   std::map<std::string, Layer*> layers_;
   std::map<std::string, std::string> values_;
 };

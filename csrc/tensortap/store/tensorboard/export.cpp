@@ -29,7 +29,10 @@ NextSteps export_log(WorkerLog& log, EventFiles& files, Warnings& warnings,
                      const std::function<void()>& on_tensor) {
   NextSteps next;
   for (const auto& name : log.names()) {
-    export_tensor(log, *log.tensor(name), files, warnings, next[name]);
+    const auto& tensor = *log.tensor(name);
+    if (tensor.info.kind != TensorKind::snapshot) {
+      export_tensor(log, tensor, files, warnings, next[name]);
+    }
     on_tensor();
   }
   files.flush();

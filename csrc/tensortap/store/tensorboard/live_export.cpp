@@ -50,6 +50,7 @@ std::uint64_t LiveExport::prepare(const Batch& batch) {
   run_or_stop_export([&] {
     const StepEnd at{batch.step, batch.ends_step ? batch.wall_time : wall_time()};
     for (const auto& value : batch.values) {
+      if (value.tensor->kind == TensorKind::snapshot) continue;
       auto& next = next_steps_[value.tensor->name][index_of(at.step.mode)];
       if (at.step.number < next) {
         stale_ |= at.step.number != next - 1;  // See note [Events out of order].

@@ -40,7 +40,7 @@ _MOST_WORKERS = 4
 # The tensors share this many points among their curves, which limits the file's size.
 _ALL_POINTS = 200_000
 _FEWEST_POINTS, _MOST_POINTS = 32, 1000
-# The watch saves this many steps up to its finding, and the heat maps show each of them.
+# The watch saves this many steps up to an incident. The heat maps show each of them for the first.
 _WATCHED_STEPS = 8
 
 
@@ -122,7 +122,8 @@ class _Charts:
         self, trial: Trial, tensors: list[Tensor], workers: list[str], points: int
     ) -> None:
         self._by_name, self._points = {tensor.name: tensor for tensor in tensors}, points
-        self._alarm, saved_modes = trial.first_nonfinite(), trial._saved_modes()
+        self._alarm = trial.first_nonfinite() or next(iter(trial.incidents()), None)
+        saved_modes = trial._saved_modes()
         self._all = trial._query(list(self._by_name), modes.GLOBAL, is_any_worker=True)
         self._queries = [
             replace(self._all, mode=mode, worker=worker, is_exact_mode=True)

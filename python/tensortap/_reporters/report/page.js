@@ -85,7 +85,7 @@ function drawLosses(chooseScale) {
   const lines = curves.map((curve, index) =>
     line(`${tensorNamed.get(curve.tensor).label} (${curve.mode})`, curve, index));
   if (chooseScale) byId("log").checked = suitsLog(lines);
-  const fault = report.findings.flat().find((one) => one.rule === "nonfinite" && one.mode === axis);
+  const fault = report.findings.flat().find((one) => ["nonfinite", "spike"].includes(one.rule) && one.mode === axis);
   const axisTitle = `${axis ?? ""} step`;
   const options = { height: 210, log: byId("log").checked, axisTitle, faultStep: fault?.step };
   return plotLines(byId("losses"), lines, curves.flatMap((curve) => curve.nonfinite), options);

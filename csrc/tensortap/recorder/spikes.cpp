@@ -1,0 +1,254 @@
+#include "tensortap/recorder/spikes.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+#include "tensortap/base/text.h"
+
+namespace tensortap::detail {
+namespace {
+
+constexpr std::size_t most_loss_curves = 32;
+/// A learning rate has jumped if it grows by this factor in one step. Its effect lasts a while.
+constexpr double jump_of_learning_rate = 1.5;
+constexpr std::int64_t steps_after_jump = 32;
+/// In these first steps, a warm-up that starts near zero grows by such factors too.
+constexpr std::int64_t steps_of_warm_up = 4;
+/// If the data has changed for good, skipping all its updates would end the training.
+constexpr std::int64_t most_skips_in_a_spike = 32;
+constexpr std::uint64_t last_precedence = std::uint64_t{1} << 40;
+
+std::string compare(std::string_view name, const Curve::Verdict& verdict) {
+  return concat(name, " rose from about ", roughly(verdict.usual), " to ", roughly(verdict.value));
+}
+
+void add_numbers(const std::string& name, const std::optional<Curve::Verdict>& verdict,
+                 Incident& incident) {
+  if (!verdict) return;
+  incident.numbers[name] = verdict->value;
+  incident.numbers["usual_" + name] = verdict->usual;
+  if (verdict->is_spike) incident.numbers["limit_of_" + name] = verdict->limit;
+}
+
+}  // namespace
+
+bool Spikes::is_in_spike() const {
+  // A loss that is no longer saved would stay in its spike for ever, so this counts only the
+  // others.
+  return gradient_norm_.is_in_spike() ||
+         std::ranges::any_of(losses_ | std::views::values, [&](const Loss& loss) {
+           const bool is_in_spike =
+               loss.curve.is_in_spike() || (loss.micro_batches > 1 && loss.of_worst.is_in_spike());
+           return is_in_spike && steps_ - loss.last_step <= steps_after_jump;
+         });
+}
+
+Spikes::Verdicts Spikes::judge(const Trace& trace, const Vitals& vitals, bool learns) {
+  const bool has_risen = step_of_rise_ && steps_ - *step_of_rise_ <= steps_after_jump;
+  Verdicts verdicts;
+  const auto ask = [&](Curve& curve, std::optional<double> value, std::int64_t batch_size) {
+    std::optional<Curve::Verdict> verdict;
+    if (!value || !std::isfinite(*value)) return verdict;
+    const Curve::Point point{*value, batch_size, has_risen};
+    verdict = learns ? curve.add(point) : curve.judge(point);
+    verdicts.is_high |= verdict->is_high;
+    return verdict;
+  };
+  const auto add_loss = [&](const auto& verdict, const StepLoss& of, bool is_of_worst) {
+    if (!verdict || verdicts.has_loss_spike() || (verdicts.loss && !verdict->is_spike)) return;
+    verdicts.loss = verdict;
+    verdicts.of_loss = &of;
+    verdicts.is_of_worst_micro_batch = is_of_worst;
+  };
+
+  for (const StepLoss& one : vitals.losses) {
+    if (losses_.size() == most_loss_curves && !losses_.contains(one.entry)) continue;
+    Loss& loss = losses_[one.entry];
+    if (!learns && one.values.size() < loss.micro_batches) continue;  // Some are yet to come.
+    if (learns) std::tie(loss.micro_batches, loss.last_step) = std::pair(one.values.size(), steps_);
+    const auto of_whole = ask(loss.curve, one.whole(), trace.batch_size);
+    // The tensor that `backward` is given grows when a short step has fewer micro-batches.
+    const bool has_worst =
+        one.values.size() > 1 && one.entry != nullptr && std::isfinite(one.whole());
+    const auto of_worst = has_worst
+                              ? ask(loss.of_worst, std::ranges::max(one.values), trace.batch_size)
+                              : std::nullopt;
+    if (one.entry != nullptr && one.entry->key() == "output_loss") {
+      std::tie(verdicts.own_loss, verdicts.own_worst_loss) = std::tie(of_whole, of_worst);
+    }
+    add_loss(of_whole, one, false);
+    add_loss(of_worst, one, true);
+  }
+
+  // If parameters are unfrozen, the norm is that of other tensors from then on.
+  if (vitals.gradient_count > most_gradients_) {
+    if (!learns) return verdicts;
+    most_gradients_ = vitals.gradient_count;
+    gradient_norm_ = Curve(Curve::Kind::gradient_norm);
+  }
+  // Ranks that skip updates must judge alike, and the sizes of their batches may differ.
+  const bool must_agree = *setup_.world_size > 1 && action_on_spike(setup_.options) == Action::skip;
+  verdicts.gradient_norm =
+      ask(gradient_norm_, vitals.gradient_norm, must_agree ? 0 : trace.batch_size);
+  return verdicts;
+}
+
+void Spikes::note_learning_rates(const Trace& trace) {
+  learning_rates_.resize(std::max(learning_rates_.size(), trace.learning_rates.size()), -1);
+  for (std::size_t i = 0; i < trace.learning_rates.size(); ++i) {
+    const double now = trace.learning_rates[i].second;
+    if (std::isnan(now)) continue;
+    const double before = std::exchange(learning_rates_[i], now);
+    if (before >= 0 && now > jump_of_learning_rate * before && steps_ > steps_of_warm_up) {
+      step_of_rise_ = steps_;
+    }
+  }
+}
+
+Spikes::Outcome Spikes::judge_open_step(const std::deque<Trace>& traces, std::size_t index,
+                                        const Vitals& vitals) {
+  const Trace& trace = traces[index];
+  const Verdicts verdicts = judge(trace, vitals, /*learns=*/false);
+  const bool is_spike = verdicts.has_loss_spike() || verdicts.has_norm_spike();
+  // Only the gradient norm is the same on all ranks.
+  const bool is_alone = *setup_.world_size == 1;
+  const std::int64_t length = is_alone ? spike_length_ : gradient_norm_.spike_length();
+  Outcome outcome{.is_in_spike = is_spike};
+  if (action_on_spike(setup_.options) == Action::skip &&
+      (is_alone ? is_spike : verdicts.has_norm_spike())) {
+    outcome.skips_update = length < most_skips_in_a_spike;
+    if (!outcome.skips_update) {
+      warnings_.once("lasting spike", concat("a spike has lasted for ", most_skips_in_a_spike,
+                                             " steps by ", detail::describe(trace.step),
+                                             ", so its updates are no longer skipped."));
+    }
+  }
+  if (is_spike && !trace.has_harm && !is_in_spike() && step_of_incident_ != trace.step.global) {
+    finish();
+    update_ = outcome.skips_update ? Update::skipped : Update::shared_norm_is_usual;
+    outcome.stores_incident = begin_incident(traces, index, verdicts);
+  }
+  return outcome;
+}
+
+Spikes::Outcome Spikes::add_step(const std::deque<Trace>& traces, std::size_t index,
+                                 const Vitals& vitals) {
+  const Trace& trace = traces[index];
+  const bool was_in_spike = is_in_spike();
+  const Verdicts verdicts = judge(trace, vitals, /*learns=*/true);
+  const bool is_spike = verdicts.has_loss_spike() || verdicts.has_norm_spike();
+  Outcome outcome{.is_in_spike = is_in_spike()};
+  spike_length_ = outcome.is_in_spike ? spike_length_ + (is_spike ? 1 : 0) : 0;
+  if (step_of_incident_ == trace.step.global) {
+    // The loss may have been saved after the update.
+    if (latest_ && is_spike) latest_ = describe(traces, index, verdicts);
+  } else if (is_spike && !was_in_spike && !trace.has_harm) {
+    finish();
+    update_ = *setup_.world_size > 1 ? Update::shared_norm_is_usual : Update::came_first;
+    outcome.stores_incident = begin_incident(traces, index, verdicts);
+  } else if (latest_ && (verdicts.loss || verdicts.gradient_norm || trace.has_harm)) {
+    follow(trace, verdicts);
+  }
+  note_learning_rates(trace);
+  ++steps_;
+  return outcome;
+}
+
+bool Spikes::begin_incident(const std::deque<Trace>& traces, std::size_t index,
+                            const Verdicts& verdicts) {
+  step_of_incident_ = traces[index].step.global;
+  latest_ = describe(traces, index, verdicts);
+  Incident incident{latest_->record, latest_->record.precedence == last_precedence};
+  incident.record.finding.message = message_of(*latest_);
+  add_numbers("grad_norm", verdicts.gradient_norm, incident);
+  add_numbers("loss", verdicts.own_loss, incident);
+  add_numbers("worst_loss", verdicts.own_worst_loss, incident);
+  if (const auto scale = traces[index].scale_of({.scaled = true}))
+    incident.numbers["loss_scale"] = *scale;
+  if (!incidents_.add(std::move(incident))) latest_.reset();
+  return latest_.has_value();
+}
+
+Spikes::Latest Spikes::describe(const std::deque<Trace>& traces, std::size_t index,
+                                const Verdicts& verdicts) const {
+  const Trace& trace = traces[index];
+  const StepLoss* loss = verdicts.has_loss_spike() ? verdicts.of_loss : nullptr;
+  const SpikeCause cause = find_spike_cause(traces, index, magnitudes_, loss);
+  const TensorEntry* of_loss = loss != nullptr ? loss->entry : nullptr;
+
+  std::string what;
+  double own_change = cause.own_change;
+  if (loss != nullptr) {
+    const bool is_plain =
+        of_loss == nullptr || of_loss->name() == "loss" || of_loss->layer() != nullptr;
+    what = compare(concat(is_plain ? "the loss" : printable(of_loss->name()),
+                          verdicts.is_of_worst_micro_batch ? " of the worst micro-batch" : ""),
+                   *verdicts.loss);
+    own_change += std::log((verdicts.loss->value - verdicts.loss->usual) /
+                           (verdicts.loss->limit - verdicts.loss->usual)) +
+                  1;
+  }
+  if (verdicts.has_norm_spike()) {
+    what += (what.empty() ? "" : ", and ") + compare("the gradient norm", *verdicts.gradient_norm);
+  }
+  const bool has_peers = *setup_.world_size > 1;
+  const bool is_received = has_peers && own_change == 0;
+  const TensorEntry* tensor = cause.tensor != nullptr ? cause.tensor : of_loss;
+  const Layer* layer = tensor != nullptr ? tensor->layer() : nullptr;
+  Finding finding{
+      .rule = "spike",
+      .step = trace.step.number,
+      .mode = trace.step.mode,
+      .phase = cause.phase,
+      .layer = layer != nullptr ? layer->name : "",
+      .call = cause.tensor != nullptr && cause.tensor->call() && cause.phase != "loss"
+                  ? cause.tensor->call()
+                  : cause.micro_batch,
+      .tensor = tensor != nullptr ? tensor->name() : "",
+      .message = concat("spike at ", detail::describe(trace.step),
+                        has_peers ? " on " + worker_name(*setup_.rank) : "",
+                        cause.micro_batch ? concat(", in micro-batch ", *cause.micro_batch) : "",
+                        ": ", what, ".", cause.explanation.empty() ? "" : " " + cause.explanation,
+                        is_received ? " It may have come from another rank." : "")};
+  // Of the ranks that share a spike, the one whose own tensors have changed most has made it.
+  const auto lead = static_cast<std::uint64_t>(std::ceil(std::min(own_change, 1e6) * 1e3));
+  const std::uint64_t precedence = is_received ? last_precedence : last_precedence - 1 - lead;
+  const bool has_risen = step_of_rise_ && steps_ - *step_of_rise_ <= steps_after_jump;
+  return {{std::move(finding), trace.step.global, wall_time(), precedence}, cause, {has_risen}};
+}
+
+void Spikes::follow(const Trace& trace, const Verdicts& verdicts) {
+  SpikeCourse& course = latest_->course;
+  course.is_still_high = verdicts.is_high || trace.has_harm;
+  course.high_steps += course.is_still_high ? 1 : 0;
+  course.input_is_still_unusual = has_unusual_input(trace, magnitudes_);
+  if (++course.later_steps == following_steps) finish();
+}
+
+void Spikes::finish() {
+  if (!latest_) return;
+  latest_->record.finding.message = message_of(*latest_);
+  incidents_.revise_spike(std::exchange(latest_, std::nullopt)->record);
+}
+
+std::string Spikes::message_of(const Latest& latest) const {
+  std::string message =
+      latest.record.finding.message + " " + describe_course(latest.cause, latest.course);
+  if (action_on_spike(setup_.options) != Action::skip) return message;
+  switch (update_) {
+    case Update::skipped:
+      return message + " Its update was skipped.";
+    case Update::shared_norm_is_usual:
+      return message +
+             " Its update was not skipped, since the ranks decide by the gradient norm, which they "
+             "share.";
+    case Update::came_first:
+      break;
+  }
+  return message +
+         " Its update was not skipped, since that came first. Save the loss before the optimizer "
+         "steps.";
+}
+
+}  // namespace tensortap::detail

@@ -1,0 +1,189 @@
+"""Runs a snapshot's calls as they were recorded, and keeps what the explanations need of that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+
+from tensortap._errors import ArgumentError
+from tensortap._replay.model import ModelCopy
+from tensortap._replay.passes import (
+    Call,
+    Outcome,
+    WithoutHalfPrecision,
+    is_finite,
+    load_calls,
+    loss_key,
+    norm_of,
+)
+from tensortap._replay.result import Replay
+from tensortap._replay.snapshot import Snapshot
+from tensortap._replay.tracing import Origin, Tracer
+from tensortap._text import abridged, printable
+
+T = TypeVar("T")
+Recurs = Callable[[Outcome], bool]
+
+# An output's norm may differ by this share, since a compiled step has other dropout masks.
+_TOLERANCE = 0.2
+# What a model raises if its batch cannot be split, or if it cannot run in another dtype.
+_MODEL_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError, TypeError)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """NaN or Inf values that have reached an output or a gradient."""
+
+    call: Call
+    origin: Origin
+    recurs: Recurs
+    """Whether another pass has the same fault."""
+
+
+def attempt(action: Callable[[], T]) -> T | None:
+    try:
+        return action()
+    except _MODEL_ERRORS:
+        return None
+
+
+def _limits(dtype: torch.dtype) -> str:
+    info, name = torch.finfo(dtype), str(dtype).removeprefix("torch.")
+    largest = f"{info.max:.0f}" if info.max < 1e5 else f"{info.max:.2g}"
+    return f"{name} holds nothing above {largest} or below {info.tiny * info.eps:.1g}"
+
+
+class Rerun:
+    """What happens when the calls run again. It stops at the first fault that the model makes."""
+
+    def __init__(self, model: ModelCopy, snapshot: Snapshot) -> None:
+        self.model, self.snapshot, self.incident = model, snapshot, snapshot.incident
+        self.calls = load_calls(snapshot, model)
+        self.numbers: dict[str, float] = snapshot.manifest["numbers"]
+        self.loss_scale = self.numbers.get("loss_scale", 1)
+        self.fault: Fault | None = None
+        self.losses: list[float | None] = []
+        self.norms: list[float] = []
+        self.half_dtypes: set[torch.dtype] = set()
+        self.changed_output: str | None = None
+        """It says how an output differs from the recorded one, if one does."""
+        self._gradients: dict[int, torch.Tensor] = {}
+        for call in self.calls:
+            found = self._trace(call)
+            # The fault of a later call may be what has spoiled the gradient of an earlier one.
+            if found and found.origin.phase != "loss":
+                self.fault = found
+                break
+            self.fault = self.fault or found
+
+    def total_norm(self) -> float:
+        return norm_of(list(self._gradients.values())) / self.loss_scale
+
+    def layer_of(self, call: Call) -> str:
+        return self.model.layers[self.model.modules[call.path]]
+
+    def micro_batch(self, call: Call) -> int | None:
+        is_one_of_several = any(other.number for other in self.calls if other.path == call.path)
+        return call.number if is_one_of_several else None
+
+    def name_samples(self, call: Call, indices: list[int] | None = None) -> str:
+        """Return a phrase such as "samples 1, 4 of micro-batch 2", or else one for the batch."""
+        batch = "the batch" if self.micro_batch(call) is None else f"micro-batch {call.number}"
+        if not indices:
+            return batch
+        return f"sample{'s' * (len(indices) > 1)} {abridged([*map(str, indices)], 12)} of {batch}"
+
+    def does_not_reproduce(self, evidence: str) -> Replay:
+        causes = ["the model's code or settings differ from the recorded ones"]
+        if any("compiled" in call.arguments for call in self.calls):
+            causes.append("compiling has changed the rounding or the dropout masks")
+        ran_on_gpu = any("cuda" in call.random_states for call in self.calls)
+        if ran_on_gpu != (self.model.device.type == "cuda"):
+            causes.append("this kind of device has other kernels and dropout masks")
+        if self.snapshot.manifest["is_partly_updated"]:
+            causes.append("an optimizer had already updated some of the weights")
+        if self.model.has_own_weights:
+            causes.append("your model's weights are not those of that step")
+        return Replay(
+            reproduced=False,
+            message=f"it does not reproduce: {evidence}. That points to faulty hardware or to"
+            f" non-determinism. But first rule out that {', and that '.join(causes)}.",
+        )
+
+    def try_float32(self, call: Call, recurs: Recurs, dtype: torch.dtype) -> str:
+        """Say whether float32 cures a fault in `dtype`. It converts the model, so call it last."""
+        if not self.half_dtypes:
+            return f"The step used no half precision, so float32 is no cure: {_limits(dtype)}."
+        if dtype not in self.half_dtypes:
+            dtype = min(self.half_dtypes, key=lambda half: torch.finfo(half).max)
+        self.model.convert_to_float32()
+        with WithoutHalfPrecision():  # type: ignore[no-untyped-call]
+            outcome = attempt(lambda: call.in_float32().run(self.model))
+        if outcome is None:
+            return f"The model could not be run in float32. Note that {_limits(dtype)}."
+        if recurs(outcome):
+            return "It also happens in float32."
+        return f"It goes away in float32: {_limits(dtype)}."
+
+    def _trace(self, call: Call) -> Fault | None:
+        tracer = Tracer(self.model.layers)
+        try:
+            with tracer.following_layers(), tracer:
+                outcome = call.run(self.model, tracer.note)
+        except _MODEL_ERRORS as error:
+            raise ArgumentError(
+                f"the model fails on the recorded batch: {error!r}. Build it as the training"
+                " script did."
+            ) from error
+        self.half_dtypes |= tracer.half_dtypes
+        self._measure(call, outcome)
+        return self._fault_of_outputs(call, outcome, tracer) or _fault_of_gradients(
+            call, outcome, tracer
+        )
+
+    def _fault_of_outputs(self, call: Call, outcome: Outcome, tracer: Tracer) -> Fault | None:
+        forward = replace(call, output_gradients={})
+        # The loss comes first, since another output may hold an Inf that does no harm.
+        loss = loss_key(outcome.outputs)
+        for key in sorted(outcome.outputs, key=lambda key: key != loss):
+            output = outcome.outputs[key]
+            if is_finite(output) or (origin := tracer.origin_of(output)) is None:
+                continue
+            if key != loss and output.isnan().any():
+                return Fault(forward, origin, lambda again: bool(again.outputs[key].isnan().any()))  # noqa: B023
+            if key == loss or not (origin.is_mask or self.incident.phase == "backward"):
+                return Fault(forward, origin, lambda again: not is_finite(again.outputs[key]))  # noqa: B023
+        return None
+
+    def _measure(self, call: Call, outcome: Outcome) -> None:
+        self.losses.append(outcome.loss)
+        self.norms.append(norm_of(outcome.gradients) / self.loss_scale)
+        for index, parameter in enumerate(self.model.parameters):
+            if parameter.grad is not None and self.incident.rule != "nonfinite":
+                earlier = self._gradients.get(index)
+                self._gradients[index] = (
+                    parameter.grad if earlier is None else earlier + parameter.grad
+                )
+        for key, output in outcome.outputs.items():
+            name = f"{self.layer_of(call)}_{call.number}/output_{key}"
+            if not output.is_floating_point():
+                continue
+            had, now = self.snapshot.recorded(name, "l2"), norm_of([output.nan_to_num(0, 0, 0)])
+            if is_finite(output) and self.snapshot.recorded(name, "isnan"):
+                self.changed_output = f"{printable(name)} is finite, and had NaN"
+            elif had is not None and abs(now - had) > _TOLERANCE * had:
+                self.changed_output = f"{printable(name)} has the norm {now:.3g}, and had {had:.3g}"
+
+
+def _fault_of_gradients(call: Call, outcome: Outcome, tracer: Tracer) -> Fault | None:
+    def bad_gradients(of: Outcome) -> list[torch.Tensor]:
+        return [one for one in (*of.gradients, *of.input_gradients) if not is_finite(one)]
+
+    origins = list(filter(None, map(tracer.origin_of, bad_gradients(outcome))))
+    if not origins:
+        return None
+    first = min(origins, key=lambda origin: origin.order)
+    return Fault(call, first, lambda again: bool(bad_gradients(again)))

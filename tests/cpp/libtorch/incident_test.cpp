@@ -1,0 +1,102 @@
+#include <torch/nn.h>
+#include <torch/optim.h>
+
+#include <cmath>
+
+#include "tensortap/tensortap.h"
+
+// After torch, whose logging defines CHECK too.
+#undef CHECK
+#include "catch.h"
+#include "run_folder.h"
+
+namespace {
+
+using at::Tensor;
+using tensortap::Hook;
+using tensortap::Trial;
+
+// A linear regression whose batches can be spoiled.
+struct Job {
+  Job(const RunFolder& run, tensortap::Options options) : hook(run.path, std::move(options)) {
+    hook.register_module(model);
+  }
+
+  /// Returns the gradient norm.
+  double train(double factor = 1) {
+    optimizer.zero_grad();
+    const Tensor x = torch::randn({32, 4}) * factor;
+    const Tensor loss = torch::mse_loss(model(x), x.sum(1, true) + torch::randn({32, 1}));
+    loss.backward();
+    hook.save_scalar("loss", loss);
+    hook.step_optimizer(optimizer);
+    hook.step();
+    return std::hypot(model->weight.grad().norm().item<double>(),
+                      model->bias.grad().item<double>());
+  }
+
+  torch::nn::Linear model{4, 1};
+  torch::optim::Adam optimizer{model->parameters(), 0.01};
+  Hook hook;
+};
+
+TEST_CASE("vitals are saved and logged, and each spike is an incident") {
+  torch::manual_seed(0);
+  const RunFolder run;
+  const std::string watch = GENERATE("full", "light");
+  std::vector<std::int64_t> spikes;
+  std::vector<double> norms, logged;
+  Job job(run, {.watch = watch,
+                .spike_callback = [&](const auto& finding) { spikes.push_back(finding.step); },
+                .log =
+                    [&](const tensortap::Metrics& metrics, std::int64_t step) {
+                      CHECK(step == std::ssize(logged));
+                      logged.push_back(metrics.at("vitals/grad_norm"));
+                    }});
+  for (int step = 0; step < 70; ++step)
+    norms.push_back(job.train(step == 30 || step == 50 ? 30 : 1));
+  job.hook.report_incident("look here");
+  job.hook.close();
+
+  const Trial trial(run.path);
+  CHECK(spikes == std::vector<std::int64_t>{30, 50});
+  const auto incidents = trial.incidents();
+  REQUIRE(incidents.size() == 3);
+  CHECK(incidents[1].phase == "input");
+  CHECK(incidents[2].message == "look here");
+  CHECK(trial.tensor("vitals/lr").value(69).item<double>() == 0.01);
+  for (const int step : {0, 30, 69}) {
+    CHECK(std::abs(trial.tensor("vitals/grad_norm").value(step).item<double>() / norms[step] - 1) <
+          1e-5);
+    CHECK(std::abs(logged[step] / norms[step] - 1) < 1e-5);
+  }
+}
+
+TEST_CASE("skip leaves the weights alone, and a snapshot has them") {
+  torch::manual_seed(0);
+  const RunFolder run;
+  Job job(run, {.on_nonfinite = tensortap::OnNonFinite::skip,
+                .on_spike = tensortap::OnSpike::skip,
+                .snapshot = true});
+  for (int step = 0; step < 30; ++step) job.train();
+  const Tensor before = job.model->weight.clone();
+  job.train(100);
+  job.train(NAN);
+  CHECK(job.model->weight.equal(before));
+  job.train();
+  CHECK(!job.model->weight.equal(before));
+  job.hook.close();
+  CHECK(Trial(run.path).tensor("snapshot/state/weight").value(31).equal(before));
+}
+
+TEST_CASE("a spike can be thrown before the update") {
+  torch::manual_seed(0);
+  const RunFolder run;
+  Job job(run, {.on_spike = tensortap::OnSpike::raise});
+  for (int step = 0; step < 30; ++step) job.train();
+  const Tensor before = job.model->weight.clone();
+  CHECK_THROWS_AS(job.train(100), tensortap::SpikeError);
+  CHECK(job.model->weight.equal(before));
+}
+
+}  // namespace
