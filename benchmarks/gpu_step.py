@@ -20,7 +20,7 @@ from workloads import gpt
 
 ROUNDS = 3
 SAVE_INTERVAL = 100  # Also the length of a round, so that each round includes one saved step.
-WARM_UP = 5  # Enough steps to compile both graphs, and to capture the CUDA graphs.
+WARM_UP = 66  # By then both graphs are compiled, and the defaults have saved their early steps.
 COMPILE_MODES = {"eager": None, "compiled": "default", "reduce-overhead": "reduce-overhead"}
 
 Round = Callable[[int], float]

@@ -118,7 +118,7 @@ def main() -> None:
     train(make_cnn(), out / "digits")
     print_layers(tt.create_trial(out / "digits"))
 
-    print("\nThe same network, with a log-softmax written by hand:\n", flush=True)
+    print("\nThe same network, with a log-softmax written by hand:", flush=True)
     broken = out / "digits-broken"
     torch.manual_seed(0)
     try:

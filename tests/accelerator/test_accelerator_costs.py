@@ -29,7 +29,8 @@ MODELS = {
 
 
 def counts_of_steps(fake, step, steps=4):
-    step(), step()
+    for _ in range(10):  # The defaults save step 8, which ends as 9 begins, and then step 16.
+        step()
     fake.reset()
     with fake.never_waiting():
         for _ in range(steps):

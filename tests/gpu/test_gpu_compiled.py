@@ -23,7 +23,7 @@ def test_the_watch_goes_on_in_a_compiled_model(gpu, run):
     finally:
         torch.compiler.reset()
     assert [(one.step, one.phase, one.tensor) for one in findings] == [(5, "parameter", "2.bias")]
-    assert tt.create_trial(run).tensor("0_0/output_0").steps() == [0]
+    assert tt.create_trial(run).tensor("0_0/output_0").steps() == [0, 1, 2, 4]
 
 
 def test_reduce_overhead_keeps_its_graphs_whole_and_the_watch_goes_on(cuda, run, monkeypatch):

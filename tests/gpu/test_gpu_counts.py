@@ -78,7 +78,7 @@ def test_large_logits_are_not_read_if_the_model_gives_a_loss(mock, run):
 def test_the_parameters_are_read_only_when_the_output_is_bad(mock, run):
     job = Training(deep_network(4), mock.device)
     with job.attach(run, on_nonfinite=lambda _finding: None):
-        job.train(2)
+        job.train(3)  # The defaults do not save step 3.
         mock.reset()
         job.loss()
         healthy = mock.counters
@@ -154,4 +154,4 @@ def test_without_the_watch_an_ordinary_step_asks_for_nothing(mock, run):
     job = Training(deep_network(2), mock.device)
     plain = counted(mock, Training(copy.deepcopy(job.model), mock.device))
     assert counted(mock, job, run, watch=False) == plain
-    assert tt.create_trial(run).steps() == [0]
+    assert tt.create_trial(run).tensor("0.weight").steps() == [0, 1, 2]

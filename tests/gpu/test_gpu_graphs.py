@@ -83,7 +83,7 @@ def test_a_fault_at_a_replay_is_found(gpu, run, fault, holds_update, watch):
                     job.optimizer.step()
     assert [(one.step, light_finding(one)) for one in findings] == [(12, LIGHT_FINDINGS[fault])]
     recorded = tt.create_trial(run).tensor("gradient/1.first.weight")
-    assert recorded.steps() == [0, *range(5, 13)]
+    assert recorded.steps() == [0, 1, 2, *range(5, 16)]
     for number in range(5, 13):
         assert_statistics(recorded.reduction_values(number), doubles(gradients[number]))
 
@@ -220,7 +220,7 @@ def test_replays_after_close_are_harmless(gpu, run):
         graph.replay()
         twins_graph.replay()
     assert_same_weights(job.model, twin.model)
-    assert tt.create_trial(run).steps() == [0]
+    assert tt.create_trial(run).steps() == list(range(WARM_UP))
 
 
 def test_a_graph_is_freed_when_it_is_dropped(gpu, run):
@@ -238,7 +238,7 @@ def test_a_replay_adds_no_launch_and_reads_what_an_ordinary_step_reads(mock, run
     job = Training(network(), mock.device)
     with job.attach(run):
         graph, _ = capture(mock, job.train)
-        job.train()
+        job.train(2)  # The defaults save step 4, and not the two after it.
         mock.reset()
         job.train()
         eager = mock.counters

@@ -91,7 +91,7 @@ def test_a_fault_is_found_when_the_job_runs_on_a_side_stream(gpu, run):
 def test_a_fault_within_a_layer_on_a_side_stream(gpu, run, watch, layer):
     job, findings = branched(gpu), []
     with job.attach(run, on_nonfinite=findings.append, watch=watch):
-        job.train(2)
+        job.train(3)  # The defaults do not save step 3.
         job.model[1].layer[1].forward = lambda x: x * NAN
         job.train(2)
-    assert [(one.step, one.phase, one.layer) for one in findings] == [(2, "forward", layer)]
+    assert [(one.step, one.phase, one.layer) for one in findings] == [(3, "forward", layer)]

@@ -116,8 +116,8 @@ def test_the_steps_before_an_alarm_are_unscaled(gpu, run, watch):
     assert [(one.step, one.phase) for one in findings] == [(9, "input")]
     assert are_finite(job.model)
     recorded = tt.create_trial(run).tensor("gradient/0.weight")
-    assert recorded.steps() == [0, *range(2, 10)]
-    for step in recorded.steps():
+    assert recorded.steps() == list(range(11))
+    for step in range(10):
         assert_statistics(recorded.reduction_values(step), job.gradients[step])
 
 

@@ -169,7 +169,7 @@ def test_an_overflow_of_float16_goes_away_in_float32(run, half):
     fresh = nn.Sequential(Squares(8, 8)) if half == "autocast within forward" else Squares(8, 8)
     result = tt.replay(fresh, run)
     assert (result.op, result.samples) == ("bmm", [3])
-    assert "goes away in float32: float16 holds nothing above 65504" in result.message
+    assert "goes away in float32: the largest float16 is 65504" in result.message
 
 
 class Lottery(nn.Linear):

@@ -45,7 +45,7 @@ def test_a_float16_overflow_of_t5_is_traced_to_its_matmul(run):
     assert (result.reproduced, result.phase, result.op) == (True, "forward", "mm")
     assert result.layer == first_bad[0]
     assert "self.wo(" in linecache.getline(result.file, result.line)
-    assert "goes away in float32: float16 holds nothing above 65504" in result.message
+    assert "goes away in float32: the largest float16 is 65504" in result.message
 
 
 def test_a_corrupt_batch_of_gpt2_is_traced_to_its_samples(run):

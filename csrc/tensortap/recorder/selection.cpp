@@ -198,12 +198,16 @@ bool Selection::is_due(const Entry& entry, Step step) const {
   const bool follows_skip = step.mode == Mode::TRAIN && step.number == skipped_.second;
   for (const auto first = follows_skip ? skipped_.first : step.number; step.number >= first;
        --step.number) {
-    const bool is_early = uses_defaults_ && step.number <= last_early_step &&
-                          std::has_single_bit(static_cast<std::uint64_t>(step.number));
-    const bool by_hook = schedule_.is_due(step, is_early || step.number % default_interval == 0);
+    const bool by_hook =
+        schedule_.is_due(step, is_early(step) || step.number % default_interval == 0);
     if (entry.schedule ? entry.schedule->is_due(step, by_hook) : by_hook) return true;
   }
   return false;
+}
+
+bool Selection::is_early(const Step& step) const {
+  return uses_defaults_ && step.number <= last_early_step &&
+         std::has_single_bit(static_cast<std::uint64_t>(step.number));
 }
 
 bool Selection::saves_vitals(const Step& step) const {

@@ -114,6 +114,8 @@ class Selection {
   /// The kinds of tensor that a step saves. It need not have begun.
   Kinds due_kinds(const Step& step) const;
 
+  /// Whether it is one of the steps before the 100th that the defaults add to the schedule.
+  bool is_early(const Step& step) const;
   /// Vitals are saved at every step, unless their collection has a schedule.
   bool saves_vitals(const Step& step) const;
 

@@ -23,8 +23,8 @@ class UsualMagnitudes {
     double size() const;
   };
 
-  /// Call it for ordinary steps as they leave the watch, so that the kept steps can be compared
-  /// with the ones before them.
+  /// Call it for ordinary steps a few steps late, so that the latest ones can be compared with
+  /// those before them.
   void learn(const Trace& trace);
   std::optional<Change> change_of(const Trace& trace, const Event& event) const;
 

@@ -33,7 +33,7 @@ class Spikes {
   Outcome judge_open_step(const std::deque<Trace>& traces, std::size_t index, const Vitals& vitals);
   /// Call it for each step, in order, when that has ended.
   Outcome add_step(const std::deque<Trace>& traces, std::size_t index, const Vitals& vitals);
-  /// Call it for an ordinary step as it leaves the watch.
+  /// Call it for an ordinary step once it is the oldest that the watch keeps.
   void learn_magnitudes(const Trace& trace) { magnitudes_.learn(trace); }
   /// Stores what is known of the latest spike, although fewer steps have followed it.
   void finish();

@@ -58,7 +58,6 @@ void Watch::begin_step(const Step& step, bool light) {
                      [](const Trace& one) { return one.is_concluded && !one.awaits_writing; })) {
     trace = std::move(traces_.front());
     traces_.pop_front();
-    if (trace.is_ordinary && spikes_) spikes_->learn_magnitudes(trace);
     // A long evaluation may end the run, and the last step of training is to be written then.
     if (trains(trace.step.mode) && !trace.calls.empty() && !trains(traces_.front().step.mode)) {
       std::swap(trace, last_of_training_);
@@ -160,18 +159,25 @@ bool Watch::check_events(std::size_t index) {
 void Watch::conclude(std::size_t index) {
   Trace& trace = traces_[index];
   trace.is_concluded = true;
+  if (spikes_ && index + 1 >= kept_steps && traces_[index + 1 - kept_steps].is_ordinary) {
+    spikes_->learn_magnitudes(traces_[index + 1 - kept_steps]);
+  }
   if (trace.events.empty()) return;
   if (!trace.has_harm) harm_.note_sound(trace.step);
   if (steps_to_write_ > 0 && trace.step.global > step_of_incident_) {
     trace.awaits_writing = true;
     --steps_to_write_;
   }
-  if (!trains(trace.step.mode)) return;
+  if (!needs_vitals(trace.step)) return;
   const Vitals vitals = take_vitals(trace);
   vitals_.add(trace, vitals);
   const auto spike = spikes_ ? spikes_->add_step(traces_, index, vitals) : Spikes::Outcome{};
   if (spike.stores_incident) keep_steps_around(trace.step);
   trace.is_ordinary = !trace.has_harm && !spike.is_in_spike;
+}
+
+bool Watch::needs_vitals(const Step& step) const {
+  return on_ && trains(step.mode) && (spikes_ || setup_.has_logger || vitals_.saves(step));
 }
 
 bool Watch::has_checked_open_step() const {

@@ -75,6 +75,8 @@ class Watch {
   /// Gives the factor by which the open step's gradients are scaled, if they are.
   void set_loss_scale(const std::optional<Measurement>& scale);
 
+  /// Whether anything uses the vitals of this step.
+  bool needs_vitals(const Step& step) const;
   /// Looks for a spike in what the open step has so far, and returns whether to skip its update. It
   /// does nothing unless all summaries have been checked.
   bool judge_open_step();

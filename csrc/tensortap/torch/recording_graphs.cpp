@@ -59,7 +59,7 @@ void Recording::on_replay(std::uint64_t number) {
   saw_call_ = false;  // Otherwise the layers in the graph would be reported as never called.
   add_results_of(graph);
   for (const std::size_t optimizer : graph.optimizers) steps_.on_update(optimizer);
-  if (calls_.saves_model() && graph.forward) {
+  if (calls_.saves_model() && graph.forward && !selection_.is_early(*steps_.open())) {
     warnings_.once("replay", concat("step ", steps_.open()->number,
                                     " is one to save, but it ran as a CUDA graph, so "
                                     "its layers and parameters are not saved. To save a "

@@ -15,7 +15,8 @@ namespace tensortap::detail {
 // Vitals
 
 void Recording::need_learning_rates(std::size_t first, std::size_t end) {
-  if (!watch_.is_on() && !(steps_.open() && vitals_.saves(*steps_.open()))) return;
+  const Step step = steps_.open().value_or(steps_.next(Mode::TRAIN));
+  if (!watch_.needs_vitals(step) && !vitals_.saves(step)) return;
   view_->about_rates = {first, end};
   need(ProgramView::rates);
 }

@@ -124,12 +124,13 @@ def rebuild(described: Description, tensor: Callable[[str], Tensor], device: tor
             return {build(key): build(item) for key, item in pairs}
         case {"namedtuple": items, "fields": fields}:
             kind = _loaded_class(described)
-            if not (issubclass(kind, tuple) and hasattr(kind, "_fields")):
-                kind = collections.namedtuple("Arguments", fields)  # type: ignore[misc]
-            return tuple.__new__(kind, map(build, items))
+            if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+                return tuple.__new__(kind, map(build, items))
+            return collections.namedtuple("Arguments", fields)(*map(build, items))
         case {"dataclass": fields}:
             kind = _loaded_class(described)
-            built = object.__new__(kind) if dataclasses.is_dataclass(kind) else SimpleNamespace()
+            is_known: bool = dataclasses.is_dataclass(kind)
+            built = object.__new__(kind) if is_known else SimpleNamespace()
             for name, item in fields.items():
                 object.__setattr__(built, name, build(item))
             return built
@@ -171,4 +172,5 @@ def set_random_state(state: Description) -> None:
     random.setstate((version, tuple(array.array("I", bytes.fromhex(words))), gaussian))
     if "numpy" in state and "numpy" in random_state():
         key, *rest = state["numpy"]
-        np.random.set_state(("MT19937", np.frombuffer(bytes.fromhex(key), np.uint32), *rest))
+        of_numpy: Any = ("MT19937", np.frombuffer(bytes.fromhex(key), np.uint32), *rest)
+        np.random.set_state(of_numpy)

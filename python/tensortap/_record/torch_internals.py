@@ -170,7 +170,7 @@ def is_within_backward() -> bool:
 # Single ops, for a replay
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     """Calls `run_op` in place of each ATen op."""
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:

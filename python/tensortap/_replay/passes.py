@@ -146,7 +146,8 @@ class Call:
         for output, gradient in roots.values() if len(roots) > 1 else ():
             output.register_hook(lambda total, saved=gradient: saved if is_finite(total) else total)  # type: ignore[no-untyped-call]
         if roots:
-            torch.autograd.backward(*zip(*roots.values(), strict=True))
+            tensors, gradients = zip(*roots.values(), strict=True)
+            torch.autograd.backward(tensors, gradients)
 
     def _set_random_state(self, device: torch.device) -> None:
         if "cpu" in self.random_states:
@@ -205,7 +206,7 @@ def load_calls(snapshot: Snapshot, model: ModelCopy) -> list[Call]:
     return calls
 
 
-class WithoutHalfPrecision(torch_internals.DispatchMode):
+class WithoutHalfPrecision(torch_internals.DispatchMode):  # type: ignore[no-untyped-call]
     """Gives float32 wherever the model's own code asks for float16 or bfloat16."""
 
     def run_op(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -53,7 +53,9 @@ def attempt(action: Callable[[], T]) -> T | None:
 def _limits(dtype: torch.dtype) -> str:
     info, name = torch.finfo(dtype), str(dtype).removeprefix("torch.")
     largest = f"{info.max:.0f}" if info.max < 1e5 else f"{info.max:.2g}"
-    return f"{name} holds nothing above {largest} or below {info.tiny * info.eps:.1g}"
+    return (
+        f"the largest {name} is {largest}, and the smallest above 0 is {info.tiny * info.eps:.1g}"
+    )
 
 
 class Rerun:
@@ -63,7 +65,7 @@ class Rerun:
         self.model, self.snapshot, self.incident = model, snapshot, snapshot.incident
         self.calls = load_calls(snapshot, model)
         self.numbers: dict[str, float] = snapshot.manifest["numbers"]
-        self.loss_scale = self.numbers.get("loss_scale", 1)
+        self.loss_scale: float = self.numbers.get("loss_scale", 1)
         self.fault: Fault | None = None
         self.losses: list[float | None] = []
         self.norms: list[float] = []
@@ -116,7 +118,7 @@ class Rerun:
     def try_float32(self, call: Call, recurs: Recurs, dtype: torch.dtype) -> str:
         """Say whether float32 cures a fault in `dtype`. It converts the model, so call it last."""
         if not self.half_dtypes:
-            return f"The step used no half precision, so float32 is no cure: {_limits(dtype)}."
+            return f"The step used no half precision, so float32 is no cure. Note that {_limits(dtype)}."
         if dtype not in self.half_dtypes:
             dtype = min(self.half_dtypes, key=lambda half: torch.finfo(half).max)
         self.model.convert_to_float32()

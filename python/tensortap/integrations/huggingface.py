@@ -54,7 +54,8 @@ class TensortapCallback(TrainerCallback):  # type: ignore[misc]
         trial = _name_of_trial(trainer) if state.is_hyper_param_search and trainer else ""
         self._patches.undo()
         self._losses.clear()
-        self._metrics = metrics = {}
+        self._metrics = {}
+        metrics = self._metrics
 
         def keep(new: dict[str, float], _step: int) -> None:
             metrics.pop("vitals/step", None)

@@ -1,0 +1,75 @@
+"""What vitals, spike detection and snapshots add to the cost of the defaults.
+
+The differences are smaller than those between two copies of a model, so all settings take turns on
+one copy. docs/performance.md gives the method.
+"""
+
+import argparse
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tensortap as tt
+
+sys.path.append(str(Path(__file__).parents[1]))
+from workloads import WORKLOADS, Workload
+
+BASELINE = "no vitals and no spikes"
+SETTINGS: dict[str, dict[str, Any]] = {
+    BASELINE: {"save_config": tt.SaveConfig(), "on_spike": None},
+    "the same again": {"save_config": tt.SaveConfig(), "on_spike": None},
+    "the defaults": {},
+    "snapshot=True": {"snapshot": True},
+}
+# For each model: the steps that a hook runs before it is timed, and while it is. The curves need 16
+# steps of history, but on the slow models they cost too little to be worth the wait.
+STEPS = {"mlp": (20, 40), "cnn": (1, 2), "gpt": (1, 2)}
+
+
+def seconds_per_step(workload: Workload, steps: tuple[int, int], options: dict[str, Any]) -> float:
+    optimizer = workload.optimizer
+    with (
+        tempfile.TemporaryDirectory() as run,
+        # None of the steps from 101 on is a saved one.
+        tt.attach(
+            workload.model, run, optimizer=optimizer, resume_from_step=101, **options
+        ) as hook,
+    ):
+        for count in steps:
+            start = time.process_time()
+            for _ in range(count):
+                optimizer.zero_grad()
+                torch.autograd.backward(loss := workload.loss())
+                optimizer.step()
+                hook.save_scalar("loss", loss)
+            hook.flush()
+        return (time.process_time() - start) / count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=60)
+    given = parser.parse_args()
+    torch.set_num_threads(1)
+    for model in given.models:
+        workload = WORKLOADS[model]()
+        ratios: dict[str, list[float]] = {name: [] for name in SETTINGS if name != BASELINE}
+        for _ in range(given.rounds):
+            order = random.sample(list(SETTINGS), len(SETTINGS))
+            seconds = {n: seconds_per_step(workload, STEPS[model], SETTINGS[n]) for n in order}
+            for name, own in ratios.items():
+                own.append(seconds[name] / seconds[BASELINE] - 1)
+        for name, own in ratios.items():
+            error = 1.25 * statistics.stdev(own) / len(own) ** 0.5  # That of a median.
+            print(f"{model}, {name}: {statistics.median(own):+.2%} (standard error {error:.2%})")
+
+
+if __name__ == "__main__":
+    main()
