@@ -61,7 +61,7 @@ def test_wandb_drops_neither_our_metrics_nor_the_users(run, tmp_path, monkeypatc
     def log_own(step, loss):
         wandb.log({"own": loss}, step=None if offset is None else step + offset)
 
-    with wandb.init():
+    with wandb.init(dir=tmp_path):
         norms = train(run, wandb.log, log_own)
     rows = read_wandb(next(tmp_path.glob("wandb/offline-run-*/*.wandb")))
     assert_logged(rows, norms)

@@ -17,15 +17,15 @@ from tensortap._arguments import as_mode
 from tensortap._config import Collection
 from tensortap._errors import (
     ArgumentError,
-    NonFiniteError,
     SpikeError,
     TensortapError,
     TensortapWarning,
     warn,
 )
 from tensortap._modes import ModeLike
+from tensortap._record.messenger import Messenger
 from tensortap._record.options import HookOptions, parse_options, skips_updates
-from tensortap._record.sources import Frontend, is_interruption
+from tensortap._record.sources import Frontend
 from tensortap._record.torch_check import require_torch
 
 if TYPE_CHECKING:
@@ -84,6 +84,7 @@ class Hook:
         folder = check.location("out_dir", out_dir)
         self._folder = folder.absolute()
         self._options = parse_options(options)
+        self._messenger = Messenger(self._options)
         require_torch()
         import multiprocessing.util
 
@@ -103,7 +104,6 @@ class Hook:
             )
         self._as_tensor = tensors.as_tensor
         self._hooks = manager.HookManager(self._recorder, deliver, self._options)
-        self._logger_has_failed = False
         self._collections: dict[str, Collection] = {}
         if multiprocessing.parent_process():  # A forked child ends without running atexit.
             multiprocessing.util.Finalize(None, _close_all, exitpriority=0)
@@ -309,33 +309,7 @@ class Hook:
 
     def _deliver(self) -> None:
         """Pass on the recorder's warnings, metrics and alarms. It follows each call of that."""
-        while True:
-            finding = self._recorder.take_alarm() if self._recorder.has_pending_messages() else None
-            self._hooks.prepare_next_calls()
-            if self._recorder.has_pending_messages():
-                self._recorder.warn()
-                while call := self._recorder.take_log_call():
-                    self._log(*call)
-            if finding is None:
-                return
-            is_spike = finding.rule == "spike"
-            action = self._options.get("on_spike" if is_spike else "on_nonfinite")
-            if callable(action):
-                action(finding)
-            elif action == "raise":
-                raise (SpikeError if is_spike else NonFiniteError)(finding)
-            else:
-                warn(finding.message)
-
-    def _log(self, metrics: dict[str, float], step: int) -> None:
-        try:
-            self._options["log"](metrics, step=step)
-        except Exception as error:  # A logger's outage must not end the job.
-            if is_interruption(error, error.__traceback__):
-                raise
-            if not self._logger_has_failed:
-                self._logger_has_failed = True
-                warn(f"log(metrics, step={step}) has raised {error!r}. Training goes on.")
+        self._messenger.deliver(self._recorder, self._hooks.prepare_next_calls)
 
 
 def _spool_for(

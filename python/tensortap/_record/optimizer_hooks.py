@@ -199,7 +199,9 @@ class OptimizerHooks:
             if not self._report(new, after, has_closure) or after or not self._may_skip:
                 return None
             if has_closure:
-                return self._skipping_after_closure(new, args, kwargs)
+                return skipping.after_closure(
+                    lambda: self._hide_gradients_if_skipped(new), args, kwargs
+                )
             return self._hide_gradients_if_skipped(new)
 
         for member in group:
@@ -236,21 +238,6 @@ class OptimizerHooks:
         if self._recorder.must_skip_update() and stepping.hidden is None:
             members = (member() for member in stepping.members)
             stepping.hidden = skipping.HiddenGradients(filter(None, members))
-
-    def _skipping_after_closure(
-        self, stepping: _Registered, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Lightning runs the passes in a closure, so the gradients exist only after that."""
-
-        def wrapped(argument: Any) -> Any:
-            def closure(*given: Any, **named: Any) -> Any:
-                loss = argument(*given, **named)
-                self._hide_gradients_if_skipped(stepping)
-                return loss
-
-            return closure if callable(argument) else argument
-
-        return (args[0], *map(wrapped, args[1:])), {k: wrapped(v) for k, v in kwargs.items()}
 
     def _take_turn(self, stepping: _Registered) -> None:
         """Stop waiting for the optimizers that this one takes over from, and count its update."""

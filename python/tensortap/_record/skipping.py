@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
@@ -17,6 +18,26 @@ def refuse(cause: str) -> ArgumentError:
 def check_can_skip(optimizer: Optimizer) -> None:
     if isinstance(optimizer, LBFGS):
         raise refuse("LBFGS changes the weights between its backward passes")
+
+
+def after_closure(
+    action: Callable[[], None], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the arguments of `step`, with a closure that ends with `action`.
+
+    Lightning runs the passes in a closure, so the gradients exist only after that.
+    """
+
+    def wrapped(argument: Any) -> Any:
+        def closure(*given: Any, **named: Any) -> Any:
+            loss = argument(*given, **named)
+            action()
+            return loss
+
+        return closure if callable(argument) else argument
+
+    optimizer, *others = args
+    return (optimizer, *map(wrapped, others)), {key: wrapped(one) for key, one in kwargs.items()}
 
 
 class HiddenGradients:

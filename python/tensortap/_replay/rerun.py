@@ -118,7 +118,7 @@ class Rerun:
     def try_float32(self, call: Call, recurs: Recurs, dtype: torch.dtype) -> str:
         """Say whether float32 cures a fault in `dtype`. It converts the model, so call it last."""
         if not self.half_dtypes:
-            return f"The step used no half precision, so float32 is no cure. Note that {_limits(dtype)}."
+            return "The step used no half precision, so float32 is no cure."
         if dtype not in self.half_dtypes:
             dtype = min(self.half_dtypes, key=lambda half: torch.finfo(half).max)
         self.model.convert_to_float32()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import itertools
 import math
@@ -140,7 +139,7 @@ class Tracer(torch_internals.DispatchMode):
         self._running: list[str] = []
         self._origins: MutableMapping[object, Origin] = WeakIdKeyDictionary()
         self._order = itertools.count()
-        self._node_numbers = [torch_internals.latest_node_number()]
+        self._latest_node = torch_internals.latest_node_number()
         self._sites: dict[int, Site] = {}
 
     @contextlib.contextmanager
@@ -213,7 +212,9 @@ class Tracer(torch_internals.DispatchMode):
             if is_softmax and own.phase == "forward" and all(held.severity == 1 for held, _ in bad):
                 return replace(own, mask=inherited)
             return own if inherited is None or inherited.is_mask else inherited
-        if inherited is not None and (own.made.severity == 1 or not inherited.is_mask):
+        # A matmul that adds a mask can overflow too, and only that makes a +Inf.
+        is_sum = own.site is not None and any(word in own.site.op for word in ("add", "attention"))
+        if inherited is not None and not (inherited.is_mask and is_sum and own.made.positive_infs):
             return inherited
         # Two masks that hold a dtype's lowest number add up to -Inf.
         adds_masks = own.made.severity == 1 and any(
@@ -221,20 +222,15 @@ class Tracer(torch_internals.DispatchMode):
             for _, held in inputs
         )
         is_written = any(map(math.isinf, numbers)) or len(bad) > len(causes)
-        is_negated = (
-            inherited is not None
-            and own.site is not None
-            and own.site.op not in ("add", "mm", "bmm")
-        )
-        return replace(own, is_mask=adds_masks or is_written or is_negated)
+        return replace(own, is_mask=adds_masks or is_written)
 
     def _note_site(self, name: str, ranges: tuple[Range, ...]) -> Site:
         # A checkpoint may repeat a function without the module that had called it.
         layer = self._running[-1] if self._running else self._site_of_node(name, ranges).layer
         site = Site(name, layer, *_calling_line(), ranges, is_custom=not torch.is_grad_enabled())
         number = torch_internals.latest_node_number()
-        if number != self._node_numbers[-1]:
-            self._node_numbers.append(number)
+        if number != self._latest_node:
+            self._latest_node = number
             self._sites[number] = site
         elif number in self._sites and self._sites[number].op in _BOOKKEEPING:
             self._sites[number] = site
@@ -243,9 +239,8 @@ class Tracer(torch_internals.DispatchMode):
     def _site_of_node(self, name: str, ranges: tuple[Range, ...]) -> Site:
         """Return the forward op whose gradient is being computed."""
         number, node = torch_internals.running_node() or (-1, name)
-        known = sorted(self._sites)
-        place = bisect.bisect_right(known, number)
-        if place == 0 or "AccumulateGrad" in node:
+        # An in-place op on a view makes more nodes, just after its own.
+        site = next(filter(None, (self._sites.get(number - back) for back in range(4))), None)
+        if site is None:
             return Site(name, None, None, None, ranges)
-        site = self._sites[known[place - 1]]
         return replace(site, op=node.removesuffix("Backward")) if site.is_custom else site
