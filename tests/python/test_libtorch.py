@@ -121,3 +121,11 @@ def test_a_traced_module_is_recorded_at_each_of_its_calls(net: Net, tmp_path: Pa
 
     names = ["shared_0/output_0", "shared_1/output_0"]
     assert [trial.tensor(name).reduction_value(0, "l2") for name in names] == pytest.approx(l2s)
+
+
+def test_a_snapshot_from_cpp_is_replayed_in_python(net: Net, tmp_path: Path) -> None:
+    result = tt.replay(Net(), record_in_cpp(net, tmp_path))
+    backward(net, nn.MSELoss())
+    norm = torch.nn.utils.clip_grad_norm_(net.parameters(), torch.inf)
+    assert result.reproduced
+    assert f"the gradient norm is {norm:.3g}." in result.message

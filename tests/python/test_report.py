@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from incident_jobs import huge_inputs, record, wrong_targets
 from playwright.sync_api import Error, expect, sync_playwright
 from smdebug_files import write_step
 from support import EVERY_STEP, PlainHooks, mlp, train
@@ -145,6 +146,17 @@ def test_a_broken_run_leads_with_its_fault_and_hostile_names_stay_text(tmp_path,
     assert [row[-2:] for row in red["z"]] == [[None, None], [None, 1], [None, 1]]
     assert search(page, "__proto__").inner_text("#tensor h3") == "__proto__"
     assert page.locator("img, a, i, b").count() == 0
+
+
+def test_each_spike_is_listed_with_its_effects_and_marked_on_the_loss(run, show):
+    record(run, 90, {30: wrong_targets, 70: huge_inputs})
+    page = show(run)
+    first, second = page.locator(".finding").all_text_contents()
+    assert "spike at train step 30" in first
+    assert "spike at train step 70" in second
+    assert "exploding_tensor" in second
+    marked = page.eval_on_selector("#losses .js-plotly-plot", "(chart) => chart.layout.shapes")
+    assert [line["x0"] for line in marked] == [30, 70]
 
 
 def test_thinning_keeps_spikes_dips_and_nans(run, show):

@@ -23,7 +23,8 @@ constexpr double least_rise_of_loss = 0.2;
 template <typename Numbers>
 double quantile(const Numbers& numbers, double share) {
   std::vector<double> sorted(numbers.begin(), numbers.end());
-  const auto place = sorted.begin() + static_cast<std::ptrdiff_t>(share * std::ssize(sorted));
+  const auto place =
+      sorted.begin() + static_cast<std::ptrdiff_t>(share * static_cast<double>(sorted.size()));
   std::ranges::nth_element(sorted, place);
   return *place;
 }

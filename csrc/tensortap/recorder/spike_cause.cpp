@@ -90,9 +90,9 @@ std::vector<double> growth_in_each_pass(const Trace& trace) {
     if (pass == squares.size()) squares.push_back(0);
     squares[pass] += std::pow(event.summary.l2 / trace.scale_of(event).value_or(1), 2);
   }
-  std::vector<double> growth;
+  std::vector<double> growth(squares.size());
   for (std::size_t i = 0; i < squares.size(); ++i) {
-    growth.push_back(std::sqrt(squares[i]) - (i > 0 ? std::sqrt(squares[i - 1]) : 0));
+    growth[i] = std::sqrt(squares[i]) - (i > 0 ? std::sqrt(squares[i - 1]) : 0);
   }
   return growth;
 }

@@ -61,9 +61,8 @@ std::string Snapshots::prepare(const Incident& incident, const Program& program,
     return concat("To replay such a step op by op, record with ",
                   setup_.is_python ? "snapshot=True." : ".snapshot = true.");
   }
-  const std::string replay =
-      concat("To trace it, run tensortap.replay(model, run, step=", step.number, ")",
-             setup_.is_python ? "." : " in Python.");
+  std::string replay = concat("To trace it, run tensortap.replay(model, run, step=", step.number,
+                              ")", setup_.is_python ? "." : " in Python.");
   if (step_ == step) return replay;
   const std::string none = "It has no snapshot, since ";
   if (!is_on()) {

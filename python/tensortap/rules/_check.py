@@ -180,16 +180,25 @@ def _explains(cause: Finding, effect: Finding) -> bool:
     return effect.mode is cause.mode and effect.step >= cause.step
 
 
+def _belongs(finding: Finding, first: Finding) -> bool:
+    is_repeat = first.rule == finding.rule and finding.rule not in _INCIDENTS
+    return is_repeat or _explains(first, finding)
+
+
 def group(findings: Iterable[Finding]) -> list[list[Finding]]:
     """Group findings. A group starts with a likely cause, and holds its effects and repeats."""
     groups: list[list[Finding]] = []
     by_rank = sorted(findings, key=lambda f: (_RANKS.get(f.rule, len(_RANKS)), f.step))
     for finding in by_rank:
-        for members in groups:
-            is_repeat = members[0].rule == finding.rule and finding.rule not in _INCIDENTS
-            if is_repeat or _explains(members[0], finding):
-                members.append(finding)
-                break
+        fitting = [members for members in groups if _belongs(finding, members[0])]
+        # Of several incidents, the last one before an effect is its likely cause.
+        earlier = [
+            members
+            for members in fitting
+            if members[0].rule == fitting[0][0].rule and members[0].step <= finding.step
+        ]
+        if fitting:
+            (earlier[-1] if earlier else fitting[0]).append(finding)
         else:
             groups.append([finding])
     return groups

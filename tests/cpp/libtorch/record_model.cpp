@@ -55,13 +55,14 @@ void record(const std::vector<std::string>& arguments) {
   Net net;
   for (const auto& item : net.named_parameters()) item->set_data(tensors.at(item.key()).toTensor());
 
-  tensortap::Hook hook(arguments.at(1), {.save_all = true});
+  tensortap::Hook hook(arguments.at(1), {.save_all = true, .snapshot = true});
   hook.add_collection({.name = "head",
                        .include_regex = {"head\\.weight"},
                        .reduction_config = tensortap::ReductionConfig{.save_raw_tensor = true}});
   nn::MSELoss criterion;
   hook.register_loss(criterion);
   const auto train = [&](const Tensor& output) {
+    hook.report_incident("for a replay in Python");
     criterion(output, torch::ones_like(output)).backward();
     hook.save_tensor("tokens", tokens);
     hook.close();

@@ -77,14 +77,14 @@ function suitsLog(lines) {
   return least > 0 && Math.max(...values) > 1000 * least;
 }
 
-function faultLine(step) {
+function incidentLine({ step }, index) {
   const place = { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1 };
   const look = { color: BAD, width: 1.5, dash: "dot" };
-  return { ...place, line: look, name: "first NaN or Inf", showlegend: true };
+  return { ...place, line: look, name: "incident", showlegend: index === 0 };
 }
 
 // Draws lines over steps. A NaN cannot be plotted, so its steps are marked along the top.
-function plotLines(parent, lines, nonfinite, { height, log, axisTitle, faultStep }) {
+function plotLines(parent, lines, nonfinite, { height, log, axisTitle, incidents = [] }) {
   const marks = {
     name: "NaN or Inf",
     x: nonfinite,
@@ -98,7 +98,7 @@ function plotLines(parent, lines, nonfinite, { height, log, axisTitle, faultStep
   const isShort = Math.max(...steps) - Math.min(...steps) < 6;
   return plot(parent, nonfinite.length ? [...lines, marks] : lines, {
     height,
-    shapes: faultStep === undefined ? [] : [faultLine(faultStep)],
+    shapes: incidents.map(incidentLine),
     hovermode: "x unified",
     hoverlabel: { namelength: -1 },
     showlegend: true,

@@ -85,9 +85,10 @@ function drawLosses(chooseScale) {
   const lines = curves.map((curve, index) =>
     line(`${tensorNamed.get(curve.tensor).label} (${curve.mode})`, curve, index));
   if (chooseScale) byId("log").checked = suitsLog(lines);
-  const fault = report.findings.flat().find((one) => ["nonfinite", "spike"].includes(one.rule) && one.mode === axis);
+  const isIncident = (one) => ["nonfinite", "spike", "manual"].includes(one.rule) && one.mode === axis;
+  const incidents = report.findings.flat().filter(isIncident);
   const axisTitle = `${axis ?? ""} step`;
-  const options = { height: 210, log: byId("log").checked, axisTitle, faultStep: fault?.step };
+  const options = { height: 210, log: byId("log").checked, axisTitle, incidents };
   return plotLines(byId("losses"), lines, curves.flatMap((curve) => curve.nonfinite), options);
 }
 
