@@ -67,3 +67,13 @@ def record(run, steps, faults=(), model=None, micro_batches=1, **options):
 def gradient_norm(model):
     squares = (p.grad.double().square().sum() for p in model.parameters() if p.grad is not None)
     return float(sum(squares)) ** 0.5
+
+
+def train_on(model, run, batches, loss=lambda output: output.square().mean(), **options):
+    """Each batch is the arguments of one step."""
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    with tt.attach(model, run, optimizer=optimizer, snapshot=True, **options):
+        for arguments in batches:
+            optimizer.zero_grad()
+            loss(model(*arguments)).backward()
+            optimizer.step()

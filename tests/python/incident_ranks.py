@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import tensortap as tt
+from tensortap._record import skipping as skipping_module
 
 ROWS = [1, 6]
 
@@ -44,6 +45,16 @@ def main(folder):
         train(folder / "refused", fully_shard, {}, on_nonfinite="skip")
     except ValueError as error:
         results["refused"] = str(error)
+    model = DistributedDataParallel(regressor())
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    skipping_module._PATIENCE_SECONDS = 0.5
+    action = "warn" if dist.get_rank() else "skip"
+    try:
+        with tt.attach(model, folder / "alone", optimizer=optimizer, on_nonfinite=action) as hook:
+            fit(model, optimizer, hook, 1)
+    except ValueError as error:
+        results["alone"] = str(error)
+    dist.barrier()
     torch.save(results, folder / f"results-{dist.get_rank()}")
 
 

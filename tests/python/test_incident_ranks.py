@@ -61,3 +61,7 @@ def test_a_sharded_model_cannot_skip_and_needs_its_whole_weights_for_a_replay(ru
     result = tt.replay(regressor(), runs / "sharded-nan")
     assert result.samples == [2]
     assert "took those from your model" in result.message
+
+
+def test_one_rank_cannot_skip_alone(runs):
+    assert 'not all ranks have "skip" for on_nonfinite' in torch.load(runs / "results-0")["alone"]

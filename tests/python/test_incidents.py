@@ -1,6 +1,7 @@
 """Spikes, repeated incidents, and what is done about them."""
 
 import copy
+import itertools
 import math
 import random
 import subprocess
@@ -124,13 +125,41 @@ def test_spoiled_weights_and_a_spoiled_validation_are_one_incident_each(tmp_path
 
 
 def test_the_number_of_incidents_is_bounded_and_leaves_room_for_a_nan(run):
-    losses = [
-        50 if step % 10 == 9 and step > 30 else 1 + random.random() / 10 for step in range(900)
-    ]
+    planted = list(itertools.accumulate([39, *[9, 12] * 38]))
+    losses = [50 if step in planted else 1 + random.random() / 10 for step in range(900)]
     with pytest.warns(tt.TensortapWarning) as caught:
         spikes_of(run, [*losses, *[1] * 9, math.nan])
-    assert incidents(run) == [*(("spike", step) for step in range(39, 359, 10)), ("nonfinite", 909)]
+    assert incidents(run) == [*(("spike", step) for step in planted[:32]), ("nonfinite", 909)]
     assert "32 incidents of the kind 'spike'" in str(caught[0].message)
+
+
+def test_spikes_that_come_on_a_schedule_stop_being_incidents(run):
+    losses = [
+        5 if step % 10 == 9 and step > 30 else 1 + random.random() / 10 for step in range(400)
+    ]
+    losses[304] = 5
+    assert spikes_of(run, losses[:305]) == [39, 49, 59, 69, 304]
+
+
+def test_a_spike_among_the_first_steps_does_not_hide_the_next(run):
+    losses = [30 if step in (5, 40) else 1 + random.random() / 10 for step in range(60)]
+    assert spikes_of(run, losses) == [40]
+
+
+@pytest.mark.parametrize(
+    ("steps", "verdict"), [([45], "one bad batch"), (range(45, 60), "lasting change of the data")]
+)
+def test_wrong_targets_are_not_taken_for_a_diverging_model(run, steps, verdict):
+    record(run, 60, dict.fromkeys(steps, wrong_targets), on_spike="skip")
+    (spike,) = tt.create_trial(run).incidents()
+    assert verdict in spike.message
+
+
+def test_an_input_of_zeros_is_named(run):
+    record(run, 90, {80: lambda x, y: (x.zero_(), y.mul_(8))})
+    (spike,) = tt.create_trial(run).incidents()
+    assert (spike.step, spike.phase) == (80, "input")
+    assert "input_0 is all zeros" in spike.message
 
 
 CURVES = {
@@ -325,6 +354,81 @@ def test_raise_comes_before_the_update_although_the_loss_is_saved_after_it(run):
             fit(model, optimizer, hook, 1, {0: wrong_targets})
         assert tt.create_trial(run).incidents() == [raised.value.finding]
     torch.testing.assert_close(state_of(model, optimizer), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "error"), [(nan_input, tt.NonFiniteError), (wrong_targets, tt.SpikeError)]
+)
+def test_a_loop_that_catches_the_error_is_never_given_a_bad_update(run, fault, error):
+    model = regressor()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with tt.attach(model, run, optimizer=optimizer, on_spike="raise", on_nonfinite="raise") as hook:
+        fit(model, optimizer, hook, 40)
+        before = state_of(model, optimizer)
+        for _ in range(3):
+            with pytest.raises(error):
+                fit(model, optimizer, hook, 1, {0: fault})
+        torch.testing.assert_close(state_of(model, optimizer), before, rtol=0, atol=0)
+        fit(model, optimizer, hook, 5)
+    assert [step for _, step in incidents(run)] == [40]
+
+
+@QUIET
+@WATCHES
+@pytest.mark.parametrize("fault", [nan_input, huge_inputs])
+@pytest.mark.parametrize("between", ["an evaluation", "hook.step()"])
+def test_skip_holds_if_the_step_ends_before_its_update(run, watch, fault, between):
+    model = regressor()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    options = {"on_nonfinite": "skip", "on_spike": "skip", "watch": watch}
+    moved = []
+    with tt.attach(model, run, optimizer=optimizer, **options) as hook:
+        for step in range(45):
+            x, y = batch()
+            if step == 40:
+                fault(x, y)
+            optimizer.zero_grad()
+            F.mse_loss(model.train()(x), y).backward()
+            if between == "hook.step()":
+                hook.step()
+            else:
+                with torch.no_grad():
+                    model.eval()(batch()[0])
+            before = model.head.bias.item()
+            optimizer.step()
+            moved.append(model.head.bias.item() != before)
+    assert moved == [step != 40 for step in range(45)]
+
+
+@WATCHES
+@pytest.mark.parametrize("spoiled", ["after the backward pass", "outside the model"])
+def test_skip_covers_gradients_that_the_watch_has_not_read(run, watch, spoiled):
+    model, temperature = regressor(), nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.SGD([*model.parameters(), temperature], 0.01)
+    with tt.attach(model, run, optimizer=optimizer, on_nonfinite="skip", watch=watch):
+        before = state_of(model, optimizer)
+        (model(batch()[0]).mean() + temperature).backward()
+        (temperature if spoiled == "outside the model" else model.b.bias).grad.fill_(torch.nan)
+        with pytest.warns(tt.TensortapWarning, match="an update was skipped"):
+            optimizer.step()
+    torch.testing.assert_close(state_of(model, optimizer), before, rtol=0, atol=0)
+    assert temperature == 1
+
+
+@QUIET
+def test_skip_stops_an_optimizer_that_decays_weights_without_gradients(run):
+    class Decaying(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.mul_(0.9)
+
+    model = regressor()
+    optimizer = Decaying(model.parameters(), {"lr": 1})
+    with tt.attach(model, run, optimizer=optimizer, on_nonfinite="skip") as hook:
+        before = model.head.bias.item()
+        fit(model, optimizer, hook, 2, {0: nan_input})
+    assert model.head.bias.item() == pytest.approx(0.9 * before)
 
 
 @pytest.mark.parametrize("watch", [True, False])

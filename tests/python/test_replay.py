@@ -11,7 +11,16 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from incident_jobs import BATCH, batch, huge_inputs, nan_input, record, regressor, wrong_targets
+from incident_jobs import (
+    BATCH,
+    batch,
+    huge_inputs,
+    nan_input,
+    record,
+    regressor,
+    train_on,
+    wrong_targets,
+)
 from support import assert_equal
 from torch import nn
 from torch.nn import functional as F
@@ -26,16 +35,6 @@ def line_of(owner, text):
     lines, first = inspect.getsourcelines(owner)
     (place,) = (number for number, line in enumerate(lines) if text in line)
     return first + place
-
-
-def train_on(model, run, batches, loss=lambda output: output.square().mean(), **options):
-    """Each batch is the arguments of one step."""
-    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-    with tt.attach(model, run, optimizer=optimizer, snapshot=True, **options):
-        for arguments in batches:
-            optimizer.zero_grad()
-            loss(model(*arguments)).backward()
-            optimizer.step()
 
 
 class Attention(nn.Module):
@@ -172,6 +171,100 @@ def test_an_overflow_of_float16_goes_away_in_float32(run, half):
     assert "goes away in float32: the largest float16 is 65504" in result.message
 
 
+class Scores(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        return torch.bmm(-y, y.mT).softmax(-1)
+
+
+def test_an_overflow_to_minus_inf_is_not_taken_for_a_mask(run):
+    x = torch.randn(5, 1, 8)
+    x[3] *= 1000
+    train_on(Scores(8, 8).half(), run, [(x.half(),)])
+    result = tt.replay(Scores(8, 8), run)
+    assert (result.op, result.samples) == ("bmm", [3])
+    assert "mask" not in result.message.replace(__file__, "")
+
+
+def test_an_input_with_minus_inf_is_blamed_if_it_is_no_mask(run):
+    x = torch.rand(6, 6)
+    x[4, 1] = 0
+    train_on(regressor(), run, [(torch.rand(6, 6).log(),), (x.log(),)])
+    result = tt.replay(regressor(), run)
+    assert (result.phase, result.op, result.samples) == ("input", None, [4])
+
+
+class WithMissingTargets(Distance):
+    def forward(self, x, y):
+        errors = self.length(self.embed(x)).log() - y
+        return errors[~y.isnan()]
+
+
+def test_targets_that_mark_what_is_missing_with_nan_get_no_blame(run):
+    y = torch.tensor([1, torch.nan, 1, 1, 1, 1, 1])
+    train_on(WithMissingTargets(), run, [(*with_zero_row(row), y) for row in ([], [], 5)])
+    result = tt.replay(WithMissingTargets(), run)
+    assert (result.op, result.samples) == ("log", [5])
+
+
+class Averages(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3, bias=False)
+        self.norm = nn.BatchNorm1d(3)
+        self.register_buffer("center", torch.zeros(3))
+
+    def forward(self, x):
+        y = super().forward(x) - self.center
+        y = y / x.abs().sum(1, keepdim=True)
+        self.center = 0.9 * self.center + 0.1 * y.detach().mean(0)
+        return self.norm(y)
+
+
+@pytest.mark.parametrize("watch", ["full", "light"])
+def test_buffers_that_the_step_has_spoiled_are_not_its_cause(tmp_path, watch):
+    train_on(Averages(), tmp_path / "op", [with_zero_row([]), with_zero_row(2)], watch=watch)
+    result = tt.replay(Averages(), tmp_path / "op")
+    assert (result.op, result.line, result.samples) == ("div", line_of(Averages, "y / x"), [2])
+
+    model = Averages()
+    model.center[1] = torch.nan
+    train_on(model, tmp_path / "buffer", [with_zero_row([])], watch=watch)
+    result = tt.replay(Averages(), tmp_path / "buffer")
+    assert (result.phase, result.op) == ("parameter", None)
+    assert "center holds" in result.message
+
+
+def wrap_in_lambda(model):
+    inner = model.forward
+    model.forward = lambda x: inner(x) + 0 * model.embed.weight.sum()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        wrap_in_lambda,
+        lambda m: setattr(m, "forward", torch.autocast("cpu", enabled=False)(m.forward)),
+        lambda m: setattr(m, "forward", torch.compile(m.forward, backend="eager")),
+        lambda m: m.register_forward_hook(lambda _m, _i, y: y + m.embed.weight.sum()),
+    ],
+)
+def test_a_function_that_holds_the_model_is_given_the_copy(run, wrap):
+    train_on(Distance(), run, [with_zero_row(5)], torch.mean)
+    wrap(model := Distance())
+    result = tt.replay(model, run)
+    assert (result.op, result.samples) == ("sqrt", [5])
+    assert model.embed.weight.grad is None
+
+
+def test_code_that_reaches_the_callers_model_in_another_way_is_refused(run):
+    train_on(Distance(), run, [with_zero_row(5)], torch.mean)
+    models = [Distance()]
+    models[0].register_forward_hook(lambda _m, _i, y: y + models[0].embed.weight.sum())
+    with pytest.raises(ValueError, match=r"^the model's code reaches embed\.weight"):
+        tt.replay(models[0], run)
+    assert models[0].embed.weight.grad is None
+
+
 class Lottery(nn.Linear):
     """Whether it fails depends on all three random generators."""
 
@@ -204,24 +297,6 @@ def test_dropout_masks_come_again_and_the_callers_state_stays(run):
     assert torch.equal(torch.get_rng_state(), states[0])
     assert random.getstate() == states[1]
     np.testing.assert_equal(np.random.get_state()[1:3], states[2])
-
-
-@pytest.mark.parametrize("fault", [huge_inputs, wrong_targets])
-@pytest.mark.parametrize("watch", ["full", "light"])
-def test_a_spike_is_traced_to_its_samples_and_its_micro_batch(run, fault, watch):
-    faults = {(40, 1): partial(fault, rows=[3, 11])}
-    record(run, 45, faults, micro_batches=3, snapshot=True, watch=watch)
-    result = tt.replay(regressor(), run)
-    assert (result.reproduced, result.samples, result.micro_batch) == (True, [3, 11], 1)
-    assert result.op is None
-
-
-def test_a_spike_is_traced_through_batch_norm(run):
-    def make():
-        return nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 1))
-
-    record(run, 65, {60: partial(wrong_targets, rows=[9])}, make(), snapshot=True)
-    assert tt.replay(make(), run).samples == [9]
 
 
 def test_the_snapshot_has_the_weights_from_before_the_update_and_only_on_request(run):
@@ -341,6 +416,15 @@ def test_a_fault_of_the_loss_is_not_blamed_on_the_hardware(run):
     assert "hardware" not in result.message
 
 
+def test_a_penalty_on_the_weights_is_the_first_suspect_if_the_model_is_sound(run):
+    model = regressor()
+    model.b.weight.data[0, 0] = 0
+    train_on(model, run, [batch()[:1]], lambda y: y.mean() + model.b.weight.square().sqrt().sum())
+    result = tt.replay(model, run)
+    assert (result.reproduced, result.op) == (False, None)
+    assert "Check whether a term of the loss, such as a penalty" in result.message
+
+
 def test_a_bad_target_and_a_bad_weight_are_named(tmp_path):
     model, criterion, (x, y) = regressor(), nn.MSELoss(), batch()
     y[6] = torch.nan
@@ -369,6 +453,8 @@ class Settings:
 class WithContainers(nn.Linear):
     def forward(self, pair, extras, *, mode, settings):
         assert (mode, extras["names"], extras[3]) == ("log", ["a", None], (np.float32(2), 1.5))
+        assert extras["lengths"] == list(range(100))
+        np.testing.assert_array_equal(extras["table"], np.arange(6).reshape(2, 3).T, strict=True)
         x = pair.x.relu_().to(settings.dtype) * pair.scale  # It changes its input in place.
         return (x + settings.offset).log() + super().forward(x)
 
@@ -377,6 +463,7 @@ def test_arguments_of_all_kinds_come_back(run):
     model, x = WithContainers(3, 3), torch.ones(4, 3)
     x[2, 1] = -1
     extras = {"names": ["a", None], 3: (np.float32(2), 1.5)}
+    extras |= {"lengths": list(range(100)), "table": np.arange(6).reshape(2, 3).T}
     with tt.attach(model, run, snapshot=True) as hook:
         settings = Settings(torch.zeros(3), torch.float32)
         hook.save_scalar("loss", model(Pair(x, 2), extras, mode="log", settings=settings).sum())
@@ -393,22 +480,6 @@ def test_an_argument_that_cannot_be_saved_is_named(run):
     train_on(Takes(1, 1), run, [(torch.tensor([[torch.nan]]), random.Random())])
     with pytest.raises(tt.TensortapError, match="was given a Random"):
         tt.replay(Takes(1, 1), run)
-
-
-class TimeFirst(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.rnn = nn.RNN(2, 3, bias=False)
-
-    def forward(self, x):
-        return self.rnn(x)[0].abs().log()
-
-
-def test_the_samples_of_a_sequence_model_may_be_its_second_dimension(run):
-    x = torch.randn(5, 4, 2)
-    x[:, 3] = 0
-    train_on(TimeFirst(), run, [(x,)])
-    assert tt.replay(TimeFirst(), run).samples == [3]
 
 
 @pytest.mark.parametrize("watch", ["full", "light"])
@@ -468,3 +539,18 @@ def test_a_compiled_run_is_replayed(run, watch, whole_step):
     result = tt.replay(called, run)
     assert (result.op, result.phase, result.samples) == ("sqrt", "backward", [4])
     assert "also happens in float32" in result.message
+
+
+def test_a_spike_of_a_compiled_model_comes_again_with_other_dropout_masks(run):
+    def make():
+        return nn.Sequential(nn.Dropout(0.3), regressor())
+
+    def other_masks(graph, _inputs):
+        """It stands in for inductor, which draws its own random numbers."""
+        return lambda *inputs: (torch.rand(7), graph(*inputs))[1]
+
+    torch.compiler.reset()
+    model = torch.compile(make(), backend=other_masks)
+    record(run, 45, {40: partial(huge_inputs, rows=[3])}, model, snapshot=True)
+    result = tt.replay(make(), run)
+    assert (result.reproduced, result.samples) == (True, [3])

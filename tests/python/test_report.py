@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from incident_jobs import huge_inputs, record, wrong_targets
+from incident_jobs import record, wrong_targets
 from playwright.sync_api import Error, expect, sync_playwright
 from smdebug_files import write_step
 from support import EVERY_STEP, PlainHooks, mlp, train
@@ -149,7 +149,7 @@ def test_a_broken_run_leads_with_its_fault_and_hostile_names_stay_text(tmp_path,
 
 
 def test_each_spike_is_listed_with_its_effects_and_marked_on_the_loss(run, show):
-    record(run, 90, {30: wrong_targets, 70: huge_inputs})
+    record(run, 90, {30: wrong_targets, 70: lambda x, _: x.mul_(1000)})
     page = show(run)
     first, second = page.locator(".finding").all_text_contents()
     assert "spike at train step 30" in first

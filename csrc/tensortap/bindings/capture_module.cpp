@@ -212,7 +212,10 @@ PYBIND11_MODULE(_capture, module) {
              WithoutGil(self)->report(&Recording::on_optimizer, optimizer,
                                       after ? Phase::after : Phase::before, has_closure);
            })
-      .def("must_skip_update", [](Self& self) { return WithoutGil(self)->must_skip_update(); })
+      .def("must_skip_update",
+           [](Self& self, std::size_t optimizer) {
+             return WithoutGil(self)->must_skip_update(optimizer);
+           })
       .def("describe_arguments",
            [](Self& self, py::handle reporter, const std::string& arguments) {
              const Layer& layer = *reporter_of(reporter).layer;

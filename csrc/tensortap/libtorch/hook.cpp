@@ -220,7 +220,7 @@ at::Tensor Hook::step_optimizer(torch::optim::Optimizer& optimizer,
                    "step_optimizer, or choose another action than skip.");
     }
     recorder.report(&Recording::on_optimizer, number, Phase::before, has_closure);
-    skips = recorder.must_skip_update();
+    skips = recorder.must_skip_update(number);
   });
   at::Tensor loss = skips ? at::Tensor() : detail::run_step(optimizer, closure);
   session().run([&](Recorder& recorder) {

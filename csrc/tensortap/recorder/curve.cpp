@@ -18,6 +18,9 @@ constexpr std::size_t recent_values = 32;
 constexpr std::size_t steps_of_slow_rise = 8;
 /// After this many steps, the values of a spike are the curve's new history.
 constexpr std::size_t longest_spike = 256;
+/// After this many spikes at equal and short intervals, the next ones are more of the same.
+constexpr std::size_t spikes_of_a_schedule = 4;
+constexpr std::int64_t longest_interval = 32;
 constexpr double least_rise_of_loss = 0.2;
 
 template <typename Numbers>
@@ -86,7 +89,7 @@ double Curve::limit_after(const std::vector<double>& values) const {
   limit = std::max(limit, std::min(start_ / 5, 5 * top));
   // A curve that falls and jumps back, as it does when DQN renews its targets, has been there
   // before.
-  if (level < top / 10) limit = std::max(limit, top * (is_loss_ ? 2 : 5));
+  if (level < top / 10) limit = std::max(limit, top * (is_loss_ ? 1.2 : 5));
   // However noisy the curve is, a value far above all earlier ones is a spike.
   const double far = caution * std::clamp(std::exp(2.5 * variation.noise), 5.0, 12.0);
   limit = std::min(limit, std::max(far * top, peak_));
@@ -126,7 +129,17 @@ Curve::Verdict Curve::judge(const Point& point) const {
   }
   verdict.is_spike = value > verdict.limit;
   verdict.is_high = value > std::midpoint(verdict.usual, verdict.limit);
+  verdict.is_regular = verdict.is_spike && !spike_ && is_due_for_regular_spike();
+  verdict.earlier_values = spike_ ? spike_->length : verdict.is_regular ? regular_spikes_ : 0;
   return verdict;
+}
+
+bool Curve::is_due_for_regular_spike() const {
+  if (steps_of_spikes_.size() < spikes_of_a_schedule) return false;
+  const std::int64_t interval = steps_ - steps_of_spikes_.back();
+  const auto differs = [&](std::int64_t one, std::int64_t next) { return next - one != interval; };
+  return interval <= longest_interval &&
+         std::ranges::adjacent_find(steps_of_spikes_, differs) == steps_of_spikes_.end();
 }
 
 Curve::Verdict Curve::add(const Point& point) {
@@ -134,7 +147,13 @@ Curve::Verdict Curve::add(const Point& point) {
   if (!verdict.is_spike) remember(at_usual_batch_size(point, verdict.usual));
   if (point.batch_size > 0) batch_sizes_.push_back(point.batch_size);
   if (batch_sizes_.size() > values_of_level) batch_sizes_.pop_front();
-  if (verdict.is_spike && !spike_) spike_ = Spike{verdict.usual, verdict.limit};
+  if (verdict.is_spike && !spike_) {
+    spike_ = Spike{verdict.usual, verdict.limit};
+    regular_spikes_ = verdict.is_regular ? regular_spikes_ + 1 : std::int64_t{spikes_of_a_schedule};
+    if (steps_of_spikes_.size() == spikes_of_a_schedule) steps_of_spikes_.pop_front();
+    steps_of_spikes_.push_back(steps_);
+  }
+  ++steps_;
   if (!spike_) return verdict;
 
   spike_->values.push_back(point.value);
@@ -154,8 +173,16 @@ Curve::Verdict Curve::add(const Point& point) {
 void Curve::remember(double value) {
   if (values_.size() == most_values) values_.erase(values_.begin());
   values_.push_back(value);
-  if (values_.size() == fewest_values) start_ = quantile(values_, 0.5);
   peak_ = std::max(peak_, value);
+  if (values_.size() != fewest_values) return;
+  start_ = quantile(values_, 0.5);
+  // A spike among the first values could not be told, and would hide those of the next 128 steps.
+  const auto highest = std::ranges::max_element(values_);
+  const double second = quantile(values_, 1 - 1.5 / fewest_values);
+  if (highest != values_.begin() && second > 0 && *highest > 3 * second) {
+    *highest = *(highest - 1);
+    peak_ = second;
+  }
 }
 
 }  // namespace tensortap::detail

@@ -28,6 +28,10 @@ class Curve {
     bool is_spike = false;
     /// During a spike: the value is nearer to the limit than to the usual value, or above it.
     bool is_high = false;
+    /// It comes on the schedule of the spikes before it, as a second task's batch does.
+    bool is_regular = false;
+    /// How many earlier values of this spike, or of these regular spikes, were above the limit.
+    std::int64_t earlier_values = 0;
   };
 
   explicit Curve(Kind kind) : is_loss_(kind == Kind::loss) {}
@@ -38,8 +42,6 @@ class Curve {
 
   /// Whether a spike has begun, and the curve has not yet calmed down.
   bool is_in_spike() const { return spike_.has_value(); }
-  /// How many values of that spike were above the limit.
-  std::int64_t spike_length() const { return spike_ ? spike_->length : 0; }
 
  private:
   struct Spike {
@@ -53,6 +55,7 @@ class Curve {
   double at_usual_batch_size(const Point& point, double usual) const;
   double limit_for(const Point& point) const;
   double limit_after(const std::vector<double>& values) const;
+  bool is_due_for_regular_spike() const;
   void remember(double value);
 
   bool is_loss_;
@@ -61,6 +64,9 @@ class Curve {
   double start_ = 0;  // The median of the first values, which gives the curve's scale.
   double peak_ = -std::numeric_limits<double>::infinity();
   std::optional<Spike> spike_;
+  std::int64_t steps_ = 0;
+  std::deque<std::int64_t> steps_of_spikes_;  // Where the last few began.
+  std::int64_t regular_spikes_ = 0;
 };
 
 }  // namespace tensortap::detail

@@ -41,6 +41,12 @@ bool Incidents::add(Incident incident) {
   return new_.emplace_back(std::move(incident)).is_stored;
 }
 
+void Incidents::repeat(Incident incident) {
+  incident.record.finding.worker = worker_name(*setup_.rank);
+  incident.is_stored = false;
+  new_.push_back(std::move(incident));
+}
+
 void Incidents::announce(const std::string& advice) {
   Incident incident = std::move(new_.front());
   new_.pop_front();
@@ -50,7 +56,7 @@ void Incidents::announce(const std::string& advice) {
     ending += " See: tensortap report " + shell_word(setup_.out_dir.string());
     if (!setup_.is_python) ending += " (a command of the Python package)";
   }
-  if (finding.rule == "spike") ending_of_spike_ = ending;
+  if (finding.rule == "spike" && incident.is_stored) ending_of_spike_ = ending;
   if (finding.rule != "manual") finding.message += ending;
   if (incident.is_stored) run_.add(incident.record);
   const bool has_callback =

@@ -19,7 +19,7 @@ struct Incident {
   bool may_be_from_another_rank = false;
   /// The numbers with which a replay compares its own, such as "grad_norm" and "usual_grad_norm".
   std::map<std::string, double> numbers{};
-  bool is_stored = true;  ///< False once the run has as many of its kind as it may.
+  bool is_stored = true;  ///< False for a repeat, and once the run has enough of its kind.
 
   Step step() const { return {record.finding.mode, record.finding.step, record.global_step}; }
 };
@@ -38,6 +38,8 @@ class Incidents {
 
   /// Queues a new incident for `announce`. Returns whether it will be stored.
   bool add(Incident incident);
+  /// Queues an alarm for another bad step of an incident that has been announced. It is not stored.
+  void repeat(Incident incident);
   /// The oldest incident that has not been announced, or null.
   const Incident* next() const { return new_.empty() ? nullptr : &new_.front(); }
   /// Stores that incident, and raises its alarm. `advice` ends its message.

@@ -15,7 +15,9 @@ using Change = UsualMagnitudes::Change;
 constexpr std::int32_t fewest_steps = 6;
 constexpr std::int32_t most_steps = 32;
 constexpr double least_deviations = 6;
-constexpr double least_change = 0.2;  // Of the logarithm, so a factor of 1.2.
+constexpr double least_change = 0.4;  // Of the logarithm, so a factor of 1.5.
+/// This stands for the factor 0, which has no logarithm.
+constexpr double factor_of_zeros = 1e-6;
 /// A change that is smaller than this share of the largest one is taken for chance.
 constexpr double least_share = 0.25;
 
@@ -27,6 +29,15 @@ bool is_model_input(const Trace& trace, const Event& event) {
 bool is_of_forward(const Event& event) {
   const bool is_of_call = event.kind() == TensorKind::input || event.kind() == TensorKind::output;
   return is_of_call && !event.entry->is_loss();
+}
+
+// Whether it is the gradient that the loss has given to an output of the model.
+bool is_of_models_output(const Trace& trace, const Event& gradient) {
+  return gradient.entry->layer()->is_root ||
+         std::ranges::any_of(trace.events, [&](const Event& event) {
+           return event.kind() == TensorKind::output && event.entry->layer()->is_root &&
+                  event.origin >= 0 && event.origin == gradient.origin;
+         });
 }
 
 // Returns the changes of the chosen tensors, in execution order.
@@ -113,6 +124,8 @@ std::optional<std::int64_t> worst_of(const std::vector<double>& values, std::int
 }
 
 std::string describe_size(const Change& change) {
+  if (change.factor == factor_of_zeros)
+    return printable(change.event->entry->name()) + " is all zeros";
   return concat(printable(change.event->entry->name()), " is ", roughly(change.factor),
                 " times its usual size");
 }
@@ -136,6 +149,14 @@ void blame_forward(const std::deque<Trace>& traces, std::size_t index, const Usu
   }
   const Layer& layer = *first.event->entry->layer();
   cause.phase = "forward";
+  // Token ids are not read, but bad ones change the layers' outputs only a little.
+  const auto is_read_input = [&](const Event& event) {
+    return is_model_input(trace, event) && event.entry->layer()->is_root &&
+           !event.entry->layer()->is_loss;
+  };
+  cause.is_of_weights =
+      std::ranges::any_of(changes, [](const Change& one) { return one.factor > 3; }) ||
+      (first.factor > 1 && std::ranges::any_of(trace.events, is_read_input));
   cause.explanation =
       concat(first.event->kind() == TensorKind::input ? "It began just before " : "It began in ",
              printable(layer.name),
@@ -150,10 +171,13 @@ double Change::size() const { return std::abs(std::log(factor)); }
 void UsualMagnitudes::learn(const Trace& trace) {
   for (const Event& event : trace.events) {
     const double magnitude = event.is_superseded ? 0 : trace.magnitude_of(event);
-    if (magnitude <= 0 || !std::isfinite(magnitude) || !event.is_finite()) continue;
+    if (event.is_superseded || !event.was_read() || !std::isfinite(magnitude) || !event.is_finite())
+      continue;
     const std::size_t number = event.entry->number();
     if (number >= by_entry_.size()) by_entry_.resize(2 * number);
     Usual& usual = by_entry_[number];
+    usual.was_zero |= magnitude <= 0;
+    if (magnitude <= 0) continue;
     usual.count = std::min(usual.count + 1, most_steps);
     const float weight = 1 / static_cast<float>(usual.count);
     const float deviation = static_cast<float>(std::log(magnitude)) - usual.mean;
@@ -169,19 +193,25 @@ void UsualMagnitudes::learn(const Trace& trace) {
 std::optional<Change> UsualMagnitudes::change_of(const Trace& trace, const Event& event) const {
   const std::size_t number = event.entry->number();
   const double magnitude = event.is_superseded ? 0 : trace.magnitude_of(event);
-  if (number >= by_entry_.size() || by_entry_[number].count < fewest_steps || magnitude <= 0) {
-    return std::nullopt;
-  }
+  if (number >= by_entry_.size() || by_entry_[number].count < fewest_steps) return std::nullopt;
   const Usual& usual = by_entry_[number];
+  if (magnitude <= 0) {
+    const bool is_zeros = event.summary.finite > 0 && event.summary.zeros == event.summary.finite;
+    return is_zeros && !usual.was_zero && !event.is_gradient()
+               ? std::optional(Change{&event, factor_of_zeros})
+               : std::nullopt;
+  }
   const Change change{&event, magnitude / std::exp(double{usual.mean})};
   const double limit = std::max(least_change, least_deviations * std::sqrt(usual.variance));
   return change.size() > limit ? std::optional(change) : std::nullopt;
 }
 
-bool has_unusual_input(const Trace& trace, const UsualMagnitudes& usual) {
-  return std::ranges::any_of(trace.events, [&](const Event& event) {
-    return is_model_input(trace, event) && usual.change_of(trace, event);
-  });
+ForwardChange find_forward_change(const Trace& trace, const UsualMagnitudes& usual) {
+  const auto changes = changes_in(trace, usual, is_of_forward);
+  const auto is_input = [&](const Change& one) { return is_model_input(trace, *one.event); };
+  if (std::ranges::any_of(changes, is_input)) return ForwardChange::input;
+  if (trace.is_light) return ForwardChange::unknown;
+  return changes.empty() ? ForwardChange::none : ForwardChange::layer;
 }
 
 SpikeCause find_spike_cause(const std::deque<Trace>& traces, std::size_t index,
@@ -203,12 +233,13 @@ SpikeCause find_spike_cause(const std::deque<Trace>& traces, std::size_t index,
   Change first;
   if (knows_forward && !forward.empty()) {
     blame_forward(traces, index, usual, forward, cause, first);
-  } else if (knows_forward && !backward.empty() && loss == nullptr) {
+  } else if (knows_forward && !backward.empty() && loss == nullptr &&
+             !is_of_models_output(trace, *backward.front().event)) {
     first = backward.front();
     cause.phase = "backward";
     cause.explanation = concat("The forward pass was as usual. It began in the backward pass: ",
                                describe_size(first), ".");
-  } else if (knows_forward && loss != nullptr) {
+  } else if (knows_forward && (loss != nullptr || !backward.empty())) {
     if (!backward.empty()) first = backward.front();
     cause.phase = "loss";
     cause.explanation =
@@ -241,34 +272,44 @@ SpikeCause find_spike_cause(const std::deque<Trace>& traces, std::size_t index,
 
 std::string describe_course(const SpikeCause& cause, const SpikeCourse& course) {
   const bool is_of_input = cause.phase == "input";
-  const std::string build_up = is_of_input                      ? ""
-                               : course.learning_rate_has_risen ? "the learning rate has just risen"
-                               : cause.steps_earlier > 0        ? "it built up over several steps"
-                                                                : "";
+  std::string of_model = is_of_input                      ? ""
+                         : course.learning_rate_has_risen ? "the learning rate has just risen"
+                         : cause.steps_earlier > 0        ? "it built up over several steps"
+                                                          : "";
   if (course.later_steps == 0) {
-    if (!build_up.empty()) return concat("So far it looks like a diverging model: ", build_up, ".");
+    if (!of_model.empty()) return concat("So far it looks like a diverging model: ", of_model, ".");
     if (cause.phase == "forward")
       return "The next steps will show whether the batch or the model is at fault.";
     return "So far it looks like one bad batch: the steps before it were as usual.";
   }
   const std::string later = concat(course.high_steps, " of the next ", course.later_steps,
                                    " steps ", course.high_steps == 1 ? "was" : "were", " high too");
-  if (is_of_input && course.input_is_still_unusual) {
-    return concat("It looks like a lasting change of the data: ", later,
-                  ", and the inputs are still unusual.");
+  const bool is_of_model = !of_model.empty() || (cause.is_of_weights && course.is_next_step_high);
+  if (!is_of_input && !is_of_model && course.has_grown && course.may_be_from_update &&
+      course.latest_change != ForwardChange::none) {
+    of_model = "it is growing";
   }
-  if (course.is_still_high && !is_of_input) {
-    return concat("It looks like a diverging model: ", later,
-                  build_up.empty() ? "" : ", and " + build_up, ". Try a smaller learning rate.");
+  if (is_of_model || !of_model.empty()) {
+    return concat("It looks like a diverging model",
+                  course.is_still_high ? ": " : " that has recovered for now: ", later,
+                  of_model.empty() ? "" : ", and " + of_model, ". Try a smaller learning rate.");
   }
-  if (course.high_steps == 0 && build_up.empty()) {
+  if (course.high_steps == 0)
     return "It looks like one bad batch: the next steps were as usual again.";
+  const bool data_is_still_bad =
+      course.latest_change == ForwardChange::input ||
+      (course.latest_change == ForwardChange::none && course.is_still_high &&
+       course.high_steps == course.later_steps && cause.phase == "loss");
+  if (data_is_still_bad || !course.may_be_from_update || !course.is_next_step_high) {
+    return concat("It looks like a run of bad batches, or a lasting change of the data: ", later,
+                  ".");
   }
-  if (is_of_input || (build_up.empty() && cause.phase != "forward")) {
-    return concat("It looks like one bad batch, whose update has upset the model: ", later, ".");
+  if (is_of_input || !course.is_still_high) {
+    return concat("It looks like one bad batch that has upset the model, or else a few: ", later,
+                  ".");
   }
-  return concat("It looks like a diverging model that has recovered for now: ", later,
-                build_up.empty() ? "" : ", and " + build_up, ".");
+  return concat("It is lasting: ", later,
+                ". The watch cannot tell whether the batches are bad or the model is diverging.");
 }
 
 }  // namespace tensortap::detail

@@ -34,6 +34,7 @@ class UsualMagnitudes {
     float mean = 0;
     float variance = 0;
     std::int32_t count = 0;
+    bool was_zero = false;
   };
 
   std::vector<Usual> by_entry_;
@@ -48,6 +49,8 @@ struct SpikeCause {
   std::int64_t steps_earlier = 0;  ///< How long before the spike that tensor began to change.
   /// How far this rank's own tensors have changed. It is 0 if only the shared gradients have.
   double own_change = 0;
+  /// Whether the batch cannot explain it: the inputs were as usual, or a layer has grown manyfold.
+  bool is_of_weights = false;
   std::string explanation;  ///< One or two sentences.
 };
 
@@ -55,16 +58,23 @@ struct SpikeCause {
 SpikeCause find_spike_cause(const std::deque<Trace>& traces, std::size_t index,
                             const UsualMagnitudes& usual, const StepLoss* loss);
 
-/// Whether one of the model's inputs is far from its usual magnitude.
-bool has_unusual_input(const Trace& trace, const UsualMagnitudes& usual);
+/// The first tensors of a forward pass that are far from their usual magnitudes.
+enum class ForwardChange : std::uint8_t { unknown, none, input, layer };
+
+ForwardChange find_forward_change(const Trace& trace, const UsualMagnitudes& usual);
 
 /// What has happened around a spike.
 struct SpikeCourse {
   bool learning_rate_has_risen = false;
   std::int64_t later_steps = 0;  ///< How many steps after it have been seen.
   std::int64_t high_steps = 0;   ///< How many of those were high too.
+  bool is_next_step_high = false;
+  bool has_had_update = false;      ///< The weights may have changed since the spike.
+  bool may_be_from_update = false;  ///< They may have before the last high step.
+  // These three are about the latest step.
   bool is_still_high = false;
-  bool input_is_still_unusual = false;
+  bool has_grown = false;  ///< It is much higher than the spike's first step.
+  ForwardChange latest_change = ForwardChange::unknown;
 };
 
 /// Says whether the spike looks like one bad batch or like a model that is diverging.

@@ -16,7 +16,7 @@ constexpr std::int64_t steps_after_jump = 32;
 /// In these first steps, a warm-up that starts near zero grows by such factors too.
 constexpr std::int64_t steps_of_warm_up = 4;
 /// If the data has changed for good, skipping all its updates would end the training.
-constexpr std::int64_t most_skips_in_a_spike = 32;
+constexpr std::int64_t most_prevented_updates = 32;
 constexpr std::uint64_t last_precedence = std::uint64_t{1} << 40;
 
 std::string compare(std::string_view name, const Curve::Verdict& verdict) {
@@ -53,6 +53,10 @@ Spikes::Verdicts Spikes::judge(const Trace& trace, const Vitals& vitals, bool le
     const Curve::Point point{*value, batch_size, has_risen};
     verdict = learns ? curve.add(point) : curve.judge(point);
     verdicts.is_high |= verdict->is_high;
+    if (verdict->is_spike) {
+      verdicts.height = std::max(
+          verdicts.height, (verdict->value - verdict->usual) / (verdict->limit - verdict->usual));
+    }
     return verdict;
   };
   const auto add_loss = [&](const auto& verdict, const StepLoss& of, bool is_of_worst) {
@@ -106,28 +110,40 @@ void Spikes::note_learning_rates(const Trace& trace) {
   }
 }
 
+// Returns whether the action "skip" or "raise" applies to this step.
+bool Spikes::prevents_update(const Step& step, const Verdicts& verdicts) {
+  const Action action = action_on_spike(setup_.options);
+  // Only the gradient norm is the same on all ranks.
+  const bool counts_loss =
+      verdicts.has_loss_spike() && (*setup_.world_size == 1 || action == Action::raise);
+  if (action == Action::tell || !(counts_loss || verdicts.has_norm_spike())) return false;
+  const std::int64_t earlier =
+      std::max(counts_loss ? verdicts.loss->earlier_values : 0,
+               verdicts.has_norm_spike() ? verdicts.gradient_norm->earlier_values : 0);
+  if (earlier < most_prevented_updates) return true;
+  warnings_.once("lasting spike",
+                 concat("a spike has lasted or recurred for ", most_prevented_updates, " steps by ",
+                        detail::describe(step), ", so its updates are no longer ",
+                        action == Action::skip ? "skipped." : "stopped."));
+  return false;
+}
+
 Spikes::Outcome Spikes::judge_open_step(const std::deque<Trace>& traces, std::size_t index,
                                         const Vitals& vitals) {
   const Trace& trace = traces[index];
   const Verdicts verdicts = judge(trace, vitals, /*learns=*/false);
-  const bool is_spike = verdicts.has_loss_spike() || verdicts.has_norm_spike();
-  // Only the gradient norm is the same on all ranks.
-  const bool is_alone = *setup_.world_size == 1;
-  const std::int64_t length = is_alone ? spike_length_ : gradient_norm_.spike_length();
-  Outcome outcome{.is_in_spike = is_spike};
-  if (action_on_spike(setup_.options) == Action::skip &&
-      (is_alone ? is_spike : verdicts.has_norm_spike())) {
-    outcome.skips_update = length < most_skips_in_a_spike;
-    if (!outcome.skips_update) {
-      warnings_.once("lasting spike", concat("a spike has lasted for ", most_skips_in_a_spike,
-                                             " steps by ", detail::describe(trace.step),
-                                             ", so its updates are no longer skipped."));
-    }
-  }
-  if (is_spike && !trace.has_harm && !is_in_spike() && step_of_incident_ != trace.step.global) {
+  const bool prevents = prevents_update(trace.step, verdicts);
+  const bool raises = action_on_spike(setup_.options) == Action::raise;
+  Outcome outcome{.skips_update = prevents && !raises};
+  if (trace.has_harm || step_of_incident_ == trace.step.global) return outcome;
+  if (verdicts.is_new() && !is_in_spike()) {
     finish();
-    update_ = outcome.skips_update ? Update::skipped : Update::shared_norm_is_usual;
+    update_ = prevents ? Update::skipped : Update::shared_norm_is_usual;
     outcome.stores_incident = begin_incident(traces, index, verdicts);
+  } else if (prevents && raises &&
+             std::exchange(step_of_repeat_, trace.step.global) != trace.step.global) {
+    // A loop that catches the error and goes on must not be given the next bad update.
+    incidents_.repeat(incident_of(describe(traces, index, verdicts), trace, verdicts));
   }
   return outcome;
 }
@@ -137,35 +153,47 @@ Spikes::Outcome Spikes::add_step(const std::deque<Trace>& traces, std::size_t in
   const Trace& trace = traces[index];
   const bool was_in_spike = is_in_spike();
   const Verdicts verdicts = judge(trace, vitals, /*learns=*/true);
-  const bool is_spike = verdicts.has_loss_spike() || verdicts.has_norm_spike();
-  Outcome outcome{.is_in_spike = is_in_spike()};
-  spike_length_ = outcome.is_in_spike ? spike_length_ + (is_spike ? 1 : 0) : 0;
+  const bool skips = action_on_spike(setup_.options) == Action::skip;
+  Outcome outcome{
+      .is_in_spike = is_in_spike(),
+      .skips_update = skips && !trace.has_had_update && prevents_update(trace.step, verdicts)};
   if (step_of_incident_ == trace.step.global) {
     // The loss may have been saved after the update.
-    if (latest_ && is_spike) latest_ = describe(traces, index, verdicts);
-  } else if (is_spike && !was_in_spike && !trace.has_harm) {
+    if (latest_ && verdicts.is_new()) latest_ = describe(traces, index, verdicts);
+  } else if (verdicts.is_new() && !was_in_spike && !trace.has_harm) {
     finish();
-    update_ = *setup_.world_size > 1 ? Update::shared_norm_is_usual : Update::came_first;
+    update_ = outcome.skips_update     ? Update::skipped
+              : *setup_.world_size > 1 ? Update::shared_norm_is_usual
+                                       : Update::came_first;
     outcome.stores_incident = begin_incident(traces, index, verdicts);
   } else if (latest_ && (verdicts.loss || verdicts.gradient_norm || trace.has_harm)) {
     follow(trace, verdicts);
   }
+  // Without a registered optimizer, the hook does not see the updates.
+  const bool may_have_updated = action_on_spike(setup_.options) == Action::tell ||
+                                (trace.has_had_update && !trace.has_skipped_update);
+  if (latest_ && may_have_updated) latest_->course.has_had_update = true;
   note_learning_rates(trace);
   ++steps_;
   return outcome;
+}
+
+Incident Spikes::incident_of(const Latest& spike, const Trace& trace,
+                             const Verdicts& verdicts) const {
+  Incident incident{spike.record, spike.record.precedence == last_precedence};
+  add_numbers("grad_norm", verdicts.gradient_norm, incident);
+  add_numbers("loss", verdicts.own_loss, incident);
+  add_numbers("worst_loss", verdicts.own_worst_loss, incident);
+  if (const auto scale = trace.scale_of({.scaled = true})) incident.numbers["loss_scale"] = *scale;
+  return incident;
 }
 
 bool Spikes::begin_incident(const std::deque<Trace>& traces, std::size_t index,
                             const Verdicts& verdicts) {
   step_of_incident_ = traces[index].step.global;
   latest_ = describe(traces, index, verdicts);
-  Incident incident{latest_->record, latest_->record.precedence == last_precedence};
+  Incident incident = incident_of(*latest_, traces[index], verdicts);
   incident.record.finding.message = message_of(*latest_);
-  add_numbers("grad_norm", verdicts.gradient_norm, incident);
-  add_numbers("loss", verdicts.own_loss, incident);
-  add_numbers("worst_loss", verdicts.own_worst_loss, incident);
-  if (const auto scale = traces[index].scale_of({.scaled = true}))
-    incident.numbers["loss_scale"] = *scale;
   if (!incidents_.add(std::move(incident))) latest_.reset();
   return latest_.has_value();
 }
@@ -215,14 +243,21 @@ Spikes::Latest Spikes::describe(const std::deque<Trace>& traces, std::size_t ind
   const auto lead = static_cast<std::uint64_t>(std::ceil(std::min(own_change, 1e6) * 1e3));
   const std::uint64_t precedence = is_received ? last_precedence : last_precedence - 1 - lead;
   const bool has_risen = step_of_rise_ && steps_ - *step_of_rise_ <= steps_after_jump;
-  return {{std::move(finding), trace.step.global, wall_time(), precedence}, cause, {has_risen}};
+  return {{std::move(finding), trace.step.global, wall_time(), precedence},
+          cause,
+          {has_risen},
+          verdicts.height};
 }
 
 void Spikes::follow(const Trace& trace, const Verdicts& verdicts) {
   SpikeCourse& course = latest_->course;
   course.is_still_high = verdicts.is_high || trace.has_harm;
   course.high_steps += course.is_still_high ? 1 : 0;
-  course.input_is_still_unusual = has_unusual_input(trace, magnitudes_);
+  if (course.later_steps == 0) course.is_next_step_high = course.is_still_high;
+  // The weights that this step has used are the ones that count.
+  if (course.is_still_high) course.may_be_from_update = course.has_had_update;
+  course.has_grown = trace.has_harm || verdicts.height > 2 * latest_->height;
+  course.latest_change = find_forward_change(trace, magnitudes_);
   if (++course.later_steps == following_steps) finish();
 }
 

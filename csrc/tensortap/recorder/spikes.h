@@ -31,7 +31,7 @@ class Spikes {
 
   /// Judges a step that has not ended, just before its update. It learns nothing from the step.
   Outcome judge_open_step(const std::deque<Trace>& traces, std::size_t index, const Vitals& vitals);
-  /// Call it for each step, in order, when that has ended.
+  /// Call it for each step, in order, when that has ended. Its update may be yet to come.
   Outcome add_step(const std::deque<Trace>& traces, std::size_t index, const Vitals& vitals);
   /// Call it for an ordinary step once it is the oldest that the watch keeps.
   void learn_magnitudes(const Trace& trace) { magnitudes_.learn(trace); }
@@ -56,7 +56,12 @@ class Spikes {
     std::optional<Curve::Verdict> own_loss;
     std::optional<Curve::Verdict> own_worst_loss;
     bool is_high = false;
+    double height = 0;  // The largest value, as a multiple of its distance from usual to limit.
 
+    bool is_new() const {
+      return (has_loss_spike() && !loss->is_regular) ||
+             (has_norm_spike() && !gradient_norm->is_regular);
+    }
     bool has_loss_spike() const { return loss && loss->is_spike; }
     bool has_norm_spike() const { return gradient_norm && gradient_norm->is_spike; }
   };
@@ -66,11 +71,14 @@ class Spikes {
     FindingRecord record;  // Its message lacks the sentence about the course.
     SpikeCause cause;
     SpikeCourse course;
+    double height = 0;
   };
 
   Verdicts judge(const Trace& trace, const Vitals& vitals, bool learns);
   bool is_in_spike() const;
   void note_learning_rates(const Trace& trace);
+  bool prevents_update(const Step& step, const Verdicts& verdicts);
+  Incident incident_of(const Latest& spike, const Trace& trace, const Verdicts& verdicts) const;
   bool begin_incident(const std::deque<Trace>& traces, std::size_t index, const Verdicts& verdicts);
   Latest describe(const std::deque<Trace>& traces, std::size_t index,
                   const Verdicts& verdicts) const;
@@ -91,8 +99,7 @@ class Spikes {
       step_of_rise_;  // When a learning rate last jumped, as `steps_` counts.
 
   std::int64_t step_of_incident_ = -1;  // A global step.
-  std::int64_t spike_length_ =
-      0;  // The steps of the present spike at which a curve was above its limit.
+  std::int64_t step_of_repeat_ = -1;
   // With the action "skip": what became of the latest spike's update.
   enum class Update : std::uint8_t { skipped, came_first, shared_norm_is_usual };
   Update update_ = Update::skipped;

@@ -45,6 +45,7 @@ void Trace::restart(const Step& next, bool light) {
   batch_size = 0;
   learning_rates.clear();
   backward_losses.clear();
+  has_had_update = has_skipped_update = false;
   has_harm = is_concluded = is_ordinary = is_logged = awaits_writing = false;
 }
 
@@ -87,6 +88,14 @@ void Trace::on_backward(bool creates_graph) {
 void Trace::mark_used(std::unordered_set<const TensorEntry*> gradients) {
   for (auto event = events.rbegin(); event != events.rend() && !gradients.empty(); ++event) {
     if (gradients.erase(event->entry) > 0) event->is_used = true;
+  }
+}
+
+void Trace::mark_cleared(const TensorEntry* gradient) {
+  for (auto event = events.rbegin(); event != events.rend(); ++event) {
+    if (gradient != nullptr ? event->entry != gradient : event->kind() != TensorKind::gradient)
+      continue;
+    if (std::exchange(event->is_cleared, true)) return;
   }
 }
 

@@ -33,6 +33,7 @@ struct Event {
   bool is_used = false;         ///< It is a gradient that an optimizer has stepped with.
   bool is_late = false;         ///< It is a buffer that was read only after the step.
   bool is_written = false;
+  bool is_cleared = false;  ///< It is a gradient that `.grad` no longer holds, unless read again.
   bool is_superseded = false;  ///< It is a gradient that a later event has replaced.
 
   // A Measurement would be several times as large, and each step writes hundreds of events.
@@ -106,9 +107,11 @@ struct Trace {
   /// The tensors on which `backward` was called. They have no entries, and are never saved.
   std::vector<Event> backward_losses;
 
-  bool has_harm = false;      ///< A NaN or an Inf has done harm in this step.
-  bool is_concluded = false;  ///< It has ended, and its vitals have been taken.
-  bool is_ordinary = false;   ///< It is a concluded step of training, and no part of an incident.
+  bool has_harm = false;        ///< A NaN or an Inf has done harm in this step.
+  bool is_concluded = false;    ///< It has ended, and its vitals have been taken.
+  bool is_ordinary = false;     ///< It is a concluded step of training, and no part of an incident.
+  bool has_had_update = false;  ///< A registered optimizer has stepped.
+  bool has_skipped_update = false;
   bool is_logged = false;
   bool awaits_writing = false;
 
@@ -120,6 +123,8 @@ struct Trace {
   void on_backward(bool creates_graph);
   /// Marks the latest event of each of these gradients as the one that an optimizer has used.
   void mark_used(std::unordered_set<const TensorEntry*> gradients);
+  /// Marks the events of this gradient as cleared, or with null, those of all gradients.
+  void mark_cleared(const TensorEntry* gradient);
   /// Returns the call's index.
   std::int32_t add_call(Layer& layer, std::int64_t index, std::int32_t parent);
   /// Makes an event the next input of a call, which must be the latest one to have inputs.

@@ -50,6 +50,8 @@ void mark_superseded(Trace& trace) {
   std::vector<Event*> chosen;
   for (Event& event : trace.events) {
     if (event.kind() != TensorKind::gradient) continue;
+    event.is_superseded = event.is_cleared && !event.is_used;
+    if (event.is_superseded) continue;
     const std::size_t number = event.entry->number();
     if (number >= chosen.size()) chosen.resize(2 * number);
     Event*& earlier = chosen[number];

@@ -146,7 +146,10 @@ bool Watch::check_events(std::size_t index) {
     Event& event = trace.events[trace.checked];
     if (!event.settle()) return false;
     if (!harm_.is_done_by(traces_, trace, event)) continue;
-    if (harm_.is_new(trace, event)) {
+    // A loop that catches the error and goes on must not be given the next bad update.
+    const bool raises_again = action_on_nonfinite(setup_.options) == Action::raise &&
+                              trace.step.global > step_of_last_alarm_;
+    if (harm_.is_new(trace, event) || raises_again) {
       if (has_whole_backward_pass(trace)) harmful_event_ = {index, trace.checked};
       return false;
     }
@@ -173,6 +176,10 @@ void Watch::conclude(std::size_t index) {
   vitals_.add(trace, vitals);
   const auto spike = spikes_ ? spikes_->add_step(traces_, index, vitals) : Spikes::Outcome{};
   if (spike.stores_incident) keep_steps_around(trace.step);
+  if (vitals.gradient_norm) {
+    note_whether_shared(vitals);
+    has_spike_without_update_ = spike.skips_update;
+  }
   trace.is_ordinary = !trace.has_harm && !spike.is_in_spike;
 }
 
@@ -191,8 +198,9 @@ bool Watch::judge_open_step() {
   trace.settle_other_numbers();
   const Vitals vitals = take_vitals(trace);
   const bool has_peers = run_.has_other_ranks();
-  if (has_action(setup_.options, Action::skip) && has_peers && vitals.gradient_norm) {
-    ranks_can_agree_ = vitals.is_shared;
+  if (vitals.gradient_norm) {
+    note_whether_shared(vitals);
+    has_spike_without_update_ = false;  // These gradients include the earlier step's.
   }
   const auto spike = spikes_ && trains(trace.step.mode)
                          ? spikes_->judge_open_step(traces_, traces_.size() - 1, vitals)
@@ -204,6 +212,18 @@ bool Watch::judge_open_step() {
       !std::isfinite(vitals.gradient_norm.value_or(0)) || (trace.has_harm && !has_peers);
   return spike.skips_update ||
          (is_nonfinite && action_on_nonfinite(setup_.options) == Action::skip);
+}
+
+void Watch::note_whether_shared(const Vitals& vitals) {
+  if (has_action(setup_.options, Action::skip) && run_.has_other_ranks())
+    ranks_can_agree_ = vitals.is_shared;
+}
+
+void Watch::note_update(bool was_skipped) {
+  has_spike_without_update_ = false;
+  if (!on_ || !is_step_open_) return;
+  traces_.back().has_had_update = true;
+  traces_.back().has_skipped_update = was_skipped;
 }
 
 void Watch::log_open_step() {
@@ -261,6 +281,14 @@ void Watch::wait(std::optional<std::chrono::milliseconds> patience) {
   }
 }
 
+bool Watch::await_result(Measurement& measurement) const {
+  while (const auto transfer = measurement.pending ? measurement.pending->awaited() : nullptr) {
+    if (await(*transfer, std::nullopt) != Waited::ended || !transfer->ready()) return false;
+  }
+  settle(measurement);
+  return true;
+}
+
 void Watch::add_buffer(TensorEntry& entry, const Measurement& measurement) {
   while (const auto transfer = measurement.pending ? measurement.pending->awaited() : nullptr) {
     // The finding matters more than the buffers, so it does not wait long for a device that hangs.
@@ -300,10 +328,14 @@ void Watch::diagnose_harm() {
   }
   // All ranks run the same program, so the one that met the fault earliest in the step made it.
   const std::uint64_t precedence = (received ? std::uint64_t{1} << 40 : 0) + cause.evidence->order;
+  Incident incident{{std::move(finding), trace.step.global, wall_time(), precedence}, received};
+  const bool is_new = harm_.is_new(trace, trace.events[event]);
   harm_.begin_incident(trace, trace.events[event]);
   harm_.note(trace.step);
-  if (incidents_.add(
-          {{std::move(finding), trace.step.global, wall_time(), precedence}, received})) {
+  step_of_last_alarm_ = traces_.back().step.global;
+  if (!is_new) {
+    incidents_.repeat(std::move(incident));
+  } else if (incidents_.add(std::move(incident))) {
     keep_steps_around(trace.step);
   }
   check();

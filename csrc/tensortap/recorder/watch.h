@@ -62,6 +62,10 @@ class Watch {
   /// The same, except that it gives up on a hung device.
   void wait_with_patience() { wait(setup_.patience); }
 
+  /// Waits for any other measurement, and returns whether it has come.
+  bool await_result(Measurement& measurement) const;
+
+  bool has_found_harm() const { return has_found_harm_; }
   /// Whether `check` has found a harmful value whose cause has not been searched for yet. If that
   /// value is in the open step, the caller may first add events for the parameters.
   bool needs_diagnosis() const { return harmful_event_.has_value(); }
@@ -80,6 +84,10 @@ class Watch {
   /// Looks for a spike in what the open step has so far, and returns whether to skip its update. It
   /// does nothing unless all summaries have been checked.
   bool judge_open_step();
+  /// Whether the next update is to be skipped for a spike of a step that ended before its update,
+  /// as when an evaluation comes between the backward pass and the optimizer.
+  bool has_spike_without_update() const { return has_spike_without_update_; }
+  void note_update(bool was_skipped);
   /// False if updates are to be skipped, but the ranks have different gradients to decide by.
   bool ranks_can_agree() const { return ranks_can_agree_; }
   /// Gives the logger the open step's vitals, if all summaries have been checked.
@@ -104,6 +112,7 @@ class Watch {
   bool check_events(std::size_t index);
   void conclude(std::size_t index);
   bool has_checked_open_step() const;
+  void note_whether_shared(const Vitals& vitals);
   std::shared_ptr<const Transfer> awaited() const;
   enum class Waited : std::uint8_t { ended, hung, interrupted };
   Waited await(const Transfer& transfer, std::optional<std::chrono::milliseconds> patience) const;
@@ -126,6 +135,8 @@ class Watch {
   Harm harm_;
   std::optional<EventIndex> harmful_event_;  // It awaits its diagnosis.
   bool has_found_harm_ = false;
+  std::int64_t step_of_last_alarm_ = -1;  // The global step that had begun by then.
+  bool has_spike_without_update_ = false;
   std::optional<Spikes> spikes_;
   bool ranks_can_agree_ = true;
   std::int64_t step_of_incident_ = -1;  // A global step.

@@ -223,6 +223,8 @@ void Gradients::end_backward(bool is_reducing) {
         std::exchange(parameter.seen, identity_of(gradient)) != identity_of(gradient) ||
         gathered_.contains(parameter.entry) || reads_all_;
     const bool hook_has_run = std::exchange(parameter.hook_has_run, false);
+    if (changed && !gradient.defined() && !hook_has_run && parameter.order != 0)
+      observer_.forget_gradient(*parameter.entry);
     if (gradient.defined() && (hook_has_run ? !saves_last_pass_ : changed)) {
       const bool reduced = !hook_has_run || observer_.has_other_ranks();
       observer_.queue(observation_of(parameter, reduced), gradient);

@@ -33,6 +33,11 @@ KeptTensor random_state_of(c10::Device device) {
   return {c10::DeviceTypeName(device.type(), /*lower_case=*/true), generator.get_state()};
 }
 
+at::Tensor copy_of(const at::Tensor& tensor) {
+  return repeats_of(tensor) > 1 ? without_repeats(tensor).clone().expand(tensor.sizes())
+                                : tensor.clone();
+}
+
 bool can_keep(const at::Tensor& tensor) {
   return has_elements(tensor) && !tensor.is_nested() && !tensor.is_quantized() &&
          tensor.layout() == at::kStrided;
@@ -103,7 +108,7 @@ void KeptCalls::begin_call(const Layer& layer, const CallTensors& tensors) {
     // The model may change an input in place, and a loop may fill the same tensor with each batch.
     call.has_all_inputs = call.has_all_inputs && can_keep(tensor) && has_room_for(step, tensor) &&
                           observer_.if_memory_allows([&] {
-                            call.inputs.push_back({key, tensor.clone(), tensor.requires_grad()});
+                            call.inputs.push_back({key, copy_of(tensor), tensor.requires_grad()});
                           });
   }
   if (layer.is_loss) return;

@@ -395,6 +395,7 @@ void LightWatch::read_gradients(Trace& trace, const Event& flags) {
       gradients.emplace_back(&catalog_.gradient_of(*entry), tensor->grad());
     }
   }
+  trace.mark_cleared(nullptr);
   // The first layer's gradient came last, and may still be in the cache, so it is read first.
   read(trace, flags, gradients, {.wants_norm = true});
 }

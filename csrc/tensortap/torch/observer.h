@@ -74,6 +74,10 @@ class Observer {
   /// the input must be observed. `was_returned` says that the call has run and has returned this
   /// very tensor, so that it may have changed it in place.
   bool recognize_input(std::int32_t call, const at::Tensor& tensor, bool was_returned);
+  /// Tells the watch that the program has set this gradient to None since it was read.
+  void forget_gradient(const TensorEntry& gradient) {
+    if (watch_.is_full()) watch_.open_trace().mark_cleared(&gradient);
+  }
   /// Gives the watch the tensor on which `backward` was called.
   void watch_backward_loss(const at::Tensor& loss);
 

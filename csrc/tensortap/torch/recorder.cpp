@@ -148,10 +148,11 @@ std::optional<LogCall> Recorder::take_log_call() {
   return recording_->take_log_call();
 }
 
-bool Recorder::must_skip_update() {
+bool Recorder::must_skip_update(std::size_t optimizer) {
   if (fork_.in_child() || !has_action(options(), detail::Action::skip) ||
       is_locked_by_this_thread())
     return false;
+  report(&Recording::decide_on_update, optimizer);
   const Lock lock(*this);
   if (is_active()) return recording_->must_skip_update();
   if (fault_ && !closed_ && recording_->run().has_other_ranks()) {

@@ -98,7 +98,7 @@ class Recorder final : public BackwardListener {
   std::optional<LogCall> take_log_call();
   /// See Recording. It also throws if this rank has stopped recording, since others would go on
   /// skipping updates.
-  bool must_skip_update();
+  bool must_skip_update(std::size_t optimizer);
 
  private:
   class Lock {

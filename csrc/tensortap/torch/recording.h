@@ -173,8 +173,9 @@ class Recording final : private StepTracker::Listener {
   /// Makes an incident of the open step, or else of the last one.
   void report_incident(const std::string& message);
 
-  /// Ask it just before an update, once `on_optimizer` and any closure have run. It throws if
-  /// updates cannot be skipped in this program.
+  /// Report it just before an update, once `on_optimizer` and any closure have run.
+  void decide_on_update(std::size_t optimizer);
+  /// Returns that decision. It throws if updates cannot be skipped in this program.
   bool must_skip_update() const;
   std::optional<Finding> take_alarm() { return incidents_.take_alarm(); }
   std::optional<LogCall> take_log_call() { return incidents_.take_log_call(); }
@@ -221,6 +222,7 @@ class Recording final : private StepTracker::Listener {
   void take_learning_rates();
   bool needs_backward_loss();
   void note_batch_size(const Layer& layer, const CallTensors& tensors);
+  bool has_nonfinite_gradient();
   void check_watch(bool before_update);
   void wait_for_watch();
   void diagnose_harm();

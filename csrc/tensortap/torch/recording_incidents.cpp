@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "tensortap/base/text.h"
+#include "tensortap/store/answers.h"
 #include "tensortap/torch/recording.h"
 
 namespace tensortap::detail {
@@ -166,6 +167,48 @@ void Recording::report_incident(const std::string& message) {
   Finding finding{.rule = "manual", .step = step.number, .mode = step.mode, .message = message};
   if (incidents_.add({{std::move(finding), step.global, wall_time()}}))
     watch_.keep_steps_around(step);
+}
+
+void Recording::decide_on_update(std::size_t optimizer) {
+  const bool skips_nonfinite = action_on_nonfinite(setup_.options) == Action::skip;
+  if (is_capturing() || (skips_nonfinite && !need_optimizer(optimizer))) return;
+  if (!steps_.open()) {
+    skips_update_ = false;
+    wait_for_watch();
+  }
+  skips_update_ |= watch_.has_spike_without_update();
+  if (skips_update_ || !skips_nonfinite || !has_nonfinite_gradient()) return;
+  skips_update_ = true;
+  if (observer_.has_scaler() || watch_.has_found_harm()) return;
+  warnings_.once(
+      "unwatched gradient",
+      "an update was skipped, since its gradients held a NaN or an Inf. That was made after "
+      "the backward pass, or belongs to a parameter outside the model.");
+}
+
+// The watch has read the gradients when the backward pass ended, and only those of the models.
+bool Recording::has_nonfinite_gradient() {
+  Reducer& reducer = observer_.reducer();
+  std::vector<at::Tensor> on_devices;
+  const auto is_bad = [](const Summary& summary) { return summary.nans > 0 || summary.infs > 0; };
+  for (const auto& [key, tensor] : view_->optimizer_state) {
+    if (!key.empty() || !has_gradient(tensor) || !has_elements(tensor.grad())) continue;
+    // With several ranks, only the models' gradients are known to be the same on all.
+    if (run_.has_other_ranks() && model_.entry_of(tensor) == nullptr) continue;
+    if (reducer.is_on_host(tensor)) {
+      if (is_bad(reducer.measure(tensor.grad(), unowned(plain_request()), false).result.summary))
+        return true;
+    } else if (!is_sparse(tensor.grad())) {
+      on_devices.push_back(tensor.grad());
+    }
+  }
+  std::vector<Measurement> measurements;
+  if (!on_devices.empty())
+    observer_.if_memory_allows([&] { measurements = reducer.check(on_devices, {}); });
+  reducer.commit();
+  return std::ranges::any_of(measurements, [&](Measurement& one) {
+    return watch_.await_result(one) && is_bad(one.result.summary);
+  });
 }
 
 bool Recording::must_skip_update() const {

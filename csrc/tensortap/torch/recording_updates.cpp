@@ -114,6 +114,7 @@ void Recording::on_optimizer(std::size_t optimizer, Phase phase, bool has_closur
   }
   if (begins_step) steps_.end();
   if (reads_state) steps_.ensure_open(steps_.coming_mode());
+  if (!is_before) watch_.note_update(skips_update_);
   if (!steps_.open()) return;
   take_learning_rates();
   is_before ? before_update(optimizer, reads_state, has_closure) : after_update(optimizer, saves);

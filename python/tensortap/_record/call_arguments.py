@@ -21,19 +21,26 @@ import torch
 from torch import Tensor
 
 from tensortap._errors import NotFoundError
+from tensortap._record import torch_internals
 from tensortap._record.sources import is_interruption
 from tensortap._record.tensors import items_of, key_for, path_below
 
 Description = dict[str, Any]
 
 _DEEPEST = 8
-_MOST_ARRAY_ELEMENTS = 100_000
+# The arguments are described at every step, so large ones must be cheap, or else left out.
+_MOST_ELEMENTS = 100_000
+_SHORT_LIST = 16
 
 
 def describe(args: object, kwargs: object) -> str:
     """Return the JSON for a call that is about to run, with Python's and NumPy's random state."""
     try:
-        described = {"args": _describe(args, "", 0), "kwargs": _describe(kwargs or {}, "", 0)}
+        described: Description = {
+            "args": _describe(args, "", 0),
+            "kwargs": _describe(kwargs or {}, "", 0),
+        }
+        described["may_be_compiled"] = torch_internals.has_compiled()
         return as_json({**described, "random_state": random_state()})
     except Exception as error:  # The user's container failed, which must not end the job.
         if is_interruption(error, error.__traceback__):
@@ -59,7 +66,7 @@ def as_json(description: Description) -> str:
 
 
 def _plain(value: Any) -> object:
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
+    return value.tobytes().hex() if isinstance(value, np.generic | np.ndarray) else str(value)
 
 
 def _class_of(value: object) -> list[str]:
@@ -79,8 +86,16 @@ def _describe(value: Any, path: str, depth: int) -> Description:
     if isinstance(value, torch.device):
         return {"device": None}
     if isinstance(value, (np.generic, np.ndarray)):
-        if value.dtype.kind in "biuf" and value.size <= _MOST_ARRAY_ELEMENTS:
-            return {"array": value, "of": value.dtype.name}
+        if value.dtype.kind in "biuf" and value.size <= _MOST_ELEMENTS:
+            return {"array": value, "of": value.dtype.str, "shape": value.shape}
+    elif isinstance(value, (list, tuple)) and len(value) > _MOST_ELEMENTS:
+        return {"unknown": f"{type(value).__name__} of {len(value)} items"}
+    elif (
+        type(value) is list
+        and len(value) > _SHORT_LIST
+        and set(map(type, value)) <= {bool, int, float, str}
+    ):
+        return {"plain_list": value}
     elif depth < _DEEPEST:
         is_sequence = isinstance(value, tuple | list)
         items = enumerate(value) if is_sequence else items_of(value)
@@ -114,8 +129,10 @@ def rebuild(described: Description, tensor: Callable[[str], Tensor], device: tor
             return dtype_named(name)
         case {"device": _}:
             return device
-        case {"array": values, "of": dtype}:
-            return np.array(values, dtype)[()]
+        case {"array": digits, "of": dtype, "shape": shape}:
+            return np.frombuffer(bytearray.fromhex(digits), dtype).reshape(shape)[()]
+        case {"plain_list": values}:
+            return list(values)
         case {"list": items}:
             return list(map(build, items))
         case {"tuple": items}:

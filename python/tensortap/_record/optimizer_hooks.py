@@ -102,9 +102,10 @@ class OptimizerHooks:
         recorder: _capture.Recorder,
         parameters: Callable[[], Iterable[torch.Tensor]],
         after_report: Callable[[bool], None],
-        may_skip: bool,
+        skipped: list[str],
     ) -> None:
-        self._may_skip = may_skip
+        self._ranks = skipping.SkippingRanks(skipped) if skipped else None
+        self._may_skip = bool(skipped)
         self.updates = 0
         self._recorder = recorder
         self._parameters = parameters
@@ -164,7 +165,10 @@ class OptimizerHooks:
         if self._global_hook is not None:
             self._global_hook.remove()
         while self._registered:
-            self._registered.pop().remove_hooks()
+            registered = self._registered.pop()
+            registered.remove_hooks()
+            if registered.hidden:
+                registered.hidden.restore(with_gradients=False)
 
     def _register(self, group: list[Optimizer], scaler: torch.amp.GradScaler | None) -> None:
         for one in group if self._may_skip else ():
@@ -223,10 +227,10 @@ class OptimizerHooks:
             stepping.depth = max(stepping.depth, 0)
             return False
         hidden, stepping.hidden = stepping.hidden, None
+        if hidden:  # After an exception in `step`, the loop has made new gradients.
+            hidden.restore(with_gradients=after)
         if not after:
             self._take_turn(stepping)
-        elif hidden:
-            hidden.restore()
         self.updates += after
         self._recorder.on_optimizer(stepping.number, after, has_closure)
         self._after_report(after)
@@ -235,7 +239,10 @@ class OptimizerHooks:
     def _hide_gradients_if_skipped(self, stepping: _Registered) -> None:
         if torch_internals.is_within_backward():
             raise skipping.refuse("this optimizer steps before the backward pass has ended")
-        if self._recorder.must_skip_update() and stepping.hidden is None:
+        must_skip = self._recorder.must_skip_update(stepping.number)
+        if self._ranks is not None:
+            self._ranks.check_all_skip()
+        if must_skip and stepping.hidden is None:
             members = (member() for member in stepping.members)
             stepping.hidden = skipping.HiddenGradients(filter(None, members))
 

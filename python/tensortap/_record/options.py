@@ -60,8 +60,9 @@ def _logger(name: str, value: object) -> object:
     return value
 
 
-def skips_updates(options: Mapping[str, object]) -> bool:
-    return "skip" in (options.get("on_nonfinite"), options.get("on_spike"))
+def skips_updates(options: Mapping[str, object]) -> list[str]:
+    """Return the options whose action is "skip"."""
+    return [name for name in ("on_nonfinite", "on_spike") if options.get(name) == "skip"]
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {

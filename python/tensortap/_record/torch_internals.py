@@ -79,6 +79,10 @@ def hook_tables(module: nn.Module, *, before: bool) -> list[dict[int, Any]]:
     return [module._forward_hooks, module._forward_hooks_with_kwargs]
 
 
+def all_hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_hooks]
+
+
 def is_shallow_copy(module: nn.Module, original: nn.Module) -> bool:
     return module._parameters is original._parameters
 
@@ -232,6 +236,11 @@ def running_steps() -> list[object]:
 # FSDP and pipeline parallelism
 
 
+def default_store() -> Any:
+    """The key-value store through which the ranks have found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 @dataclass
 class ShardedParameter:
     """A parameter that `fully_shard` manages. It keeps neither that nor its modules alive."""
@@ -360,6 +369,18 @@ def _skip_hook_guards(skips: bool) -> None:
     """Since torch 2.12, an assignment holds only in this thread. Other threads get the default."""
     config: Any = torch._dynamo.config
     config.skip_nnmodule_hook_guards = config._config["skip_nnmodule_hook_guards"].default = skips
+
+
+def has_compiled() -> bool:
+    """Whether Dynamo has compiled anything in this process."""
+    return "torch._dynamo" in sys.modules and bool(torch._dynamo.convert_frame.output_codes.seen)
+
+
+def uncompiled(function: Any) -> Any:
+    """The function that `torch.compile` was given, or any other function itself."""
+    while hasattr(function, "_torchdynamo_orig_callable"):
+        function = function._torchdynamo_orig_callable
+    return function
 
 
 def allow_twice_the_graphs() -> None:

@@ -56,14 +56,14 @@ def _replay(model: torch.nn.Module, snapshot: Snapshot) -> Replay:
     from tensortap._replay.model import copy_model
     from tensortap._replay.nonfinite import explain_nonfinite
     from tensortap._replay.passes import isolated
-    from tensortap._replay.rerun import Rerun
+    from tensortap._replay.rerun import run_again
     from tensortap._replay.spike import explain_spike
 
     incident = snapshot.incident
     with torch.inference_mode(False):
         copied = copy_model(model, snapshot)
         with isolated(copied.device):
-            rerun = Rerun(copied, snapshot)
+            rerun = run_again(copied, snapshot)
             is_nonfinite = incident.rule == "nonfinite" or (
                 rerun.fault and incident.rule == "manual"
             )

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -29,6 +33,10 @@ class ModelCopy:
     device: torch.device
     has_own_weights: bool
     """Whether the snapshot lacked some weights, so that they are the caller's."""
+    originals: dict[int, str]
+    """The names of the caller's own parameters and buffers, by their ids. No op may touch them."""
+    repairs_buffers: bool = False
+    """Whether a pass starts with 1 in place of each NaN and Inf of the buffers."""
 
     def __post_init__(self) -> None:
         self._buffers = [
@@ -45,13 +53,25 @@ class ModelCopy:
         for parameter in self.parameters:
             parameter.grad = None
         for buffers, saved in self._buffers:
-            buffers.update({key: one.clone() for key, one in saved.items()})
+            for key, one in saved.items():
+                is_repaired = self.repairs_buffers and _is_spoiled(one)
+                buffers[key] = one.nan_to_num(1, 1, 1) if is_repaired else one.clone()
+
+    def has_spoiled_buffer(self) -> bool:
+        return any(_is_spoiled(one) for _, saved in self._buffers for one in saved.values())
 
     def convert_to_float32(self) -> None:
         for parameter in self.parameters:
             parameter.data = at_least_float32(parameter.data)
         for _, saved in self._buffers:
             saved.update({key: at_least_float32(one) for key, one in saved.items()})
+
+
+def _is_spoiled(buffer: Tensor) -> bool:
+    if buffer.is_sparse or not buffer.is_floating_point():
+        return False
+    is_mask = buffer.dim() > 1 and (buffer < math.inf).all()
+    return not is_mask and not buffer.isfinite().all()
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:
@@ -109,6 +129,30 @@ def _find_recorded(modules: dict[str, nn.Module], snapshot: Snapshot) -> dict[st
     return nearest
 
 
+def _rebound(value: Any, copies: dict[int, Any], depth: int = 0) -> Any:
+    """`deepcopy` leaves a function as it is, although its closure may hold the caller's modules."""
+    if id(value) in copies or depth == 8:
+        return copies.get(id(value), value)
+    rebind = partial(_rebound, copies=copies, depth=depth + 1)
+    if isinstance(value, MethodType):
+        return MethodType(rebind(value.__func__), rebind(value.__self__))
+    if type(value) is partial:
+        return partial(rebind(value.func), *map(rebind, value.args), **value.keywords)
+    if not isinstance(value, FunctionType):
+        return value
+    if (eager := torch_internals.uncompiled(value)) is not value:
+        return rebind(eager)
+    cells = tuple(CellType() for _ in value.__closure__ or ())
+    for cell, original in zip(cells, value.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # Its variable has no value yet.
+            cell.cell_contents = rebind(original.cell_contents)
+    defaults = tuple(map(rebind, value.__defaults__ or ()))
+    function = FunctionType(value.__code__, value.__globals__, value.__name__, defaults, cells)
+    function.__kwdefaults__ = value.__kwdefaults__
+    function.__dict__.update(value.__dict__)
+    return function
+
+
 def copy_model(model: nn.Module, snapshot: Snapshot) -> ModelCopy:
     modules = _modules_of(model)
     state = {(path, key): (one, is_own) for path, key, one, is_own in _state_of(modules)}
@@ -152,6 +196,11 @@ def copy_model(model: nn.Module, snapshot: Snapshot) -> ModelCopy:
             f"the model cannot be copied ({error}). Pass a new model of the same architecture."
         ) from error
 
+    for module in copied.values():
+        for table in (vars(module), *torch_internals.all_hook_tables(module)):
+            table.update(
+                {key: _rebound(one, replacements) for key, one in table.items() if callable(one)}
+            )
     # This also ties the weights as they were tied in the run.
     for one in (one for one in recorded["state"] if one["name"] in loaded):
         parameters, buffers = torch_internals.own_state(copied[one["path"]])
@@ -159,4 +208,9 @@ def copy_model(model: nn.Module, snapshot: Snapshot) -> ModelCopy:
     for one in recorded["modules"]:
         copied[one["path"]].training = one["training"]
     layers = {copied[one["path"]]: one["name"] for one in recorded["modules"]}
-    return ModelCopy(recorded["name"], copied, layers, device, has_own_weights)
+    originals = {
+        id(one): f"{path}.{key}".lstrip(".")
+        for (path, key), (one, _) in state.items()
+        if one is not None
+    }
+    return ModelCopy(recorded["name"], copied, layers, device, has_own_weights, originals)

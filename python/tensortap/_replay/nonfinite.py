@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import linecache
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tensortap._replay import samples
-from tensortap._replay.passes import Call, is_finite
-from tensortap._replay.rerun import Fault, Rerun, attempt
+from tensortap._replay.passes import Call, attempt, is_finite
+from tensortap._replay.rerun import Fault, Rerun
 from tensortap._replay.result import Replay
 from tensortap._replay.tracing import Origin, Site
 from tensortap._text import printable
@@ -69,17 +70,18 @@ def _describe_op(origin: Origin, site: Site) -> list[str]:
 
 
 def _find_samples(rerun: Rerun, call: Call, fault: Fault) -> tuple[list[int], str]:
-    found = attempt(lambda: samples.failing_samples(call, rerun.model, fault.recurs))
-    if found is None or not call.batch_size:
+    def fails(indices: Sequence[int]) -> bool:
+        return rerun.has_same_fault(call.with_samples(indices), fault)
+
+    size = call.batch_size
+    found = attempt(lambda: samples.failing_samples(size, fails)) if size else None
+    if found is None:
         return [], f"The replay could not split {rerun.name_samples(call)} into samples."
     indices, has_tried_all = found
     if not indices:
-        return [], f"No sample of {rerun.name_samples(call)} causes it by itself."
-    if len(indices) == call.batch_size > 1:
-        return (
-            indices,
-            f"Each of the {len(indices)} samples of {rerun.name_samples(call)} causes it.",
-        )
+        return [], f"It cannot be traced to single samples of {rerun.name_samples(call)}."
+    if len(indices) == size > 1:
+        return indices, f"Each of the {size} samples of {rerun.name_samples(call)} causes it."
     others = "" if has_tried_all else ", and by others that were not tried alone"
     return indices, f"It is caused by {rerun.name_samples(call, indices)}{others}."
 
@@ -90,6 +92,8 @@ def _explain_given_values(rerun: Rerun, call: Call, origin: Origin, result: Repl
     if origin.phase == "parameter":
         owner = rerun.model.modules[""].get_submodule(origin.name.rpartition(".")[0])
         message = f"{holds} before the update. Check the last update, or the loaded weights."
+        if origin.is_doubtful and rerun.incident.phase != "parameter":
+            message += " It is a buffer, so the recorded step itself may have spoiled it."
         return replace(result, message=message, layer=rerun.model.layers.get(owner))
     if origin.phase == "input":
         tensors = [one for key, one in call.inputs.items() if origin.name == f"input {key}"]

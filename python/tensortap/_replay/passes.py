@@ -6,7 +6,8 @@ import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,7 +18,18 @@ from tensortap._record.tensors import flatten
 from tensortap._replay.model import ModelCopy, at_least_float32
 from tensortap._replay.snapshot import Snapshot
 
+T = TypeVar("T")
 Tensors = dict[str, Tensor]
+
+# What a model raises if its batch cannot be split, or if it cannot run in another dtype.
+MODEL_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError, TypeError)
+
+
+def attempt(action: Callable[[], T]) -> T | None:
+    try:
+        return action()
+    except MODEL_ERRORS:
+        return None
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -37,6 +49,8 @@ class Outcome:
     gradients: list[Tensor]
     """Those of the parameters."""
     input_gradients: list[Tensor]
+    inner_keys: frozenset[str]
+    """The outputs whose gradients all came from other outputs, as the logits' does from a loss."""
 
     @property
     def loss(self) -> float | None:
@@ -45,9 +59,17 @@ class Outcome:
 
 
 def loss_key(outputs: Tensors) -> str | None:
-    """Return the key of the loss among a call's outputs or their gradients, if it has one."""
-    scalars = [key for key, one in outputs.items() if one.dim() == 0 and one.is_floating_point()]
-    return "loss" if "loss" in scalars else next(iter(scalars), None)
+    """Return the key of the loss among a call's outputs. Other scalars may be its terms."""
+    key = next(iter(outputs)) if len(outputs) == 1 else "loss"
+    return key if key in outputs and outputs[key].dim() == 0 else None
+
+
+def _is_causal_mask(tensor: Tensor) -> bool:
+    if tensor.dim() != 2 or not 2 < tensor.size(0) == tensor.size(1):
+        return False
+    is_future = torch.ones_like(tensor, dtype=torch.bool).triu(1)
+    past, future = tensor[0, 0], tensor[0, 1]
+    return bool(past != future) and torch.equal(tensor, torch.where(is_future, future, past))
 
 
 @dataclass(frozen=True)
@@ -64,32 +86,46 @@ class Call:
     has_graph: bool
     autocast: torch.dtype | None
     random_states: Tensors
-    batch_dimension: int = 0
+    inner_keys: frozenset[str] = frozenset()
+    """As in the `Outcome` of its first pass."""
+    batch_dimension: int | None = 0
+    """It is None if the samples cannot be told apart."""
 
     @property
     def batch_size(self) -> int:
-        batches = (one for one in self.inputs.values() if one.dim() > self.batch_dimension)
-        return next((one.size(self.batch_dimension) for one in batches), 0)
+        if (dimension := self.batch_dimension) is None:
+            return 0
+        return next(
+            (one.size(dimension) for one in self.inputs.values() if one.dim() > dimension), 0
+        )
 
-    def is_batch(self, tensor: Tensor) -> bool:
-        dimension = self.batch_dimension
-        return tensor.dim() > dimension and tensor.size(dimension) == self.batch_size
+    @property
+    def has_own_loss(self) -> bool:
+        gradients = self._gradients_from_outside().values()
+        return bool(gradients) and all(one.dim() == 0 for one in gradients)
+
+    @property
+    def may_be_compiled(self) -> bool:
+        return "compiled" in self.arguments or bool(self.arguments.get("may_be_compiled"))
+
+    def dimension_of(self, tensor: Tensor) -> int | None:
+        """Return the dimension that has the samples. Masks have them first in any model."""
+        if self.batch_dimension is None or _is_causal_mask(tensor):
+            return None
+        dimensions = (one for one in (self.batch_dimension, 0) if one < tensor.dim())
+        return next((one for one in dimensions if tensor.size(one) == self.batch_size), None)
 
     def with_samples(self, indices: Sequence[int]) -> Call:
         """Return the call of a batch that has these samples."""
 
-        def select(tensors: Tensors) -> Tensors:
-            return {
-                key: one.index_select(
-                    self.batch_dimension, torch.tensor(indices, device=one.device)
-                )
-                if self.is_batch(one)
-                else one
-                for key, one in tensors.items()
-            }
+        def select(tensor: Tensor) -> Tensor:
+            if (dimension := self.dimension_of(tensor)) is None:
+                return tensor
+            return tensor.index_select(dimension, torch.tensor(indices, device=tensor.device))
 
-        gradients = select(self._gradients_from_outside())
-        return replace(self, inputs=select(self.inputs), output_gradients=gradients)
+        inputs = {key: select(one) for key, one in self.inputs.items()}
+        gradients = {key: select(one) for key, one in self._gradients_from_outside().items()}
+        return replace(self, inputs=inputs, output_gradients=gradients)
 
     def in_float32(self) -> Call:
         inputs = {key: at_least_float32(one) for key, one in self.inputs.items()}
@@ -97,10 +133,13 @@ class Call:
         return replace(self, inputs=inputs, output_gradients=gradients, autocast=None)
 
     def _gradients_from_outside(self) -> Tensors:
-        """If the model computes its loss, the gradients of its other outputs come from that."""
-        key = loss_key(self.output_gradients)
-        kept = self.output_gradients if key is None else {key: self.output_gradients[key]}
-        return {key: one.nan_to_num(0, 0, 0) for key, one in kept.items()}
+        saved = self.output_gradients
+        keys = (
+            ["loss"]
+            if loss_key(saved) == "loss"
+            else [key for key in saved if key not in self.inner_keys]
+        )
+        return {key: saved[key].nan_to_num(0, 0, 0) for key in keys}
 
     def run(
         self, model: ModelCopy, note: Callable[[Tensor, str, str], None] = lambda *_: None
@@ -127,27 +166,41 @@ class Call:
             self._set_random_state(model.device)
             with torch.autocast(model.device.type, self.autocast, self.autocast is not None):
                 outputs = dict(flatten(None, model.modules[self.path](*args, **kwargs)))
-        self._run_backward(outputs, note)
+        inner_keys = self._run_backward(outputs, note)
         return Outcome(
             {key: one.detach() for key, one in outputs.items()},
             [one.grad for one in model.parameters if one.grad is not None],
             [one.grad for one in leaves.values() if one.grad is not None],
+            inner_keys,
         )
 
-    def _run_backward(self, outputs: Tensors, note: Callable[[Tensor, str, str], None]) -> None:
-        roots: dict[int, tuple[Tensor, Tensor]] = {}
+    def _run_backward(
+        self, outputs: Tensors, note: Callable[[Tensor, str, str], None]
+    ) -> frozenset[str]:
+        roots: dict[int, tuple[str, Tensor, Tensor]] = {}
         for key, saved in self.output_gradients.items():
             output = outputs.get(key)
-            if output is not None and output.requires_grad and output.shape == saved.shape:
-                gradient = saved.to(output.device, output.dtype, copy=True)
+            if output is not None and output.requires_grad:
+                # With fewer samples, an output such as the distances of all pairs is smaller.
+                fitted = saved if output.shape == saved.shape else saved.abs().mean()
+                gradient = fitted.to(output.device, output.dtype).expand_as(output).clone()
                 note(gradient, "loss", f"the gradient of output {key}")
-                roots[id(output)] = output, gradient
+                roots[id(output)] = key, output, gradient
+        inner_keys = set()
+
         # One output may be computed from another, and the saved gradient includes that already.
-        for output, gradient in roots.values() if len(roots) > 1 else ():
-            output.register_hook(lambda total, saved=gradient: saved if is_finite(total) else total)  # type: ignore[no-untyped-call]
+        def count_once(key: str, saved: Tensor, total: Tensor) -> Tensor:
+            from_outside = norm_of([2 * saved - total])
+            if saved.dim() > 0 and not from_outside > norm_of([saved]) / 20:
+                inner_keys.add(key)
+            return saved if is_finite(total) else total
+
+        for key, output, gradient in roots.values() if len(roots) > 1 else ():
+            output.register_hook(partial(count_once, key, gradient))  # type: ignore[no-untyped-call]
         if roots:
-            tensors, gradients = zip(*roots.values(), strict=True)
+            _, tensors, gradients = zip(*roots.values(), strict=True)
             torch.autograd.backward(tensors, gradients)
+        return frozenset(inner_keys)
 
     def _set_random_state(self, device: torch.device) -> None:
         if "cpu" in self.random_states:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import torch
 
 from tensortap._errors import ArgumentError
 from tensortap._replay.model import ModelCopy
 from tensortap._replay.passes import (
+    MODEL_ERRORS,
     Call,
     Outcome,
     WithoutHalfPrecision,
+    attempt,
     is_finite,
     load_calls,
     loss_key,
@@ -24,13 +26,11 @@ from tensortap._replay.snapshot import Snapshot
 from tensortap._replay.tracing import Origin, Tracer
 from tensortap._text import abridged, printable
 
-T = TypeVar("T")
 Recurs = Callable[[Outcome], bool]
 
-# An output's norm may differ by this share, since a compiled step has other dropout masks.
-_TOLERANCE = 0.2
-# What a model raises if its batch cannot be split, or if it cannot run in another dtype.
-_MODEL_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError, TypeError)
+# An output's norm may differ by this factor. A compiled step has had other dropout masks.
+_TOLERANCE = 1.25
+_TOLERANCE_IF_COMPILED = 3
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,12 @@ class Fault:
     """Whether another pass has the same fault."""
 
 
-def attempt(action: Callable[[], T]) -> T | None:
-    try:
-        return action()
-    except _MODEL_ERRORS:
-        return None
-
-
 def _limits(dtype: torch.dtype) -> str:
     info, name = torch.finfo(dtype), str(dtype).removeprefix("torch.")
     largest = f"{info.max:.0f}" if info.max < 1e5 else f"{info.max:.2g}"
     return (
-        f"the largest {name} is {largest}, and the smallest above 0 is {info.tiny * info.eps:.1g}"
+        f"the largest {name} is {largest}, the smallest above 0 is {info.tiny * info.eps:.1g}, and"
+        f" the next after 1 is {1 + info.eps:.4g}"
     )
 
 
@@ -73,8 +67,20 @@ class Rerun:
         self.changed_output: str | None = None
         """It says how an output differs from the recorded one, if one does."""
         self._gradients: dict[int, torch.Tensor] = {}
-        for call in self.calls:
-            found = self._trace(call)
+        for index, call in enumerate(self.calls):
+            try:
+                outcome, found = self._trace(call)
+            except ArgumentError:
+                raise
+            except MODEL_ERRORS as error:
+                raise ArgumentError(
+                    f"the model fails on the recorded batch: {error!r}. Build it as the training"
+                    " script did."
+                ) from error
+            self._measure(call, outcome)
+            self.calls[index] = replace(call, inner_keys=outcome.inner_keys)
+            if found:
+                found = replace(found, call=replace(found.call, inner_keys=outcome.inner_keys))
             # The fault of a later call may be what has spoiled the gradient of an earlier one.
             if found and found.origin.phase != "loss":
                 self.fault = found
@@ -100,7 +106,12 @@ class Rerun:
 
     def does_not_reproduce(self, evidence: str) -> Replay:
         causes = ["the model's code or settings differ from the recorded ones"]
-        if any("compiled" in call.arguments for call in self.calls):
+        if self.changed_output is None and self.incident.phase not in ("input", "forward"):
+            causes.insert(
+                0,
+                "a term of the loss, such as a penalty, uses weights or inner outputs directly",
+            )
+        if any(call.may_be_compiled for call in self.calls):
             causes.append("compiling has changed the rounding or the dropout masks")
         ran_on_gpu = any("cuda" in call.random_states for call in self.calls)
         if ran_on_gpu != (self.model.device.type == "cuda"):
@@ -111,8 +122,9 @@ class Rerun:
             causes.append("your model's weights are not those of that step")
         return Replay(
             reproduced=False,
-            message=f"it does not reproduce: {evidence}. That points to faulty hardware or to"
-            f" non-determinism. But first rule out that {', and that '.join(causes)}.",
+            message=f"it does not reproduce: {evidence}. Check whether"
+            f" {', or whether '.join(causes)}. If not, that points to faulty hardware or to"
+            " non-determinism.",
         )
 
     def try_float32(self, call: Call, recurs: Recurs, dtype: torch.dtype) -> str:
@@ -130,21 +142,23 @@ class Rerun:
             return "It also happens in float32."
         return f"It goes away in float32: {_limits(dtype)}."
 
-    def _trace(self, call: Call) -> Fault | None:
-        tracer = Tracer(self.model.layers)
-        try:
-            with tracer.following_layers(), tracer:
-                outcome = call.run(self.model, tracer.note)
-        except _MODEL_ERRORS as error:
-            raise ArgumentError(
-                f"the model fails on the recorded batch: {error!r}. Build it as the training"
-                " script did."
-            ) from error
+    def has_same_fault(self, call: Call, fault: Fault) -> bool:
+        """A part of a batch may fail in a new way, as when none of its samples has a label."""
+        if not fault.recurs(call.run(self.model)):
+            return False
+        _, found = self._trace(call)
+        sites = (one.origin.site if one else None for one in (found, fault))
+        return len({site and (site.op, site.file, site.line) for site in sites}) == 1
+
+    def _trace(self, call: Call) -> tuple[Outcome, Fault | None]:
+        _, is_input, key = (self.incident.tensor or "").partition("/input_")
+        is_blamed = is_input and self.incident.phase == "input"
+        tracer = Tracer(self.model, f"input {key}" if is_blamed else None)
+        with tracer.following_layers(), tracer:
+            outcome = call.run(self.model, tracer.note)
         self.half_dtypes |= tracer.half_dtypes
-        self._measure(call, outcome)
-        return self._fault_of_outputs(call, outcome, tracer) or _fault_of_gradients(
-            call, outcome, tracer
-        )
+        fault = self._fault_of_outputs(call, outcome, tracer)
+        return outcome, fault or _fault_of_gradients(call, outcome, tracer)
 
     def _fault_of_outputs(self, call: Call, outcome: Outcome, tracer: Tracer) -> Fault | None:
         forward = replace(call, output_gradients={})
@@ -169,6 +183,7 @@ class Rerun:
                 self._gradients[index] = (
                     parameter.grad if earlier is None else earlier + parameter.grad
                 )
+        tolerance = _TOLERANCE_IF_COMPILED if call.may_be_compiled else _TOLERANCE
         for key, output in outcome.outputs.items():
             name = f"{self.layer_of(call)}_{call.number}/output_{key}"
             if not output.is_floating_point():
@@ -176,7 +191,11 @@ class Rerun:
             had, now = self.snapshot.recorded(name, "l2"), norm_of([output.nan_to_num(0, 0, 0)])
             if is_finite(output) and self.snapshot.recorded(name, "isnan"):
                 self.changed_output = f"{printable(name)} is finite, and had NaN"
-            elif had is not None and abs(now - had) > _TOLERANCE * had:
+            elif (
+                had is not None
+                and math.isfinite(had)
+                and not had / tolerance <= now <= had * tolerance
+            ):
                 self.changed_output = f"{printable(name)} has the norm {now:.3g}, and had {had:.3g}"
 
 
@@ -187,5 +206,16 @@ def _fault_of_gradients(call: Call, outcome: Outcome, tracer: Tracer) -> Fault |
     origins = list(filter(None, map(tracer.origin_of, bad_gradients(outcome))))
     if not origins:
         return None
-    first = min(origins, key=lambda origin: origin.order)
+    first = min(origins, key=lambda origin: (origin.is_doubtful, origin.order))
     return Fault(call, first, lambda again: bool(bad_gradients(again)))
+
+
+def run_again(model: ModelCopy, snapshot: Snapshot) -> Rerun:
+    """A snapshot has the buffers from after the forward pass, which may have spoiled them."""
+    if snapshot.incident.phase != "parameter" and model.has_spoiled_buffer():
+        model.repairs_buffers = True
+        rerun = Rerun(model, snapshot)
+        if rerun.fault and rerun.fault.origin.phase != "loss":
+            return rerun
+        model.repairs_buffers = False
+    return Rerun(model, snapshot)

@@ -10,6 +10,7 @@ import torch
 
 from tensortap._errors import NotFoundError
 from tensortap._finding import Finding
+from tensortap._modes import modes
 from tensortap._query.trial import Trial
 from tensortap._record.call_arguments import dtype_named
 from tensortap._text import abridged
@@ -55,7 +56,13 @@ def find_snapshots(trial: Trial, step: int | None) -> list[Snapshot]:
         raise NotFoundError("the run has no incident, so there is nothing to replay.")
     chosen = [one for one in incidents if step in (None, one.step)]
     if not chosen:
-        steps = abridged([str(one.step) for one in incidents], 10)
+        steps = abridged(
+            [
+                str(one.step) + f" ({one.mode.name.lower()})" * (one.mode != modes.TRAIN)
+                for one in incidents
+            ],
+            10,
+        )
         raise NotFoundError(f"the run has no incident at step {step}. It has them at {steps}.")
     if not trial.has_tensor(_MANIFEST):
         raise NotFoundError(

@@ -8,8 +8,8 @@ import statistics
 import torch
 
 from tensortap._replay import samples
-from tensortap._replay.passes import Call, Outcome, loss_key, norm_of
-from tensortap._replay.rerun import Rerun, attempt
+from tensortap._replay.passes import Call, Outcome, attempt, norm_of
+from tensortap._replay.rerun import Rerun
 from tensortap._replay.result import Replay
 
 _WORDS = {
@@ -27,11 +27,16 @@ def explain_spike(rerun: Rerun) -> Replay:
             now["worst_loss"] = max(losses)
     evidence = " and ".join(_compare(rerun, name, now[name]) for name in _WORDS if name in now)
     spiked = [name for name in now if f"limit_of_{name}" in recorded]
-    # A value that is nearer to the usual one than to the recorded one is no spike.
-    has_gone = [now[name] < (recorded[name] + recorded[f"usual_{name}"]) / 2 for name in spiked]
+    # With other dropout masks, a spike may be much lower than the recorded one.
+    is_exact = not any(call.may_be_compiled for call in rerun.calls)
+
+    def has_gone(name: str) -> bool:
+        is_nearer_to_usual = now[name] < (recorded[name] + recorded[f"usual_{name}"]) / 2
+        return is_nearer_to_usual and (is_exact or now[name] < recorded[f"limit_of_{name}"])
+
     if rerun.changed_output:
         return rerun.does_not_reproduce(rerun.changed_output)
-    if spiked and all(has_gone):
+    if spiked and all(map(has_gone, spiked)):
         if spiked == ["grad_norm"] and not _is_alone(rerun):
             message = f"{evidence}, so the spike came from another rank or another model."
             return Replay(reproduced=False, message=message)
@@ -53,7 +58,7 @@ def explain_spike(rerun: Rerun) -> Replay:
         return not value < (max(scores) + usual) / 2
 
     # If the loss lies outside the model, its saved gradient would spike in any dtype.
-    if rerun.half_dtypes and (by_loss or loss_key(call.output_gradients)):
+    if rerun.half_dtypes and (by_loss or call.has_own_loss):
         sentences.append(rerun.try_float32(call, recurs, torch.float32))
     return Replay(
         reproduced=True,
@@ -81,7 +86,11 @@ def _compare(rerun: Rerun, name: str, value: float) -> str:
 
 def _find_samples(rerun: Rerun, call: Call, by_loss: bool, usual: float) -> tuple[list[int], str]:
     usuals = (usual, None) if by_loss else (None, usual * rerun.loss_scale)
-    excess = attempt(lambda: samples.excess_samples(call, rerun.model, *usuals))
+    excess = (
+        attempt(lambda: samples.excess_samples(call, rerun.model, *usuals))
+        if call.batch_size
+        else None
+    )
     if excess is None:
         return [], f"It cannot be traced to single samples of {rerun.name_samples(call)}."
     unit = rerun.loss_scale if excess.measure == "gradient norm" else 1

@@ -16,11 +16,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tensortap._errors import ArgumentError
 from tensortap._record import torch_internals
+from tensortap._replay.model import ModelCopy
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TENSORTAP = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PASSES = os.path.join(os.path.dirname(__file__), "passes.py")
+_MODULE_CALL = os.path.join(_TORCH, "nn", "modules", "module.py")
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 # Autograd runs these for itself, between making a node and running that node's op.
 _BOOKKEEPING = ("clone", "detach")
@@ -86,7 +89,7 @@ class Site:
 class Origin:
     """Where some NaN or Inf values came from."""
 
-    order: float
+    order: int
     phase: str
     made: Range
     site: Site | None = None
@@ -94,6 +97,8 @@ class Origin:
     """What holds them if no op has made them, such as "input 0"."""
     is_mask: bool = False
     """They are Inf values that somebody wrote on purpose."""
+    is_doubtful: bool = False
+    """They may do no harm, or be a result of the step, so any other cause comes first."""
     mask: Origin | None = None
     """For a softmax of nothing but -Inf, where those came from."""
 
@@ -124,7 +129,8 @@ def _calling_line() -> tuple[str | None, int | None]:
     for file, line in within_model:
         if not file.startswith((_TORCH, _TENSORTAP)):
             return file, line
-        if in_torch[0] is None and file.startswith(os.path.join(_TORCH, "nn", "modules")):
+        is_of_layer = file.startswith(os.path.dirname(_MODULE_CALL)) and file != _MODULE_CALL
+        if in_torch[0] is None and is_of_layer:
             in_torch = file, line
     return in_torch
 
@@ -132,10 +138,11 @@ def _calling_line() -> tuple[str | None, int | None]:
 class Tracer(torch_internals.DispatchMode):
     """A model may make NaN and Inf that it never uses, so each is followed to wherever it goes."""
 
-    def __init__(self, layers: dict[nn.Module, str]) -> None:
+    def __init__(self, model: ModelCopy, blamed_input: str | None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.half_dtypes: set[torch.dtype] = set()
-        self._layers = layers
+        self._layers, self._originals = model.layers, model.originals
+        self._blamed_input = blamed_input
         self._running: list[str] = []
         self._origins: MutableMapping[object, Origin] = WeakIdKeyDictionary()
         self._order = itertools.count()
@@ -162,11 +169,14 @@ class Tracer(torch_internals.DispatchMode):
         for one in _tensors_in(tensor):
             if (held := Range.of(one)).severity == 0:
                 continue
-            is_mask = phase != "loss" and held.severity == 1 and not one.requires_grad
-            # The step itself may have spoiled a buffer, so any other cause comes first.
-            is_buffer = phase == "parameter" and not isinstance(one, nn.Parameter)
-            order = math.inf if is_buffer else next(self._order)
-            self._origins[_memory_of(one)] = Origin(order, phase, held, None, name, is_mask)
+            is_blamed = name == self._blamed_input
+            is_mask = (
+                phase != "loss" and held.severity == 1 and not (one.requires_grad or is_blamed)
+            )
+            # Some targets mark what is missing with NaN, and a step may spoil a buffer.
+            is_doubtful = phase != "loss" and not (isinstance(one, nn.Parameter) or is_blamed)
+            origin = Origin(next(self._order), phase, held, None, name, is_mask, is_doubtful)
+            self._origins[_memory_of(one)] = origin
 
     def origin_of(self, tensor: Tensor) -> Origin | None:
         return next((self._origins.get(_memory_of(one)) for one in _tensors_in(tensor)), None)
@@ -175,9 +185,14 @@ class Tracer(torch_internals.DispatchMode):
         name = op.overloadpacket.__name__.strip("_") if hasattr(op, "overloadpacket") else op.name()
         # A checkpoint repeats forward ops within the backward pass, with gradients enabled.
         is_forward = torch.is_grad_enabled() or not torch_internals.is_within_backward()
+        inputs = list(_tensors_in([args, list(kwargs.values())]))
+        for original in filter(None, map(self._originals.get, map(id, inputs))):
+            raise ArgumentError(
+                f"the model's code reaches {original} through a global variable or another object,"
+                " so a replay would change your model. Make it use the module's own attributes."
+            )
         if not hasattr(op, "overloadpacket") or op.is_view or name == "local_scalar_dense":
             return op(*args, **kwargs)
-        inputs = list(_tensors_in([args, list(kwargs.values())]))
         ranges = tuple(map(Range.of, inputs))  # The op may overwrite its inputs.
         site = self._note_site(name, ranges) if is_forward else None
         result = op(*args, **kwargs)
@@ -203,14 +218,24 @@ class Tracer(torch_internals.DispatchMode):
         """Return the origin of an op's bad output: that of one of its inputs, or else its own."""
         bad = [(held, self.origin_of(one)) for one, held in inputs if held.severity]
         causes = [(held, origin) for held, origin in bad if origin is not None]
-        causes.sort(key=lambda cause: (cause[1].is_mask, -cause[0].severity, cause[1].order))
+        causes.sort(
+            key=lambda cause: (
+                cause[1].is_mask,
+                cause[1].is_doubtful,
+                -cause[0].severity,
+                cause[1].order,
+            )
+        )
         inherited = causes[0][1] if causes else None
         if own.made.nans:
             is_softmax = own.site is not None and any(
                 word in own.site.op for word in ("softmax", "attention")
             )
             if is_softmax and own.phase == "forward" and all(held.severity == 1 for held, _ in bad):
-                return replace(own, mask=inherited)
+                # The logarithm of 0 is a way to write a mask. Any other op has overflowed.
+                made_by = inherited.site if inherited and not inherited.is_mask else None
+                if made_by is None or made_by.op == "log":
+                    return replace(own, mask=inherited)
             return own if inherited is None or inherited.is_mask else inherited
         # A matmul that adds a mask can overflow too, and only that makes a +Inf.
         is_sum = own.site is not None and any(word in own.site.op for word in ("add", "attention"))

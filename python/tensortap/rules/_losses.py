@@ -51,6 +51,7 @@ class LossNotDecreasing(BuiltInRule):
 
     def _has_fallen(self, loss: Numbers) -> bool:
         quarter = max(len(loss) // 4, 1)
+        loss = np.minimum(loss, loss[:quarter].max())  # One spike must not outweigh all the rest.
         late = loss[-quarter:]
         # Estimate the noise from the differences of neighbours, so that a trend is not noise.
         noise = float(np.diff(loss[-max(quarter, 4) :]).std()) / math.sqrt(2)
