@@ -84,7 +84,7 @@ def count_found_spikes(watch: Watch) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=2000)
     parser.add_argument("--watch", choices=["full", "light"], default="full")
     given = parser.parse_args()
     torch.set_num_threads(1)

@@ -82,7 +82,7 @@ void make_events(WorkerLog& log) {
   for (const auto& name : log.names()) {
     const auto& tensor = *log.tensor(name);
     log.for_each_step(tensor, Mode::GLOBAL, [&](const WorkerLog::Location& location) {
-      const auto value = log.read_for_numbers(location, Detail::histograms);
+      const auto value = log.read_for_numbers(location, Detail::vectors);
       if (value) events_of(tensor.info, *value, value->saved_numbers(), value->end, 0, kinds);
     });
   }

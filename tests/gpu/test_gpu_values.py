@@ -6,7 +6,17 @@ import numpy as np
 import pytest
 import torch
 from device_jobs import TEN_ONLY, DeviceHooks, Training, assert_same_weights, doubles, network
-from support import EVERY_STEP, RAW, TEN, assert_equal, assert_statistics
+from support import (
+    EVERY_STEP,
+    LAYOUTS,
+    OUTLIERS,
+    RAW,
+    TEN,
+    assert_equal,
+    assert_outliers,
+    assert_statistics,
+    with_outliers,
+)
 from torch import nn
 
 import tensortap as tt
@@ -118,3 +128,53 @@ def test_two_devices_in_one_step(gpu, run):
     assert_equal(trial.tensor("raw").value(0), 2 * values)
     assert_statistics(trial.tensor("0_0/output_0").reduction_values(0), doubles(values))
     assert_statistics(trial.tensor("1_0/output_0").reduction_values(0), 2 * doubles(values))
+
+
+@pytest.mark.parametrize("dtype", [*WIDE, torch.float8_e5m2], ids=str)
+def test_outliers_in_any_layout(gpu, run, dtype):
+    values = with_outliers().to(dtype)
+    whole = values.to(gpu.device)
+    with tt.Hook(run, save_config=EVERY_STEP, reduction_config=OUTLIERS) as hook:
+        for layout in LAYOUTS.values():
+            hook.observe("x", layout(whole))
+            hook.step()
+    for step, layout in enumerate(LAYOUTS.values()):
+        assert_outliers(tt.create_trial(run).tensor("x"), step, layout(values.double()).numpy())
+
+
+def test_the_exponents_of_a_gradient_are_without_the_loss_scale(gpu, run):
+    model = nn.Linear(30, 20).to(gpu.device)
+    optimizer, scaler = (
+        torch.optim.SGD(model.parameters(), 0.1),
+        torch.amp.GradScaler(gpu.device.type, 1024.0),
+    )
+    with tt.attach(model, run, optimizer=optimizer, scaler=scaler, reduction_config=OUTLIERS):
+        scaler.scale(model(torch.randn(5, 30).to(gpu.device)).square().mean()).backward()
+    assert_outliers(
+        tt.create_trial(run).tensor("gradient/weight"), 0, doubles(model.weight.grad) / 1024
+    )
+
+
+def test_attention_and_the_loop_are_checked_without_a_wait(gpu, run):
+    model, x = nn.MultiheadAttention(8, 2), torch.randn(5, 3, 8)
+    with tt.attach(model, run / "cpu"), torch.no_grad():
+        model(x, x, x)
+    model, x = model.to(gpu.device), x.to(gpu.device)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step():
+        model(x, x, x)[0].square().mean().backward()
+        optimizer.step()
+
+    with tt.attach(model, run / "gpu", optimizer=optimizer):
+        step()
+        with gpu.never_waiting():
+            for _ in range(7):
+                step()
+    on_cpu, on_gpu = (tt.create_trial(run / name) for name in ("cpu", "gpu"))
+    for name in on_cpu.tensor_names(collection="attention"):
+        np.testing.assert_allclose(
+            on_gpu.tensor(name).value(0), on_cpu.tensor(name).value(0), rtol=1e-4
+        )
+    assert len(on_gpu.tensor_names(collection="attention")) == 2
+    assert on_gpu.check()[0].rule == "gradients_not_cleared"

@@ -10,6 +10,7 @@
 #include "fibers.h"
 #include "tensortap/stats/cuda/count_kernels.h"
 #include "tensortap/stats/cuda/moment_kernels.h"
+#include "tensortap/stats/cuda/outlier_kernels.h"
 
 namespace tensortap::mock {
 namespace {
@@ -104,7 +105,9 @@ constexpr std::array kernels{Kernel{"summarize_one", size, true, summarize_one<F
                              Kernel{"summarize_many", size, false, run<F, SummarizeMany, Launch>},
                              Kernel{"count_bins", size, false, run<F, CountBins, Launch>},
                              Kernel{"count_digits", size, false, run<F, CountDigits, Launch>},
-                             Kernel{"choose_digits", size, false, run<F, ChooseDigits, Launch>}};
+                             Kernel{"choose_digits", size, false, run<F, ChooseDigits, Launch>},
+                             Kernel{"find_outliers", size, false, run<F, FindOutliers, Launch>},
+                             Kernel{"sum_channels", size, false, run<F, SumChannels, Launch>}};
 
 }  // namespace
 

@@ -132,3 +132,43 @@ def run_on_two_ranks(script, *arguments):
         check=False,
     )
     assert job.returncode == 0, job.stderr
+
+
+OUTLIERS = tt.ReductionConfig(["kurtosis", "abs_argmax", "exponents", "channel_rms"])
+
+
+def assert_outliers(recorded, step, values, worker=None, with_channels=True):
+    """Compares those four reductions with NumPy's, for a float64 array."""
+    is_finite = np.isfinite(values)
+    deviations = values[is_finite] - values[is_finite].mean()
+    kurtosis = (deviations**4).mean() / (deviations**2).mean() ** 2
+    numbers = recorded.reduction_values(step, worker=worker)
+    assert numbers["kurtosis"] == pytest.approx(kurtosis, rel=1e-4)
+    assert numbers["abs_argmax"] == np.where(is_finite, np.abs(values), -1).argmax()
+    bins = np.frexp(values[is_finite & (values != 0)])[1] + 126
+    assert_equal(recorded.exponents(step, worker=worker), np.bincount(bins.clip(0, 255), None, 256))
+    if with_channels:
+        rows = np.moveaxis(
+            np.where(is_finite, values, np.nan), 1 if values.ndim in (4, 5) else -1, 0
+        )
+        rms = np.sqrt(np.nanmean(rows.reshape(len(rows), -1) ** 2, axis=1))
+        np.testing.assert_allclose(recorded.channel_rms(step, worker=worker), rms, rtol=1e-5)
+
+
+def with_outliers():
+    """Returns heavy-tailed images with zeros, NaN and two equally large extremes."""
+    images = torch.randn(6, 20, 21, 33) ** 3 + 0.5
+    images[:, :, ::4], images[2, 3, 5, :9], images[1, 1, 1, 1] = 0, torch.nan, 1e-30
+    images[3, 2, 19, 7], images[3, 17, 1, 4] = -256, 256
+    return images
+
+
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
+    "transposed": lambda x: x.transpose(1, 3),
+    "strided": lambda x: x[1:, :, :, 1::2],
+    "matrix": lambda x: x.flatten(0, 2),
+    "transposed matrix": lambda x: x.flatten(1).T,
+    "expanded": lambda x: x[3:4, :, None].expand(3, -1, 2, -1, -1),
+}

@@ -16,14 +16,26 @@ def test_the_defaults(run):
         train(model, 1)
     trial = tt.create_trial(run)
     kinds = {trial.tensor(name).kind for name in trial.tensor_names()}
-    assert kinds == {"parameter", "output", "gradient", "activation_gradient", "scalar"}
+    assert kinds == {"parameter", "input", "output", "gradient", "activation_gradient", "scalar"}
+    assert trial.tensor_names(collection="inputs") == ["Sequential_0/input_0"]
     assert trial.tensor_names(collection="vitals") == ["vitals/grad_norm"]
     assert trial.tensor_names(collection="weights") == ["0.weight", "1.weight"]
     assert trial.collections()["biases"].tensor_names == ["0.bias", "1.bias"]
     assert trial.tensor_names(collection="buffers") == []
-    assert list(trial.tensor("0_0/output_0").reduction_values(0)) == TEN
-    assert list(trial.tensor("2_0/output_0").reduction_values(0)) == [*TEN, "dead_units"]
+    outliers = ["kurtosis", "abs_argmax"]
+    assert list(trial.tensor("0_0/output_0").reduction_values(0)) == [*TEN, *outliers]
+    assert list(trial.tensor("2_0/output_0").reduction_values(0)) == [*TEN, "dead_units", *outliers]
     assert trial.tensor("0.weight").histogram(0)[1].sum() == 32
+    assert trial.tensor("0.weight").exponents(0).sum() == 32
+
+
+def test_a_program_that_names_its_schedule_gets_only_the_first_releases_defaults(run):
+    model = nn.TransformerEncoderLayer(4, 2, 8)
+    with tt.attach(model, run, save_config=tt.SaveConfig(save_interval=1), save_all=True):
+        model(torch.randn(3, 2, 4)).sum().backward()
+    trial = tt.create_trial(run)
+    assert not {"vitals", "attention", "activations", "model_inputs"} & set(trial.collections())
+    assert list(trial.tensor("linear1_0/output_0").reduction_values(0)) == TEN
 
 
 @pytest.mark.parametrize("regex", [r"^0_0/input", re.compile("^0_0/INPUT", re.I), [r"\A0_0/in"]])

@@ -181,7 +181,7 @@ def test_inductor_makes_no_cuda_graphs_of_a_saved_step_and_is_left_alone_otherwi
     monkeypatch.setattr(GraphLowering, "compile_to_module", note_reason)
     model = nn.Sequential(nn.Linear(4, 4, bias=False))
     compiled = torch.compile(model, options={"fx_graph_cache": False})
-    with tt.attach(model, run, watch="light"), torch.no_grad():
+    with tt.attach(model, run, watch="light", save_config=EVERY_THIRD), torch.no_grad():
         model.eval()
         for _ in range(3):
             compiled(torch.randn(8, 4))
@@ -214,7 +214,7 @@ def test_compiled_blocks_share_their_two_graphs_and_a_fault_is_traced_to_its_blo
 
     finding = find(run, plant, prepare, watch="light")
     assert (finding.phase, finding.layer) == ("forward", "1")
-    assert graphs.reported()[:4] == [True, True, False, False]
+    assert graphs.reported()[:8] == [True] * 6 + [False] * 2  # Steps 0 to 2 are saved.
 
 
 def test_a_checkpoint_within_the_graph_is_left_alone(run):

@@ -107,7 +107,7 @@ def test_a_mean_near_zero_is_judged_by_the_size_of_the_elements(tmp_path):
         with tt.attach(model := nn.Identity(), tmp_path / name):
             model(torch.tensor(values))
     assert tt.diff(tmp_path / "a", tmp_path / "b") is None
-    assert tt.diff(tmp_path / "a", tmp_path / "b", rtol=1e-6).tensor == "Identity_0/output_0"
+    assert tt.diff(tmp_path / "a", tmp_path / "b", rtol=1e-6).tensor == "Identity_0/input_0"
 
 
 def test_what_only_one_run_has_is_reported(tmp_path):

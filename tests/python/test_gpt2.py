@@ -58,10 +58,7 @@ def test_a_gpt2_is_recorded_as_plain_hooks_see_it_and_trains_the_same(run, raw):
     optimizer = torch.optim.AdamW(model.parameters())
     options = {"reduction_config": tt.ReductionConfig(save_raw_tensor=True)} if raw else {}
     every_step = tt.SaveConfig(save_interval=1)
-    with (
-        pytest.warns(tt.TensortapWarning, match="attn_dropout"),  # GPT-2 only reads its rate.
-        tt.attach(model, run, optimizer=optimizer, save_config=every_step, **options),
-    ):
+    with tt.attach(model, run, optimizer=optimizer, save_config=every_step, **options):
         fine_tune(model, optimizer, keep)
 
     trial = tt.create_trial(run)

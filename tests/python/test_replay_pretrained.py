@@ -9,8 +9,6 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 import tensortap as tt
 
-# These models have modules that they never call.
-pytestmark = pytest.mark.filterwarnings("ignore:.*not all that was selected")
 TEXT = " ".join(" ".join(topics.values()).split())[:20_000]
 
 

@@ -155,7 +155,7 @@ def test_each_spike_is_listed_with_its_effects_and_marked_on_the_loss(run, show)
     assert "spike at train step 30" in first
     assert "spike at train step 70" in second
     assert "exploding_tensor" in second
-    marked = page.eval_on_selector("#losses .js-plotly-plot", "(chart) => chart.layout.shapes")
+    marked = page.eval_on_selector("#losses", "(chart) => chart.layout.shapes")
     assert [line["x0"] for line in marked] == [30, 70]
 
 

@@ -159,6 +159,7 @@ def test_unchanged_tensor_finds_a_layer_that_the_optimizer_lacks(run):
     optimizer = torch.optim.Adam([*model.fc1.parameters(), *model.head.parameters()], 3e-3)
     findings = fit(model, run, optimizer).check()
     assert [(f.rule, f.tensor, f.step) for f in findings] == [
+        ("no_gradient", "fc2.weight", 0),
         ("unchanged_tensor", "fc2.weight", 0),
         ("unchanged_tensor", "fc2.bias", 0),
     ]
@@ -263,6 +264,7 @@ def test_stalled_training_finds_a_job_that_hangs_and_then_one_that_is_killed(run
         model = torch.nn.Linear(2, 1)
         hook = tt.attach(model, sys.argv[1])
         for _ in range(7):
+            model.zero_grad()
             model(torch.ones(2)).backward()
             torch.optim.SGD(model.parameters(), 0.01).step()
             hook.step()
@@ -299,7 +301,7 @@ def test_unrelated_faults_stay_in_groups_of_their_own(run):
     model = dense()
     optimizer = torch.optim.Adam([*model.fc1.parameters(), *model.head.parameters()], 1e-2)
     trial = fit(model, run, optimizer, examples=20)
-    assert causes(trial) == [("unchanged_tensor", "fc2.weight"), ("overfit", "loss")]
+    assert causes(trial) == [("no_gradient", "fc2.weight"), ("overfit", "loss")]
 
 
 def test_exploding_tensor_quotes_the_magnitude_of_a_negative_value(run):

@@ -140,7 +140,7 @@ def test_the_last_step_of_training_is_saved_even_after_a_long_evaluation(run):
     trial = tt.create_trial(run)
     assert_statistics(trial.tensor("b_0/output_0").reduction_values(29), outputs[29])
     assert_statistics(trial.tensor("b_0/output_0").reduction_values(19, EVAL), outputs[49])
-    assert trial.tensor_names(collection="inputs") == []
+    assert trial.tensor_names(collection="inputs") == ["Sequential_0/input_0"]
 
 
 @WATCHES

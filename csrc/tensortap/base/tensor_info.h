@@ -25,14 +25,17 @@ enum class TensorKind : std::uint8_t {
   activation_gradient,
   optimizer_state,
   update,
-  snapshot,  ///< A part of an incident's snapshot. Readers list it only on request.
+  snapshot,    ///< A part of an incident's snapshot. Readers list it only on request.
+  attention,   ///< A number for each head of an attention op.
+  activation,  ///< The result of an activation function that is no module of its own.
 };
 
 constexpr std::string_view name_of(TensorKind kind) {
-  constexpr std::array<std::string_view, 11> names{
+  constexpr std::array<std::string_view, 13> names{
       "tensor",          "scalar", "input",    "output",
       "parameter",       "buffer", "gradient", "activation_gradient",
-      "optimizer_state", "update", "snapshot"};
+      "optimizer_state", "update", "snapshot", "attention",
+      "activation"};
   return names[static_cast<std::size_t>(kind)];
 }
 
@@ -57,6 +60,9 @@ struct TensorInfo {
   std::vector<std::string> collections;
   std::vector<std::string> aliases;
   std::optional<Placement> placement;  ///< Empty if the tensor belongs to this rank alone.
+  // These two are about a parameter. Each is set from the first time that it holds.
+  bool is_trainable = false;  ///< It has required a gradient in a forward pass of training.
+  bool is_optimized = false;  ///< A registered optimizer that holds it has stepped.
 
   bool operator==(const TensorInfo&) const = default;
 };

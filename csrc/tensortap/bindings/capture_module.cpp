@@ -16,7 +16,8 @@ namespace {
 using Self = PythonRecorder;
 using MaybeInt = std::optional<std::int64_t>;
 /// The fields of a LayerSpec.
-using LayerTuple = std::tuple<std::string, std::string, std::uint64_t, bool, bool>;
+using LayerTuple =
+    std::tuple<std::string, std::string, std::uint64_t, bool, bool, std::string, bool>;
 
 /// Only tests set this, since they cannot wait a minute for a hung device.
 std::optional<std::chrono::milliseconds> test_patience;
@@ -81,6 +82,7 @@ std::shared_ptr<PythonRecorder> open_recorder(const std::filesystem::path& out_d
   }
   setup.patience = test_patience.value_or(setup.patience);
   Frontend own{.starts_late = true,
+               .runs_torch_ops = owner->has_torch_tensors,
                .find_shard = python_shard_finder(frontend.attr("find_shard")),
                .find_backward_loss = python_tensor_finder(frontend.attr("find_backward_loss")),
                .is_from_program = is_from_signal_handler};
@@ -195,6 +197,8 @@ PYBIND11_MODULE(_capture, module) {
            [](Self& self) { return WithoutGil(self)->configure(&Recording::needs_every_before); })
       .def("needs_every_call",
            [](Self& self) { return WithoutGil(self)->configure(&Recording::needs_every_call); })
+      .def("needs_ops",
+           [](Self& self) { return WithoutGil(self)->configure(&Recording::needs_ops); })
       .def("graph_needs",
            [](Self& self) {
              GraphNeeds train, eval;
@@ -253,6 +257,8 @@ PYBIND11_MODULE(_capture, module) {
            [](Self& self, const std::string& name, const at::Tensor& value) {
              WithoutGil(self)->save(TensorKind::saved_scalar, name, value);
            })
+      .def("observe", [](Self& self, const std::string& name,
+                         const at::Tensor& value) { WithoutGil(self)->observe(name, value); })
       .def("save_if_selected",
            [](Self& self, const std::string& name, const at::Tensor& value) {
              check_name(name, "a saved value");

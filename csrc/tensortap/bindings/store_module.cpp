@@ -129,6 +129,14 @@ std::shared_ptr<RunReader> open_run(const std::filesystem::path& path, py::handl
   return run;
 }
 
+auto listed(std::vector<Finding> (RunReader::*method)()) {
+  return [method](RunReader& run) {
+    py::list findings;
+    for (const Finding& finding : locked(method)(run)) findings.append(to_python(finding));
+    return findings;
+  };
+}
+
 void bind_run(py::module_& module) {
   py::classh<RunReader>(module, "Run")
       .def(py::init(&open_run), py::keep_alive<1, 3>())
@@ -163,14 +171,8 @@ void bind_run(py::module_& module) {
       .def("has_tensor", locked(&RunReader::has_tensor))
       .def("collections", locked(&RunReader::collections))
       .def("export_tensorboard", export_events)
-      .def("incidents",
-           [](RunReader& run) {
-             py::list findings;
-             for (const Finding& finding : read(run, [&] { return run.incidents(); })) {
-               findings.append(to_python(finding));
-             }
-             return findings;
-           })
+      .def("incidents", listed(&RunReader::incidents))
+      .def("findings", listed(&RunReader::findings))
       .def("first_nonfinite",
            [](RunReader& run) -> py::object {
              const auto finding = read(run, [&] { return run.first_nonfinite(); });
@@ -195,6 +197,14 @@ void bind_tensor(py::module_& module) {
              return std::tuple(info.name, name_of(info.kind), info.layer, info.layer_class,
                                info.call, info.key, info.collections);
            })
+      .def("is_trainable", [](const TensorReader& tensor) { return tensor.info().is_trainable; })
+      .def("is_optimized", [](const TensorReader& tensor) { return tensor.info().is_optimized; })
+      .def("placement",
+           locked(+[](const TensorReader& tensor, std::int64_t step, const Scope& scope) {
+             const auto placement = tensor.describe(step, scope)->placement;
+             return placement ? std::optional(std::pair(placement->part, placement->parts))
+                              : std::nullopt;
+           }))
       .def("default_mode", locked(+[](const TensorReader& tensor) {
              return static_cast<int>(tensor.default_mode());
            }))
@@ -216,6 +226,14 @@ void bind_tensor(py::module_& module) {
            [](const TensorReader& tensor, std::int64_t step, const Scope& scope, bool absolute) {
              const auto histogram = locked(&TensorReader::histogram)(tensor, step, scope, absolute);
              return std::pair(to_array(histogram.edges), to_array(histogram.counts));
+           })
+      .def("exponents",
+           [](const TensorReader& tensor, std::int64_t step, const Scope& scope) {
+             return to_array(locked(&TensorReader::exponents)(tensor, step, scope));
+           })
+      .def("channel_rms",
+           [](const TensorReader& tensor, std::int64_t step, const Scope& scope) {
+             return to_array(locked(&TensorReader::channel_rms)(tensor, step, scope));
            })
       .def("holds_mask",
            [](const TensorReader& tensor, bool is_loss, const std::vector<std::int64_t>& infs,

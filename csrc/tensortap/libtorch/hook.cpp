@@ -250,6 +250,10 @@ void Hook::save_tensor(const std::string& name, const at::Scalar& value,
   save_tensor(name, to_tensor(value), collections);
 }
 
+void Hook::observe(const std::string& name, const at::Tensor& value) {
+  session().run([&](Recorder& recorder) { recorder.observe(name, value); });
+}
+
 void Hook::save_scalar(const std::string& name, const at::Tensor& value) {
   session().run([&](Recorder& recorder) { recorder.save(TensorKind::saved_scalar, name, value); });
 }

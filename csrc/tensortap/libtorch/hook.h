@@ -109,6 +109,9 @@ class Hook {
   void save_scalar(const std::string& name, const at::Tensor& value);
   void save_scalar(const std::string& name, const at::Scalar& value);
 
+  /// Treats the value like a layer's output: it is reduced, and only at the scheduled steps.
+  void observe(const std::string& name, const at::Tensor& value);
+
   /// Makes an incident of the current step, or else of the last one, as the watch does of a NaN.
   void report_incident(const std::string& message);
 

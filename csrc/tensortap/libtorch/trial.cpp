@@ -106,6 +106,16 @@ TrialTensor::Histogram TrialTensor::histogram(std::int64_t step, MaybeMode mode,
   return {std::move(found.edges), std::move(found.counts)};
 }
 
+std::vector<std::int64_t> TrialTensor::exponents(std::int64_t step, MaybeMode mode,
+                                                 const MaybeWorker& worker) const {
+  return read(reader_->run(), [&] { return reader_->exponents(step, {mode, worker}); });
+}
+
+std::vector<double> TrialTensor::channel_rms(std::int64_t step, MaybeMode mode,
+                                             const MaybeWorker& worker) const {
+  return read(reader_->run(), [&] { return reader_->channel_rms(step, {mode, worker}); });
+}
+
 Trial::Trial(const std::filesystem::path& path) : reader_(std::make_shared<RunReader>(path)) {
   detail::pass_on(reader_->warnings());
 }

@@ -61,6 +61,11 @@ class TrialTensor {
       const std::optional<std::string>& worker = {}) const;
   Histogram histogram(std::int64_t step, std::optional<Mode> mode = {},
                       const std::optional<std::string>& worker = {}, bool absolute = false) const;
+  /// Entry i of 256 counts the elements whose magnitude is from 2^(i - 127) up to twice that.
+  std::vector<std::int64_t> exponents(std::int64_t step, std::optional<Mode> mode = {},
+                                      const std::optional<std::string>& worker = {}) const;
+  std::vector<double> channel_rms(std::int64_t step, std::optional<Mode> mode = {},
+                                  const std::optional<std::string>& worker = {}) const;
 
  private:
   friend class Trial;

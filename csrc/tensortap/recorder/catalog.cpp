@@ -121,6 +121,8 @@ Layer& Catalog::layer_for(const LayerSpec& spec, const std::string& name, Layer*
   layer.class_name = spec.class_name;
   layer.expects_calls = spec.expects_calls;
   layer.is_activation = is_activation(spec.class_name);
+  layer.activation = spec.activation;
+  layer.has_channels_last = spec.has_channels_last;
   return *(by_identity_[spec.identity] = &layer);
 }
 
@@ -196,6 +198,7 @@ TensorEntry& Catalog::add_derived(TensorEntry& source, TensorKind kind, std::str
   TensorInfo info = source.base_;
   info.name = std::move(name);
   info.kind = kind;
+  info.is_trainable = info.is_optimized = false;
   if (!key.empty()) info.key += concat("/", key);
   return add(std::move(info), source.layer_, &source);
 }
@@ -215,10 +218,21 @@ TensorEntry& Catalog::of_call(Layer& layer, std::int64_t call, TensorKind kind,
 
   const std::string full_key = concat(name_of(kind), "_", key);
   const std::string name = naming_->of_call(layer.paths.front(), call, full_key);
-  TensorEntry& entry = add({.name = name, .kind = kind, .call = call, .key = full_key}, &layer,
-                           nullptr, {.is_loss = is_output && layer.gives_loss(key)});
+  TensorEntry& entry =
+      add({.name = name, .kind = kind, .call = call, .key = full_key}, &layer, nullptr,
+          {.is_loss = is_output && layer.gives_loss(key),
+           .is_model_input = !is_output && layer.is_root && !layer.is_loss});
   if (is_first && !shared_key) layer.first_output = &entry;
   return entries.add(key, entry);
+}
+
+TensorEntry& Catalog::of_op(Layer& layer, std::int64_t call, TensorKind kind,
+                            const std::string& key) {
+  const std::string name = naming_->of_call(layer.paths.front(), call, key);
+  TensorEntry*& entry = of_ops_[name];
+  if (entry == nullptr)
+    entry = &add({.name = name, .kind = kind, .call = call, .key = key}, &layer, nullptr);
+  return *entry;
 }
 
 TensorEntry& Catalog::of_state(Layer& layer, TensorKind kind, std::string_view key,
@@ -346,13 +360,13 @@ void Catalog::classify(TensorEntry& entry) {
     if (lists_aliases || selection_.has_patterns()) fresh.aliases = aliases_of(entry);
     // The layer's module may have been replaced by one of another class.
     if (layer != nullptr) fresh.layer_class = layer->class_name;
-    entry.traits_.of_activation_layer = entry.kind() == TensorKind::output && layer->is_activation;
+    entry.traits_.of_activation_layer =
+        entry.kind() == TensorKind::activation ||
+        (entry.kind() == TensorKind::output && layer->is_activation);
     entry.collections_ = &selection_.classify(fresh, entry.traits_);
     if (!lists_aliases) fresh.aliases = {};
   }
-  const TensorInfo* old = entry.info_.get();
-  if (old == nullptr || old->collections != fresh.collections || old->aliases != fresh.aliases ||
-      old->placement != fresh.placement || old->layer_class != fresh.layer_class) {
+  if (!entry.info_ || *entry.info_ != fresh) {
     entry.info_ = {infos_, &infos_->emplace_back(std::move(fresh))};
   }
   entry.version_ = selection_.version() + alias_version_;

@@ -25,6 +25,9 @@ struct LayerSpec {
   std::uint64_t identity = 0;
   bool is_loss = false;
   bool expects_calls = true;  ///< False for a module that is never called, such as a ModuleList.
+  /// For a layer of another framework that ends with "relu", "tanh" or "sigmoid", that name.
+  std::string activation;
+  bool has_channels_last = false;  ///< Its images have their channels in the last dimension.
 };
 
 /// How a model is split across ranks, apart from their batches.
@@ -80,6 +83,8 @@ struct alignas(64) Layer {
   std::vector<Layer*> members;  ///< A root lists the layers that were first registered with it.
   std::string name;
   std::string class_name;
+  std::string activation;  ///< See LayerSpec for these two.
+  bool has_channels_last = false;
   const Layer* root = nullptr;    ///< The root of the model that it was first registered in.
   const Layer* parent = nullptr;  ///< Its parent in that model, or null for the root.
   std::vector<ModulePath> paths;  ///< The first path names it, and the others are aliases.
@@ -168,10 +173,12 @@ class Catalog {
                                 std::span<const StateKey> state);
   std::deque<Layer>& layers() { return layers_; }
 
-  // These six return an entry, and create it the first time.
+  // These return an entry, and create it the first time.
 
   /// `kind` is input or output, and `key` is such as "0" or "logits".
   TensorEntry& of_call(Layer& layer, std::int64_t call, TensorKind kind, std::string_view key);
+  /// The entry of something that an op within a call gives. `key` is such as "relu_0".
+  TensorEntry& of_op(Layer& layer, std::int64_t call, TensorKind kind, const std::string& key);
   /// For a tied tensor, `first` is the entry under which it was met before. Otherwise it is null.
   TensorEntry& of_state(Layer& layer, TensorKind kind, std::string_view key, TensorEntry* first);
   TensorEntry& gradient_of(TensorEntry& source);
@@ -192,12 +199,19 @@ class Catalog {
   }
   /// Says which part of a distributed tensor the entry's next values are.
   static void place(TensorEntry& entry, const std::optional<Placement>& placement);
+  /// Sets TensorInfo::is_trainable or TensorInfo::is_optimized.
+  static void mark(TensorEntry& parameter, bool TensorInfo::* flag) {
+    if (!std::exchange(parameter.base_.*flag, true)) parameter.version_ = 0;
+  }
 
   const std::shared_ptr<const TensorInfo>& info(TensorEntry& entry) { return current(entry).info_; }
   /// Whether the entry is in an enabled collection.
   bool is_selected(TensorEntry& entry) { return !current(entry).collections_->collections.empty(); }
   /// What to save of the entry at the current step.
   const SaveSpec& spec(TensorEntry& entry) { return selection_.spec(*current(entry).collections_); }
+  const SaveSpec& spec_at(TensorEntry& entry, const Step& step) {
+    return selection_.spec_at(*current(entry).collections_, step);
+  }
 
  private:
   TensorEntry& current(TensorEntry& entry) {
@@ -226,6 +240,7 @@ class Catalog {
   std::unordered_map<std::string, Layer*> by_name_;
   std::unordered_map<std::string, TensorEntry*> saved_;
   std::unordered_map<std::string, TensorEntry*> own_;
+  std::unordered_map<std::string, TensorEntry*> of_ops_;
   std::unordered_map<std::string, TensorEntry*> names_;
   std::uint64_t alias_version_ = 0;
 };

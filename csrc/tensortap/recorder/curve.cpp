@@ -68,7 +68,7 @@ double Curve::limit_after(const std::vector<double>& values) const {
   const double level = level_of(values);
   const double caution = 1 + 8.0 / static_cast<double>(values.size());  // For a short history.
   const double recent_top = std::ranges::max(last(values, recent_values));
-  const double least = std::max(raised(level, is_loss_ ? least_rise_of_loss : 2),
+  const double least = std::max(raised(level, is_loss_ ? least_rise_of_loss : 5),
                                 raised(recent_top, is_loss_ ? 0.25 * caution : 1.5));
   if (bottom < 0)
     return std::max(least, level + caution * variation_of(values).allowed_rise(10, 3));

@@ -1,6 +1,7 @@
 #include "tensortap/recorder/omissions.h"
 
 #include <algorithm>
+#include <array>
 
 #include "tensortap/base/text.h"
 
@@ -37,19 +38,38 @@ void Omissions::close(bool has_optimizer) {
   warn(sentences);
 }
 
+// Stock models have modules that they never call, such as the dropout of a fused attention, or an
+// embedding that only lends its weight to others. Nobody can act on those.
+bool Omissions::is_missed(Layer& layer) {
+  const auto was_called = [](const auto& place) { return place.first->last_step >= 0; };
+  const bool has_own_state = std::ranges::any_of(layer.state, [&](const auto& state) {
+    return std::ranges::none_of(state.second->tied(), was_called);
+  });
+  const auto is_programs_own = [](const std::string& collection) {
+    return collection == "default" ||
+           std::ranges::count(built_in_collections, collection, &BuiltInCollection::name) == 0;
+  };
+  return std::ranges::any_of(std::array{TensorKind::output, TensorKind::input}, [&](auto kind) {
+    TensorEntry& entry = catalog_.of_call(layer, 0, kind, "0");
+    return catalog_.is_selected(entry) &&
+           (has_own_state || layer.has_children || layer.is_root ||
+            std::ranges::any_of(catalog_.info(entry)->collections, is_programs_own));
+  });
+}
+
 std::string Omissions::unseen_modules() {
   if (!advice_ || std::exchange(checked_modules_, true)) return {};
   std::vector<std::string> names;
+  std::size_t seen = 0;
   for (Layer& layer : catalog_.layers()) {
-    const auto is_selected = [&](TensorKind kind) {
-      return catalog_.is_selected(catalog_.of_call(layer, 0, kind, "0"));
-    };
-    if (layer.expects_calls && layer.last_step < 0 &&
-        (is_selected(TensorKind::output) || is_selected(TensorKind::input))) {
+    if (layer.last_step >= 0) {
+      seen += layer.is_root ? 0 : 1;
+    } else if (layer.expects_calls && is_missed(layer)) {
       names.push_back(layer.name);
     }
   }
-  if (names.empty()) return {};
+  // The defaults ask for no module in particular, so a few that do not run are no omission.
+  if (names.empty() || (selection_.uses_defaults() && seen > 0)) return {};
   return concat("No call was seen of ", quote_some(names), ". If they do run, ", *advice_, ".");
 }
 
@@ -64,11 +84,14 @@ std::string Omissions::missing_gradients() {
   };
   std::vector<std::string> names;
   for (const TensorEntry* entry : std::exchange(expected_, {})) {
+    had_gradient_ |= entry->last_step() >= 0;
     if (entry->last_step() < 0 &&
         !(entry->kind() == TensorKind::activation_gradient && had_one(*entry->layer()))) {
       names.push_back(entry->source()->name());
     }
   }
+  // With the defaults, the rule no_gradient reports single parameters, once it has seen more steps.
+  if (selection_.uses_defaults() && had_gradient_) return {};
   if (names.empty() || std::exchange(warned_of_gradients_, true)) return {};
   return concat("No gradient came for ", quote_some(names),
                 ". Check that the loss depends on them, and that backward runs within their step.");

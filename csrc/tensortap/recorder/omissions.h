@@ -27,6 +27,7 @@ class Omissions {
   void close(bool has_optimizer);
 
  private:
+  bool is_missed(Layer& layer);
   std::string unseen_modules();
   std::string missing_gradients();
   void warn(const std::vector<std::string>& sentences);
@@ -38,6 +39,7 @@ class Omissions {
   std::vector<const TensorEntry*> expected_;
   std::vector<const TensorEntry*> expected_without_backward_;
   bool had_saved_step_ = false;
+  bool had_gradient_ = false;
   bool checked_modules_ = false;
   bool warned_of_gradients_ = false;
 };

@@ -45,10 +45,12 @@ bool contains(const std::vector<std::string>& items, const std::string& item) {
   return std::ranges::find(items, item) != items.end();
 }
 
-ReductionConfig default_reductions(bool of_activation_layer) {
+ReductionConfig default_reductions(bool of_activation_layer, bool with_outliers) {
   ReductionConfig config{{ten_statistics().begin(), ten_statistics().end()}};
   config.reductions.emplace_back("histogram");
   if (of_activation_layer) config.reductions.emplace_back("dead_units");
+  if (with_outliers)
+    config.reductions.insert(config.reductions.end(), {"kurtosis", "abs_argmax", "exponents"});
   return config;
 }
 
@@ -80,15 +82,15 @@ Selection::Selection(const Options& options, std::shared_ptr<const SavePolicy> p
       schedule_(options.save_config),
       reductions_(options.reduction_config),
       included_(options.include_collections) {
-  for (const auto& [name, kinds] : policy_->built_in()) {
+  for (const auto& [name, kinds, joins_defaults] : policy_->built_in()) {
     const bool always = name == "losses" || name == "scalars" || name == "default";
-    const bool is_vitals = name == "vitals";
-    if (is_vitals) vitals_ = entries_.size();
-    const bool by_default = is_vitals ? uses_defaults : options.save_all;
+    if (name == "vitals") vitals_ = entries_.size();
+    const bool by_default = joins_defaults ? uses_defaults : options.save_all;
     entries_.push_back({.config = {std::string(name)},
                         .kinds = kinds,
                         .enabled = always || by_default || contains(included_, std::string(name)),
-                        .built_in = true});
+                        .built_in = true,
+                        .joins_defaults = joins_defaults});
   }
   set({"default", options.include_regex}, true);
 }
@@ -99,8 +101,8 @@ void Selection::set(const Collection& collection, bool enable) {
   check(collection);
   Entry& entry = find_or_add(collection.name);
   entry.config = collection;
-  // A program may have a collection of its own by the name "vitals" or "snapshot".
-  entry.enabled |= enable || (entry.kinds == 0 && !collection.include_regex.empty());
+  const bool may_be_programs_own = entry.kinds == 0 || entry.joins_defaults;
+  entry.enabled |= enable || (may_be_programs_own && !collection.include_regex.empty());
   entry.patterns =
       std::vector<Pattern>(collection.include_regex.begin(), collection.include_regex.end());
   entry.schedule =
@@ -143,6 +145,8 @@ void Selection::check_names() const {
 bool Selection::Entry::holds_by_kind(const TensorInfo& info, const Traits& traits) const {
   if (!built_in || traits.only_by_regex) return false;
   if (config.name == "losses") return traits.is_loss;
+  if (joins_defaults && !has_default_members()) return false;
+  if (config.name == "model_inputs") return traits.is_model_input;
   if ((kinds & bit(info.kind)) == 0) return false;
   if (info.kind == TensorKind::output) return !traits.is_loss;
   return info.kind != TensorKind::parameter || traits.is_bias == (config.name == "biases");
@@ -213,7 +217,7 @@ bool Selection::is_early(const Step& step) const {
 bool Selection::saves_vitals(const Step& step) const {
   if (!vitals_) return false;
   const Entry& entry = entries_[*vitals_];
-  return entry.enabled && entry.patterns.empty() && (!entry.schedule || is_due(entry, step));
+  return entry.has_default_members() && (!entry.schedule || is_due(entry, step));
 }
 
 Kinds Selection::due_kinds(const Step& step) const {
@@ -227,6 +231,9 @@ Kinds Selection::due_kinds(const Step& step) const {
 void Selection::begin_step(const Step& step) {
   for (Entry& entry : entries_) {
     entry.due = is_due(entry, step);
+    if (entry.joins_defaults && entry.config.name == "model_inputs") {
+      are_model_inputs_due_ = entry.due && entry.has_default_members();
+    }
     if (entry.built_in && entry.config.name == "losses") {
       losses_ = {.due = entry.due || !entry.schedule, .raw = true};
     }
@@ -241,10 +248,20 @@ const SaveSpec& Selection::spec(CollectionSet& set) {
   for (const auto i : set.collections) {
     if (entries_[i].due) key.first.push_back(i);
   }
-  // Equal specs share one Request, so that a segment stores it only once.
+  return set.spec = shared_spec(key);
+}
+
+const SaveSpec& Selection::spec_at(const CollectionSet& set, const Step& step) {
+  Key key{set.collections, set.of_activation_layer};
+  std::erase_if(key.first, [&](std::size_t i) { return !is_due(entries_[i], step); });
+  return shared_spec(key);
+}
+
+// Equal specs share one Request, so that a segment stores it only once.
+const SaveSpec& Selection::shared_spec(const Key& key) {
   auto known = specs_.find(key);
   if (known == specs_.end()) known = specs_.emplace(key, combine(key.first, key.second)).first;
-  return set.spec = known->second;
+  return known->second;
 }
 
 SaveSpec Selection::combine(const std::vector<std::size_t>& due, bool of_activation_layer) const {
@@ -252,7 +269,7 @@ SaveSpec Selection::combine(const std::vector<std::size_t>& due, bool of_activat
   std::vector<std::string> names;
   for (const auto i : due) {
     const auto config = entries_[i].config.reduction_config.value_or(
-        reductions_.value_or(default_reductions(of_activation_layer)));
+        reductions_.value_or(default_reductions(of_activation_layer, uses_defaults_)));
     spec.raw |= config.save_raw_tensor;
     names.insert(names.end(), config.reductions.begin(), config.reductions.end());
   }

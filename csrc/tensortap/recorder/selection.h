@@ -66,6 +66,7 @@ struct Traits {
   bool is_bias = false;
   bool is_loss = false;
   bool of_activation_layer = false;
+  bool is_model_input = false;
   bool only_by_regex = false;            ///< It joins no built-in collection by its kind.
   std::vector<std::string> collections;  ///< The collections that the user saved it to.
 };
@@ -82,12 +83,13 @@ struct CollectionSet {
 /// The collections of one recording.
 class Selection {
  public:
-  /// With `uses_defaults`, the vitals and some early steps are saved too.
+  /// With `uses_defaults`, more collections, more reductions and some early steps are saved.
   explicit Selection(const Options& options,
                      std::shared_ptr<const SavePolicy> policy = std::make_shared<SavePolicy>(),
                      bool uses_defaults = false);
 
   const SavePolicy& policy() const { return *policy_; }
+  bool uses_defaults() const { return uses_defaults_; }
 
   /// Returns a collection's settings, and creates the collection if it is new.
   Collection get(const std::string& name);
@@ -119,6 +121,9 @@ class Selection {
   /// Vitals are saved at every step, unless their collection has a schedule.
   bool saves_vitals(const Step& step) const;
 
+  /// Like `spec`, for a step that has not begun.
+  const SaveSpec& spec_at(const CollectionSet& set, const Step& step);
+
   /// Says that the TRAIN steps from `first` up to `next` have no iteration of their own. What was
   /// due at any of them is then due at `next`.
   void skip(std::int64_t first, std::int64_t next) { skipped_ = {first, next}; }
@@ -126,6 +131,7 @@ class Selection {
   /// The methods below are about the step that was last given here.
   void begin_step(const Step& step);
   bool is_due(TensorKind kind) const { return (due_kinds_ & bit(kind)) != 0; }
+  bool are_model_inputs_due() const { return are_model_inputs_due_; }
   /// A tensor in several collections is saved with the reductions of each one that is due.
   const SaveSpec& spec(CollectionSet& set);
   /// A loss of one element is saved raw, at every step unless the built-in collection "losses" has
@@ -138,18 +144,23 @@ class Selection {
     Kinds kinds = 0;  // Tensors of these kinds may join it without matching a pattern.
     bool enabled = false;
     bool built_in = false;
+    bool joins_defaults = false;
     bool joined = false;
     bool due = false;
     std::vector<Pattern> patterns;
     std::optional<Schedule> schedule;
 
-    Kinds possible_kinds() const { return !enabled ? 0 : patterns.empty() ? kinds : ~Kinds{0}; }
+    Kinds possible_kinds() const { return !enabled ? 0 : patterns.empty() ? kinds : ~kinds_of_ops; }
+    /// Whether it is on, and is not the program's own collection of a built-in one's name.
+    bool has_default_members() const { return enabled && patterns.empty(); }
     bool holds_by_kind(const TensorInfo& info, const Traits& traits) const;
   };
 
   bool is_due(const Entry& entry, Step step) const;
   Entry& find_or_add(const std::string& name);
   std::vector<std::string> names() const;
+  using Key = std::pair<std::vector<std::size_t>, bool>;
+  const SaveSpec& shared_spec(const Key& key);
   SaveSpec combine(const std::vector<std::size_t>& due, bool of_activation_layer) const;
 
   std::shared_ptr<const SavePolicy> policy_;
@@ -160,13 +171,13 @@ class Selection {
   std::vector<std::string> included_;
   std::vector<Entry> entries_;
 
-  using Key = std::pair<std::vector<std::size_t>, bool>;
   std::map<Key, CollectionSet> sets_;
   std::map<Key, SaveSpec> specs_;
   std::uint64_t version_ = 1;
   std::uint64_t step_ = 1;  // It counts the calls of `begin_step`.
   std::pair<std::int64_t, std::int64_t> skipped_;
   Kinds due_kinds_ = 0;
+  bool are_model_inputs_due_ = false;
   std::optional<SaveSpec> losses_;
 };
 

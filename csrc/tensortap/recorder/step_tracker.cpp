@@ -92,7 +92,7 @@ bool StepTracker::update_would_begin_step(std::size_t optimizer) const {
 
 void StepTracker::on_update(std::size_t optimizer) {
   Optimizer& its = optimizers_.at(optimizer);
-  its.is_done = its.had_turn = its.is_awaited = true;
+  its.is_done = its.had_turn = its.is_awaited = has_had_update_ = true;
   its.has_seen_call = awaits_forward_ = false;
   if (++its.updates < most_updates_in_a_step) return;
   for (Optimizer& other : optimizers_) other.is_awaited &= other.is_done;
@@ -100,7 +100,7 @@ void StepTracker::on_update(std::size_t optimizer) {
 
 void StepTracker::on_scaler_update(std::size_t optimizer, bool was_given) {
   Optimizer& its = optimizers_.at(optimizer);
-  its.is_done = true;
+  its.is_done = has_had_update_ = true;
   its.had_turn |= was_given;
 }
 

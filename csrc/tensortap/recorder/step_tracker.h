@@ -144,6 +144,10 @@ class StepTracker {
   bool any_stepping() const { return std::ranges::any_of(optimizers_, &Optimizer::is_stepping); }
   /// Whether each optimizer that the open step waits for has had its turn.
   bool is_updated() const;
+  /// Whether steps wait for optimizers of which none has ever had its turn.
+  bool awaits_first_update() const {
+    return !has_had_update_ && std::ranges::any_of(optimizers_, &Optimizer::is_awaited);
+  }
   /// Says that the optimizer has stepped.
   void on_update(std::size_t optimizer);
   /// Says that the optimizer's scaler has ended an iteration, with or without an update.
@@ -198,6 +202,7 @@ class StepTracker {
   int repeats_of_first_call_ = 0;
   int repeats_in_a_pass_ = 0;  // How many of those one forward pass of training has had.
   bool has_backward_ = false;
+  bool has_had_update_ = false;
   bool expects_forwards_ = false;
   bool has_first_model_ = false;
   bool is_training_ = true;

@@ -27,6 +27,11 @@ void VitalsSink::add_learning_rate(std::size_t optimizer, std::size_t group, Mea
   run_.add_latest(*known->second, first_order + known->second->number(), std::move(rate));
 }
 
+void VitalsSink::add_unchanged_share(Measurement share) {
+  TensorEntry& entry = catalog_.own(TensorKind::saved_scalar, "vitals", "unchanged_weights");
+  run_.add_latest(entry, first_order + entry.number(), std::move(share));
+}
+
 void VitalsSink::add(Trace& trace, const Vitals& vitals) {
   log(trace, vitals);
   if (!vitals.gradient_norm || !saves(trace.step)) return;

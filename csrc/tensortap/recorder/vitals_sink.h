@@ -19,6 +19,8 @@ class VitalsSink {
   bool saves(const Step& step) const { return run_.is_writing() && selection_.saves_vitals(step); }
   /// Saves a learning rate in the open step, in place of any earlier one of that parameter group.
   void add_learning_rate(std::size_t optimizer, std::size_t group, Measurement rate);
+  /// Saves the share of some weights in half precision that the open step's update has not changed.
+  void add_unchanged_share(Measurement share);
   /// Saves the gradient norm of a step that has ended, and logs its vitals.
   void add(Trace& trace, const Vitals& vitals);
   /// Gives the logger a step's vitals, unless it has had them.

@@ -160,6 +160,49 @@ TENSORTAP_SHARED void merge_into(Moments& a, Moments b) {
 
 Summary summary_of(const Moments& moments);
 
+/// Brings elements near a mean of 0 and a deviation of 1, so that their fourth powers stay in
+/// range. The scale is a power of two, which adds no rounding error.
+template <typename T>
+struct Standardizer {
+  T scale;
+  T shift;
+};
+
+template <typename T>
+TENSORTAP_SHARED Standardizer<T> standardizer_for(double mean, double deviation) {
+  constexpr int limit = sizeof(T) == 4 ? 126 : 1022;
+  const int exponent = deviation > 0 ? lesser(greater(::ilogb(deviation), -limit), int{limit}) : 0;
+  const double scale = ::ldexp(1.0, -exponent);
+  return {static_cast<T>(scale), static_cast<T>(mean * scale)};
+}
+
+/// The sums of the first four powers of standardized elements. `V` is a number or a vector of them.
+template <typename V>
+struct Powers {
+  V of[4];
+};
+
+template <typename V>
+TENSORTAP_SHARED void add_powers(Powers<V>& sums, V z) {
+  const V square = z * z;
+  sums.of[0] += z;
+  sums.of[1] += square;
+  sums.of[2] += square * z;
+  sums.of[3] += square * square;
+}
+
+/// The reduction `exponents` has a count for each value of a float32's exponent field.
+constexpr int exponent_bins = 256;
+
+/// Returns the bin of a float's bits, or a number above all bins for a double's NaN or Inf.
+TENSORTAP_SHARED int exponent_bin(std::uint32_t bits) {
+  return static_cast<int>(bits >> 23U & 255U);
+}
+TENSORTAP_SHARED int exponent_bin(std::uint64_t bits) {
+  const auto field = static_cast<int>(bits >> 52U & 2047U);
+  return field == 2047 ? field : lesser(greater(field - (1023 - 127), 0), exponent_bins - 1);
+}
+
 /// Where NumPy's default quantile lies among the sorted elements: `weight` of the way from the
 /// element of rank `below` to the element of rank `above`.
 struct QuantilePosition {

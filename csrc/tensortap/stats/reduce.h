@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tensortap/stats/dtype.h"
+#include "tensortap/stats/outliers.h"
 #include "tensortap/stats/request.h"
 #include "tensortap/stats/result.h"
 
@@ -36,22 +37,32 @@ constexpr std::size_t channel_dimension(std::size_t dimensions) {
   return dimensions == 4 || dimensions == 5 ? 1 : dimensions - 1;
 }
 
+/// A 0-d tensor has one channel.
+constexpr std::int64_t channels_of(std::span<const std::int64_t> sizes) {
+  return sizes.empty() ? 1 : sizes[channel_dimension(sizes.size())];
+}
+
 /// One pass of a device over a tensor's values, or over their absolute values. It always computes
-/// their Summary, and can add a histogram and quantiles.
+/// their Summary, and can add a histogram, quantiles and the Outliers.
 struct Pass {
   bool absolute = false;
   bool histogram = false;
   std::vector<double> percents;
+  bool outliers = false;
+
+  /// A histogram's sample and a position count the elements in row-major order.
+  bool needs_order() const { return histogram || outliers; }
 };
 
 struct PassResult {
   Summary summary;
   Histogram histogram;
   std::vector<double> quantiles;
+  Outliers outliers;
 };
 
 /// Returns the pass over the values, followed by one over the absolute values if the request needs
-/// it. Custom reductions are not part of any pass.
+/// it. Custom reductions and `channel_rms` are not part of any pass.
 std::vector<Pass> passes_for(const Request& request);
 
 /// Stores what a pass found in `result`. `absolute` tells which of the two passes it was.

@@ -175,7 +175,14 @@ constexpr ReductionKind kinds[] = {
     {.name = "median", .op = Op::quantile, .scaling = Scaling::divided},
     {.name = "dead_units", .op = Op::custom, .on_cpu = dead_units, .scaling = Scaling::unchanged},
     {.name = "histogram", .op = Op::histogram},
+    {.name = "kurtosis", .op = Op::outliers, .abs_needs_pass = true, .scaling = Scaling::unchanged},
+    {.name = "abs_argmax", .op = Op::outliers, .scaling = Scaling::unchanged},
+    {.name = "exponents", .op = Op::exponents},
+    {.name = "channel_rms", .op = Op::channel_rms},
 };
+
+constexpr ReductionKind skewness{
+    .name = "skewness", .op = Op::outliers, .abs_needs_pass = true, .scaling = Scaling::unchanged};
 
 // This is compiled for each row, so that the loop loads only the fields that its formula reads.
 template <std::size_t row>
@@ -202,6 +209,8 @@ constexpr auto evaluators(std::index_sequence<rows...> /*rows*/) {
 }  // namespace
 
 std::span<const ReductionKind> reduction_kinds() { return kinds; }
+
+const ReductionKind& skewness_kind() { return skewness; }
 
 void evaluate_all(const ReductionKind& kind, const SummaryColumns& summaries, bool derives_abs,
                   std::span<double> out) {

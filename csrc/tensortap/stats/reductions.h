@@ -33,7 +33,11 @@ struct ReductionKind {
     statistic,  ///< From the tensor's Summary, by `count` or by `formula`.
     custom,     ///< By its own functions: `on_cpu` here, and one in torch/aten_reductions.cpp.
     quantile,
+    outliers,  ///< A number of the pass that outliers.h describes.
+    // The others are vectors.
     histogram,
+    exponents,
+    channel_rms,
   };
   /// What happens to the value when all elements are divided by a positive number, as a gradient is
   /// by the loss scale. With `recomputed`, the recorder must divide the tensor before reducing it.
@@ -46,7 +50,7 @@ struct ReductionKind {
   std::int64_t Summary::* count = nullptr;
   double (*formula)(const Summary&) = nullptr;  ///< Called only if some element is finite.
   /// Set it if the formula reads `min` or `spread`. For the absolute values, those two fields take
-  /// a second pass over the tensor.
+  /// a second pass over the tensor. Merging a kurtosis reads them too.
   bool abs_needs_pass = false;
 
   // The other fields describe a custom reduction. A quantile uses `scaling` too.
@@ -59,6 +63,9 @@ struct ReductionKind {
 
 /// Returns all rows, in the order in which error messages list them.
 std::span<const ReductionKind> reduction_kinds();
+
+/// The row that is computed and stored along with each kurtosis. No user can name it.
+const ReductionKind& skewness_kind();
 
 /// Many summaries, with an array of 64-bit words for each field, in the order of the fields.
 using SummaryColumns = std::array<const std::uint64_t*, 10>;

@@ -46,7 +46,7 @@ std::string_view contained_name(std::string_view stem) {
   std::string list;
   for (const auto& kind : reduction_kinds()) {
     known.emplace_back(kind.name);
-    known.push_back(concat(abs_prefix, kind.name));
+    if (!kind.name.starts_with(abs_prefix)) known.push_back(concat(abs_prefix, kind.name));
     list += concat(kind.name, ", ");
   }
   std::string hint = suggestion(name, known);
@@ -60,7 +60,7 @@ std::string_view contained_name(std::string_view stem) {
 }  // namespace
 
 Reduction Reduction::parse(std::string_view name) {
-  const bool absolute = name.starts_with(abs_prefix);
+  const bool absolute = name.starts_with(abs_prefix) && name != "abs_argmax";
   const std::string_view stem = name.substr(absolute ? abs_prefix.size() : 0);
   const bool has_percent = stem.starts_with(quantile_prefix);
   for (const auto& kind : reduction_kinds()) {
@@ -86,14 +86,22 @@ Request::Request(std::span<const std::string> names) {
     if (std::any_of(reductions_.begin(), reductions_.end(), same_name)) continue;
     const Reduction& added = reductions_.emplace_back(Reduction::parse(name));
     if (added.is_extra()) extras_.push_back(added);
+    if (added.kind->name == "kurtosis") {
+      extras_.push_back({added.absolute ? "abs_skewness" : "skewness", &skewness_kind(),
+                         Op::outliers, added.absolute});
+    }
+    exponents_ |= added.op == Op::exponents;
+    channel_rms_ |= added.op == Op::channel_rms;
+    outliers_[0] |= exponents_;
+    if (added.op == Op::outliers) outliers_[added.absolute ? 1 : 0] = true;
     if (added.op == Op::histogram) (added.absolute ? abs_histogram_ : histogram_) = true;
     if (added.absolute && added.kind->abs_needs_pass) abs_summary_ = true;
   }
 }
 
 bool Request::can_repeat() const {
-  // The extras that no factor changes are shares of the channels, which stay the same.
-  return std::ranges::all_of(extras_, [](const Reduction& extra) {
+  // Repeats change no extra that a factor does not change, except for a position.
+  return !channel_rms_ && std::ranges::all_of(extras_, [](const Reduction& extra) {
     return extra.kind->scaling == ReductionKind::Scaling::unchanged;
   });
 }

@@ -17,11 +17,14 @@ struct Reduction {
   static Reduction parse(std::string_view name);
 
   /// Whether it is a number that does not follow from a Summary, and so is kept in Result::extras.
-  bool is_extra() const { return op == Op::custom || op == Op::quantile; }
+  bool is_extra() const { return op != Op::statistic && !is_vector(); }
+  bool is_vector() const { return op >= Op::histogram; }
+  /// Whether its value is an index into the flattened tensor.
+  bool is_position() const { return kind->name == "abs_argmax"; }
   /// Whether its value is an integer.
   bool is_count() const { return kind->count != nullptr; }
   /// Whether the values of several ranks can be merged into one.
-  bool can_merge() const { return !is_extra() || kind->merge != nullptr; }
+  bool can_merge() const { return !is_extra() || op == Op::outliers || kind->merge != nullptr; }
 
   /// Two spellings of one reduction, such as `median` and `quantile50`, are equal.
   bool operator==(const Reduction& other) const {
@@ -47,7 +50,8 @@ class Request {
   explicit Request(std::span<const std::string> names);
 
   const std::vector<Reduction>& reductions() const { return reductions_; }
-  /// The reductions whose values are in `Result::extras`, in the same order.
+  /// The reductions whose values are in `Result::extras`, in the same order. Each kurtosis is
+  /// followed by its skewness.
   const std::vector<Reduction>& extras() const { return extras_; }
   bool empty() const { return reductions_.empty(); }
 
@@ -55,6 +59,11 @@ class Request {
   bool needs_abs_summary() const { return abs_summary_; }
   bool needs_histogram() const { return histogram_; }
   bool needs_abs_histogram() const { return abs_histogram_; }
+  bool needs_exponents() const { return exponents_; }
+  bool needs_channel_rms() const { return channel_rms_; }
+  bool needs_vectors() const { return histogram_ || abs_histogram_ || exponents_ || channel_rms_; }
+  /// Whether the values, or their absolute values, need the pass that outliers.h describes.
+  bool needs_outliers(bool absolute) const { return outliers_[absolute ? 1 : 0]; }
 
   /// Whether `divide` can turn the result for a tensor into the result for that tensor divided by
   /// a number. If it cannot, the caller must divide the tensor itself.
@@ -68,6 +77,9 @@ class Request {
   bool abs_summary_ = false;
   bool histogram_ = false;
   bool abs_histogram_ = false;
+  bool exponents_ = false;
+  bool channel_rms_ = false;
+  bool outliers_[2] = {};
 };
 
 }  // namespace tensortap::detail

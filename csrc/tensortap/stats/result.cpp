@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "tensortap/base/text.h"
+#include "tensortap/stats/arithmetic.h"
 
 namespace tensortap::detail {
 namespace {
@@ -25,6 +27,14 @@ void divide(Result& result, const Request& request, double divisor) {
   for (Histogram* histogram : {&result.histogram, &result.abs_histogram}) {
     for (double& edge : histogram->edges) edge /= divisor;
   }
+  for (double& rms : result.channel_rms) rms /= divisor;
+  // This is exact for a power of two, which a GradScaler's factor usually is.
+  const auto places = static_cast<int>(std::lround(std::log2(divisor)));
+  const auto counts =
+      std::exchange(result.exponents, std::vector<std::int64_t>(result.exponents.size()));
+  for (int bin = 0; bin < std::ssize(counts); ++bin) {
+    result.exponents[std::clamp(bin - places, 0, exponent_bins - 1)] += counts[bin];
+  }
   for (std::size_t i = 0; i < result.extras.size(); ++i) {
     if (request.extras()[i].kind->scaling == ReductionKind::Scaling::divided) {
       result.extras[i] /= divisor;
@@ -44,6 +54,25 @@ void repeat(Result& result, std::int64_t times) {
   }
   for (Histogram* histogram : {&result.histogram, &result.abs_histogram}) {
     for (std::int64_t& count : histogram->counts) count *= times;
+  }
+  for (std::int64_t& count : result.exponents) count *= times;
+}
+
+void move_positions(Result& result, const Request& request, std::span<const std::int64_t> part,
+                    std::span<const std::int64_t> whole, std::size_t dimension,
+                    std::int64_t offset) {
+  for (std::size_t i = 0; i < result.extras.size(); ++i) {
+    if (!request.extras()[i].is_position()) continue;
+    // Doubles hold any real position exactly, and cannot overflow on the sizes of a damaged run.
+    double rest = std::exchange(result.extras[i], 0);
+    double stride = 1;
+    for (std::size_t axis = part.size(); axis-- > 0;) {
+      const auto size = static_cast<double>(part[axis]);
+      const double index = std::fmod(rest, size);
+      result.extras[i] += stride * (index + static_cast<double>(axis == dimension ? offset : 0));
+      rest = (rest - index) / size;
+      stride *= static_cast<double>(whole[axis]);
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <variant>
 #include <vector>
 
@@ -18,7 +19,13 @@ struct Result {
   Histogram histogram;
   Histogram abs_histogram;
   std::vector<double> extras;
+  /// It has `exponent_bins` counts of the finite elements that are not zero, or else is empty.
+  std::vector<std::int64_t> exponents;
+  /// It is empty for a tensor with more than `max_channels`.
+  std::vector<double> channel_rms;
 };
+
+constexpr std::int64_t max_channels = std::int64_t{1} << 20U;
 
 /// Updates `result` as if each element had been divided by `divisor`. `request.can_divide()` must
 /// hold. If the divisor is not positive and finite, every element counts as NaN.
@@ -26,6 +33,12 @@ void divide(Result& result, const Request& request, double divisor);
 
 /// Updates `result` as if each element occurred `times` times. `request.can_repeat()` must hold.
 void repeat(Result& result, std::int64_t times);
+
+/// Moves each position in `result` from a tensor of the shape `part` into one of the shape `whole`,
+/// in which that begins at `offset` along `dimension`. Both have the same number of dimensions.
+void move_positions(Result& result, const Request& request, std::span<const std::int64_t> part,
+                    std::span<const std::int64_t> whole, std::size_t dimension = 0,
+                    std::int64_t offset = 0);
 
 /// The value of a reduction. Counts are integers.
 using Number = std::variant<double, std::int64_t>;

@@ -1,6 +1,6 @@
 tensortap_library(store
   answers.cpp bucket.cpp chunk.cpp codec.cpp column_segment.cpp crc32c.cpp file_system.cpp
-  findings.cpp frame.cpp layout.cpp log_writer.cpp pieces.cpp records.cpp row_segment.cpp
+  findings.cpp frame.cpp layout.cpp log_writer.cpp merging.cpp pieces.cpp records.cpp row_segment.cpp
   run_reader.cpp segment.cpp
   segment_folder.cpp segment_index.cpp segment_writer.cpp source.cpp spool.cpp step_table.cpp
   table_cells.cpp table_reader.cpp tensor_reader.cpp termination.cpp worker_log.cpp writer.cpp

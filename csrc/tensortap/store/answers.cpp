@@ -4,7 +4,6 @@
 #include <array>
 #include <limits>
 
-#include "tensortap/base/text.h"
 #include "tensortap/stats/reduce.h"
 
 namespace tensortap::detail {
@@ -61,43 +60,16 @@ double single_value(const Measurement& measurement) {
   return (!is_complex && top_byte >= 0x80 ? -1 : 1) * std::numeric_limits<double>::infinity();
 }
 
-Result merged_answer(std::span<const Result> parts, const Request& request) {
-  if (parts.size() == 1) return parts.front();
-  Result all;
-  for (std::size_t i = 0; i < request.extras().size(); ++i) {
-    const Reduction& extra = request.extras()[i];
-    if (!extra.can_merge()) {
-      fail(Error::Kind::argument, quote(extra.name),
-           " cannot be merged across workers. Ask for it of one worker at a time.");
-    }
-    std::optional<double> merged;
-    for (const auto& part : parts) {
-      if (part.summary.finite == 0) continue;
-      merged = merged ? extra.kind->merge(*merged, part.extras[i]) : part.extras[i];
-    }
-    all.extras.push_back(merged.value_or(parts.front().extras[i]));
-  }
-  std::vector<Histogram> histograms;
-  std::vector<Histogram> abs_histograms;
-  for (const auto& part : parts) {
-    all.summary = merge(all.summary, part.summary);
-    if (part.abs_summary)
-      all.abs_summary = merge(all.abs_summary.value_or(Summary{}), *part.abs_summary);
-    histograms.push_back(part.histogram);
-    abs_histograms.push_back(part.abs_histogram);
-  }
-  if (request.needs_histogram()) all.histogram = merge(histograms);
-  if (request.needs_abs_histogram()) all.abs_histogram = merge(abs_histograms);
-  return all;
-}
-
 NamedNumbers numbers_of(const Result& result, const Request& request) {
   NamedNumbers numbers;
   numbers.reserve(request.reductions().size());
   for (const auto& reduction : request.reductions()) {
     if (reduction.is_extra()) {
-      numbers.emplace_back(reduction.name, result.extras[position(request.extras(), reduction)]);
-    } else if (reduction.op != Reduction::Op::histogram) {
+      const double value = result.extras[position(request.extras(), reduction)];
+      const bool is_integer = reduction.is_position() && value >= 0 && value < 0x1p63;
+      numbers.emplace_back(reduction.name,
+                           is_integer ? Number(static_cast<std::int64_t>(value)) : value);
+    } else if (!reduction.is_vector()) {
       numbers.emplace_back(reduction.name, statistic(result, reduction));
     }
   }

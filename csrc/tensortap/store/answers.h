@@ -1,7 +1,6 @@
 #pragma once
 
-// Gets reductions from a measurement: from its saved numbers, from its raw value, or by merging the
-// results of several workers.
+// Gets reductions from a measurement: from its saved numbers, or from its raw value.
 
 #include <optional>
 #include <span>
@@ -32,16 +31,12 @@ std::optional<Result> stored_answer(const Measurement& measurement, const Reques
 /// Computes the result from the raw value, with the same kernel that recording uses.
 Result computed_answer(const Measurement& measurement, const Request& request);
 
-/// Merges the results of a tensor's shards. Throws if a reduction, such as a quantile, cannot be
-/// merged.
-Result merged_answer(std::span<const Result> parts, const Request& request);
-
 /// Whether the measurement has a raw value of exactly one element.
 bool is_single(const Measurement& measurement);
 /// Returns that one element, or its magnitude if it is complex.
 double single_value(const Measurement& measurement);
 
-/// Returns the name and the value of each reduction of `request`, except for histograms.
+/// Returns the name and the value of each reduction of `request`, except for vectors.
 NamedNumbers numbers_of(const Result& result, const Request& request);
 /// The same for the reductions that the measurement holds, which may be none.
 NamedNumbers numbers_of(const Measurement& measurement);

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "tensortap/base/text.h"
+#include "tensortap/stats/arithmetic.h"
 
 namespace tensortap::detail {
 namespace {
@@ -126,6 +127,8 @@ void encode(std::uint32_t id, const TensorInfo& tensor, proto::Tensor& out) {
   out.set_key(tensor.key);
   assign(out.mutable_collections(), tensor.collections);
   assign(out.mutable_aliases(), tensor.aliases);
+  out.set_is_trainable(tensor.is_trainable);
+  out.set_is_optimized(tensor.is_optimized);
   if (tensor.placement) {
     auto& placement = *out.mutable_placement();
     placement.set_part(tensor.placement->part);
@@ -145,9 +148,22 @@ void encode(const Result& result, proto::Arrays& out) {
                                   : encode(result.histogram, *out.mutable_histogram());
   result.abs_histogram.counts.empty() ? out.clear_abs_histogram()
                                       : encode(result.abs_histogram, *out.mutable_abs_histogram());
+  std::span<const std::int64_t> exponents(result.exponents);
+  while (!exponents.empty() && exponents.back() == 0)
+    exponents = exponents.first(exponents.size() - 1);
+  const auto first = std::ranges::find_if(exponents, std::identity()) - exponents.begin();
+  out.set_first_exponent(first);
+  assign(out.mutable_exponents(), exponents.subspan(first));
+  assign(out.mutable_channel_rms(), result.channel_rms);
 }
 
 bool decode(const proto::Arrays& in, Result& out) {
+  if (std::uint64_t{in.first_exponent()} + in.exponents_size() > exponent_bins) return false;
+  if (in.exponents_size() > 0) {
+    out.exponents.assign(exponent_bins, 0);
+    std::ranges::transform(in.exponents(), out.exponents.begin() + in.first_exponent(), count);
+  }
+  out.channel_rms.assign(in.channel_rms().begin(), in.channel_rms().end());
   return decode(in.histogram(), out.histogram) && decode(in.abs_histogram(), out.abs_histogram);
 }
 
@@ -226,6 +242,8 @@ void decode(const proto::Definitions& definitions, SegmentIndex& into, SharedInf
                       in.key(),
                       strings(in.collections()),
                       strings(in.aliases())};
+    tensor.is_trainable = in.is_trainable();
+    tensor.is_optimized = in.is_optimized();
     if (in.has_placement()) {
       const auto& placement = in.placement();
       tensor.placement = {count(placement.part()), count(placement.parts()),

@@ -41,7 +41,7 @@ SegmentEnd decode(const proto::SegmentEnd& end);
 void decode(const proto::Definitions& definitions, SegmentIndex& into, SharedInfos& infos);
 std::optional<std::vector<Block>> decode_blocks(const proto::Index& index);
 DType decode_dtype(std::uint64_t number);
-/// Adds the histograms to `out`. Returns false if they are invalid.
+/// Adds the vectors to `out`. Returns false if they are invalid.
 bool decode(const proto::Arrays& arrays, Result& out);
 /// If the value is raw, the result has the size of its bytes but not the bytes.
 std::optional<Measurement> decode(const proto::Value& value, std::uint64_t payload_bytes,

@@ -26,7 +26,7 @@ struct WorkerFiles {
   std::shared_ptr<FileSystem> system = local_file_system();
 
   std::filesystem::path segment(std::int64_t number) const;
-  /// Holds the segment's raw values and histograms.
+  /// Holds the segment's raw values, histograms and other vectors.
   std::filesystem::path arrays(std::int64_t number) const;
   /// The sorted form of the segment, until it is complete and takes the segment's name.
   std::filesystem::path draft(std::int64_t number) const;

@@ -3,6 +3,8 @@
 #include <chrono>
 #include <utility>
 
+#include "tensortap/stats/reduce.h"
+
 namespace tensortap::detail {
 
 std::optional<std::uint64_t> checked_size(std::span<const std::int64_t> shape) {
@@ -27,7 +29,13 @@ std::size_t bytes_held(const Measurement& measurement) {
   const auto* request = measurement.request.get();
   const bool binned =
       request != nullptr && (request->needs_histogram() || request->needs_abs_histogram());
-  return sizeof(Value) + (binned ? histogram_bytes : 0) +
+  const std::int64_t numbers =
+      request == nullptr ? 0
+                         : (request->needs_exponents() ? exponent_bins : 0) +
+                               (request->needs_channel_rms()
+                                    ? std::min(channels_of(measurement.shape), max_channels)
+                                    : 0);
+  return sizeof(Value) + (binned ? histogram_bytes : 0) + numbers * sizeof(double) +
          (measurement.raw ? measurement.raw->size : 0);
 }
 
@@ -65,27 +73,39 @@ class PendingDivision final : public Pending {
   Measurement divisor_;
 };
 
-class PendingRepeat final : public Pending {
- public:
-  PendingRepeat(std::shared_ptr<const Pending> once, std::int64_t times)
-      : once_(std::move(once)), times_(times) {}
+using Sizes = std::vector<std::int64_t>;
 
-  std::shared_ptr<const Transfer> awaited() const override { return once_->awaited(); }
+void expand(Measurement& measurement, const Sizes& once, const Sizes& whole) {
+  if (!measurement.request) return;
+  std::int64_t times = 1;
+  for (std::size_t i = 0; i < whole.size(); ++i) times *= once[i] == 1 ? whole[i] : 1;
+  repeat(measurement.result, times);
+  move_positions(measurement.result, *measurement.request, once, whole);
+}
+
+class PendingExpansion final : public Pending {
+ public:
+  PendingExpansion(std::shared_ptr<const Pending> pending, Sizes once, Sizes whole)
+      : pending_(std::move(pending)), once_(std::move(once)), whole_(std::move(whole)) {}
+
+  std::shared_ptr<const Transfer> awaited() const override { return pending_->awaited(); }
   void finish(Measurement& measurement) const override {
-    once_->finish(measurement);
-    repeat(measurement.result, times_);
+    pending_->finish(measurement);
+    expand(measurement, once_, whole_);
   }
 
  private:
-  std::shared_ptr<const Pending> once_;
-  std::int64_t times_;
+  std::shared_ptr<const Pending> pending_;
+  Sizes once_;
+  Sizes whole_;
 };
 
 }  // namespace
 
-void repeat(Measurement& measurement, std::int64_t times) {
-  if (!measurement.pending) return repeat(measurement.result, times);
-  measurement.pending = std::make_shared<PendingRepeat>(std::move(measurement.pending), times);
+void expand(Measurement& measurement, const Sizes& once) {
+  if (!measurement.pending) return expand(measurement, once, measurement.shape);
+  measurement.pending =
+      std::make_shared<PendingExpansion>(std::move(measurement.pending), once, measurement.shape);
 }
 
 Measurement divided(Measurement measurement, Measurement divisor) {

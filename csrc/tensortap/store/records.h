@@ -92,8 +92,8 @@ void settle(Measurement& measurement);
 /// `Request::can_divide` must hold for the measurement's request.
 Measurement divided(Measurement measurement, Measurement divisor);
 
-/// Makes the results of `measurement` those of a tensor that has each of its elements `times`
-/// times. `Request::can_repeat` must hold.
-void repeat(Measurement& measurement, std::int64_t times);
+/// The results of `measurement` are those of a tensor of the shape `once`. This makes them those of
+/// that tensor expanded to the measurement's own shape. `Request::can_repeat` must hold.
+void expand(Measurement& measurement, const std::vector<std::int64_t>& once);
 
 }  // namespace tensortap::detail

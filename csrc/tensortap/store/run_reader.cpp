@@ -245,6 +245,14 @@ std::map<std::string, std::vector<std::string>> RunReader::collections() {
 }
 
 std::vector<Finding> RunReader::incidents() {
+  auto all = findings();
+  std::erase_if(all, [](const Finding& one) {
+    return one.rule != "nonfinite" && one.rule != "spike" && one.rule != "manual";
+  });
+  return all;
+}
+
+std::vector<Finding> RunReader::findings() {
   refresh();
   std::vector<FindingRecord> records;
   for (const auto& worker : workers_ | std::views::values) {

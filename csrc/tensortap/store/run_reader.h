@@ -88,6 +88,8 @@ class RunReader {
 
   /// Returns the findings of the watch and of `report_incident`, in step order.
   std::vector<Finding> incidents();
+  /// Returns those, and the faults of the training loop that the recorder has seen.
+  std::vector<Finding> findings();
   /// Returns the earliest NaN or Inf that the watch found on any worker.
   std::optional<Finding> first_nonfinite();
 

@@ -30,14 +30,14 @@ struct StoredValue : Measurement {
 
   /// Whether the tensor's elements were saved.
   virtual bool has_value() const { return raw.has_value(); }
-  /// Returns the names of the saved reductions, histograms included.
+  /// Returns the names of the saved reductions, vectors included.
   virtual std::vector<std::string> reduction_names() const {
     std::vector<std::string> names;
     if (!request) return names;
     for (const auto& reduction : request->reductions()) names.push_back(reduction.name);
     return names;
   }
-  /// Returns the saved reductions, except for histograms.
+  /// Returns the saved reductions, except for vectors.
   virtual NamedNumbers saved_numbers() const { return numbers_of(*this); }
   /// Returns the one reduction that `wanted` holds, if it was saved.
   virtual std::optional<Number> saved_number(const Request& wanted) const {
@@ -66,12 +66,13 @@ struct StoredValue : Measurement {
   /// An importer throws if its reductions cannot be merged across workers.
   virtual void check_mergeable(const std::string& /*tensor*/) const {}
 
-  bool has_shape = true;  ///< Only an imported value may lack it.
-  StepEnd end;            ///< The value's step, the time when it was saved, and the loss scale.
+  bool has_shape = true;               ///< Only an imported value may lack it.
+  std::optional<Placement> placement;  ///< Only a TensorReader sets it.
+  StepEnd end;  ///< The value's step, the time when it was saved, and the loss scale.
 };
 
 /// How much of a value to read. Each level includes the ones before it.
-enum class Detail : std::uint8_t { numbers, histograms, raw };
+enum class Detail : std::uint8_t { numbers, vectors, raw };
 
 /// Holds consecutive steps of one worker. It is a segment, or the files of an imported run. A
 /// method that takes a tensor's id needs one that the index defines.

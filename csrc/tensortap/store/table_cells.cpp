@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "tensortap/base/text.h"
+#include "tensortap/store/merging.h"
 
 namespace tensortap::detail {
 namespace {
@@ -86,8 +87,9 @@ TableColumn::TableColumn(const std::string& name) {
     return;
   }
   request = Request(std::span(&name, 1));
-  if (reduction().op == Reduction::Op::histogram) {
-    fail(Error::Kind::argument, quote(name), " is not a single number. Use tensor.histogram().");
+  if (reduction().is_vector()) {
+    fail(Error::Kind::argument, quote(name), " is not a single number. Use tensor.",
+         reduction().kind->name, "().");
   }
 }
 
@@ -168,7 +170,6 @@ void TableCells::put(std::uint32_t row, std::size_t cell, const StoredValue& val
 
 void TableCells::put_merged(std::uint32_t row, std::size_t cell,
                             std::span<const std::unique_ptr<StoredValue>> shards) {
-  std::vector<Result> parts;
   for (std::size_t i = 0; i < columns_.size(); ++i) {
     const TableColumn& column = columns_[i];
     if (column.kind >= Kind::step) {
@@ -180,15 +181,16 @@ void TableCells::put_merged(std::uint32_t row, std::size_t cell,
     } else if (column.kind != Kind::reduction) {
       set(i, row, cell, column.kind == Kind::is_raw ? std::optional(0.0) : std::nullopt);
     } else {
-      parts.clear();
+      std::vector<ShardResult> parts;
       for (const auto& shard : shards) {
-        if (auto part = answer_of(*shard, column.request, computes_)) parts.push_back(*part);
+        if (auto part = answer_of(*shard, column.request, computes_))
+          parts.push_back({std::move(*part), shard->shape, shard->placement});
       }
       if (parts.size() < shards.size()) {
         set(i, row, cell, std::nullopt);
         continue;
       }
-      const Result merged = merged_answer(parts, column.request);
+      const Result merged = merged_answer(std::move(parts), column.request);
       set(i, row, cell, to_double(numbers_of(merged, column.request)[0].second));
     }
   }

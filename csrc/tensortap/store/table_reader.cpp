@@ -300,14 +300,14 @@ std::vector<std::pair<std::int64_t, std::int64_t>> TableReader::counts() const {
   return counts;
 }
 
-// Leaves out repeats and histograms, and what cannot be merged if the workers are.
+// Leaves out repeats and vectors, and what cannot be merged if the workers are.
 std::vector<std::string> TableReader::without_vectors(std::vector<std::string> names) const {
   std::set<std::string> seen;
   std::erase_if(names, [&](const std::string& name) {
     if (!seen.insert(name).second) return true;
     if (name == "value") return false;
     const Reduction reduction = Reduction::parse(name);
-    return reduction.op == Reduction::Op::histogram || (is_merged() && !reduction.can_merge());
+    return reduction.is_vector() || (is_merged() && !reduction.can_merge());
   });
   return names;
 }

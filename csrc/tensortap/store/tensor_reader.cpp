@@ -9,7 +9,9 @@
 #include <set>
 
 #include "tensortap/base/text.h"
+#include "tensortap/stats/reduce.h"
 #include "tensortap/store/answers.h"
+#include "tensortap/store/merging.h"
 
 namespace tensortap::detail {
 namespace {
@@ -220,9 +222,12 @@ std::vector<std::string> TensorReader::workers(std::int64_t step, std::optional<
 
 std::unique_ptr<StoredValue> TensorReader::read(const Found& found, Detail detail) const {
   auto stored = run_->use(*found.worker).read(found.location, detail);
-  if (stored) return stored;
-  throw DamagedValueError(describe_damage(info_.name, *found.worker, found.location) +
-                          " Other steps can be read.");
+  if (!stored) {
+    throw DamagedValueError(describe_damage(info_.name, *found.worker, found.location) +
+                            " Other steps can be read.");
+  }
+  stored->placement = found.worker->placement_of(found.location);
+  return stored;
 }
 
 std::unique_ptr<StoredValue> TensorReader::describe(std::int64_t step, const Scope& scope) const {
@@ -288,21 +293,22 @@ Result TensorReader::reduce_part(const Found& part, const StoredValue& stored, s
 
 Result TensorReader::reduce(const std::vector<Found>& parts, std::int64_t step, const Scope& scope,
                             const Request& request) const {
-  std::vector<Result> results;
+  std::vector<ShardResult> results;
   results.reserve(parts.size());
-  const bool has_bins = request.needs_histogram() || request.needs_abs_histogram();
-  const Detail detail = has_bins ? Detail::histograms : Detail::numbers;
   for (const auto& part : parts) {
-    results.push_back(reduce_part(part, *read(part, detail), step, scope, request));
+    const auto stored = read(part, request.needs_vectors() ? Detail::vectors : Detail::numbers);
+    results.push_back(
+        {reduce_part(part, *stored, step, scope, request), stored->shape, stored->placement});
   }
-  return merged_answer(results, request);
+  return merged_answer(std::move(results), request);
 }
 
 Number TensorReader::reduction_value(std::int64_t step, const std::string& name,
                                      const Scope& scope) const {
   const Request request(std::array{name});
-  if (request.reductions().front().op == Reduction::Op::histogram) {
-    fail(Error::Kind::argument, quote(name), " is not a single number. Use histogram().");
+  if (const Reduction& wanted = request.reductions().front(); wanted.is_vector()) {
+    fail(Error::Kind::argument, quote(name), " is not a single number. Use ", wanted.kind->name,
+         "().");
   }
   const auto parts = find(step, scope);
   if (parts.size() > 1) return numbers_of(reduce(parts, step, scope, request), request)[0].second;
@@ -320,7 +326,7 @@ NamedNumbers TensorReader::reduction_values(std::int64_t step, const Scope& scop
 
   std::vector<std::string> names;
   for (const auto& reduction : (first->request ? *first->request : plain_request()).reductions()) {
-    if (reduction.can_merge()) names.push_back(reduction.name);
+    if (reduction.can_merge() && !reduction.is_vector()) names.push_back(reduction.name);
   }
   if (names.empty()) return {};
   const Request mergeable(names);
@@ -331,6 +337,23 @@ Histogram TensorReader::histogram(std::int64_t step, const Scope& scope, bool ab
   const Request request(std::array<std::string, 1>{absolute ? "abs_histogram" : "histogram"});
   Result result = reduce(find(step, scope), step, scope, request);
   return std::move(absolute ? result.abs_histogram : result.histogram);
+}
+
+std::vector<std::int64_t> TensorReader::exponents(std::int64_t step, const Scope& scope) const {
+  const Request request(std::array<std::string, 1>{"exponents"});
+  auto counts = reduce(find(step, scope), step, scope, request).exponents;
+  counts.resize(exponent_bins);
+  return counts;
+}
+
+std::vector<double> TensorReader::channel_rms(std::int64_t step, const Scope& scope) const {
+  const Request request(std::array<std::string, 1>{"channel_rms"});
+  auto rms = reduce(find(step, scope), step, scope, request).channel_rms;
+  if (rms.empty() && channels_of(shape(step, scope)) > max_channels) {
+    fail(not_found, quote(info_.name), " has no channel_rms, since it has over ", max_channels,
+         " channels. Reshape it, and save it with observe.");
+  }
+  return rms;
 }
 
 std::vector<std::unique_ptr<StoredValue>> TensorReader::shards(std::int64_t step, Mode mode,

@@ -57,6 +57,8 @@ class TensorReader {
   /// Returns all saved reductions. If only the raw value was saved, it computes the ten statistics.
   NamedNumbers reduction_values(std::int64_t step, const Scope& scope) const;
   Histogram histogram(std::int64_t step, const Scope& scope, bool absolute = false) const;
+  std::vector<std::int64_t> exponents(std::int64_t step, const Scope& scope) const;
+  std::vector<double> channel_rms(std::int64_t step, const Scope& scope) const;
 
   /// Returns the value of each distinct shard at a step, with its raw bytes if `detail` asks for
   /// them. It does not look for new steps.

@@ -210,6 +210,9 @@ void WorkerLog::add_tensor(std::uint32_t segment, std::uint32_t block, std::uint
   const std::size_t collections = tensor.info.collections.size();
   add_missing(tensor.info.collections, info.collections);
   view_.tensor_changes += tensor.info.collections.size() - collections;
+  for (const auto flag : {&TensorInfo::is_trainable, &TensorInfo::is_optimized}) {
+    if (info.*flag && !std::exchange(tensor.info.*flag, true)) ++view_.tensor_changes;
+  }
   add_missing(tensor.info.aliases, info.aliases);
   for (const auto& alias : info.aliases) view_.aliases.try_emplace(alias, info.name);
 }

@@ -65,7 +65,7 @@ struct LogPosition {
 class WorkerLog {
  public:
   struct Tensor {
-    TensorInfo info;  ///< Has the collections and aliases of all its definitions.
+    TensorInfo info;  ///< Has the collections, aliases and flags of all its definitions.
     std::array<bool, 4> in_mode{};
     /// Its first (segment, block) in each mode. That of GLOBAL is its first step without a mode.
     std::array<std::optional<std::pair<std::uint32_t, std::uint32_t>>, 4> first_blocks;

@@ -7,8 +7,8 @@ target_link_libraries(tensortap_reducer
 
 # Follows a training loop, and hands its tensors to the reducer.
 tensortap_library(torch
-  autograd.cpp gradients.cpp kept_calls.cpp light_watch.cpp long_step.cpp model_state.cpp
-  module_calls.cpp observer.cpp optimizer_state.cpp program.cpp proxy_tensor.cpp recorder.cpp
-  recording.cpp recording_graphs.cpp recording_incidents.cpp recording_updates.cpp snapshots.cpp
-  weak_tensor.cpp)
+  attention.cpp autograd.cpp gradients.cpp inner_ops.cpp kept_calls.cpp light_watch.cpp
+  long_step.cpp loop_faults.cpp model_state.cpp module_calls.cpp observer.cpp op_listener.cpp
+  optimizer_state.cpp program.cpp proxy_tensor.cpp recorder.cpp recording.cpp recording_graphs.cpp
+  recording_incidents.cpp recording_updates.cpp rounded_updates.cpp snapshots.cpp weak_tensor.cpp)
 target_link_libraries(tensortap_torch PUBLIC tensortap_recorder tensortap_reducer)

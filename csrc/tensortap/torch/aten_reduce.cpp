@@ -145,6 +145,16 @@ at::Tensor select_ranks(std::span<const Piece> pieces, const at::Tensor& ranks, 
   return flip_negatives(at::cat(keys).to(type == at::kFloat ? at::kInt : at::kLong)).view(type);
 }
 
+/// The ATen form of `exponent_bin`, for the `finite` elements that are not zero.
+at::Tensor count_exponents(const at::Tensor& values, const at::Tensor& finite) {
+  const bool single = is_float32(values);
+  at::Tensor bins =
+      bits_of(values).bitwise_right_shift(single ? 23 : 52).bitwise_and_(single ? 255 : 2047);
+  if (!single) bins.sub_(1023 - 127).clamp_(0, exponent_bins - 1);
+  bins.masked_fill_(values.ne(0).logical_and_(finite).logical_not_(), exponent_bins);
+  return count_each(bins.to(at::kLong), exponent_bins + 1).slice(0, 0, exponent_bins);
+}
+
 struct Extent {
   at::Tensor finite;
   at::Tensor min;
@@ -152,7 +162,7 @@ struct Extent {
 };
 
 /// Packs the sums of a piece, scaled into range and shifted by its mean. See Note [Shifted sums].
-Extent pack_moments(const at::Tensor& piece, Packer& out) {
+Extent pack_moments(const at::Tensor& piece, bool with_outliers, Packer& out) {
   const at::Tensor finite = piece.isfinite();
   const at::Tensor count = finite.sum();
   const at::Tensor min = piece.nan_to_num(infinity, infinity, infinity).amin(0, /*keepdim=*/true);
@@ -165,10 +175,29 @@ Extent pack_moments(const at::Tensor& piece, Packer& out) {
   const at::Tensor shift = scaled.sum().div(count).minimum(max.div(unit)).maximum(min.div(unit));
   scaled.sub_(shift).masked_fill_(finite.logical_not(), 0);
   const at::Tensor shifted = scaled.sum(0, /*keepdim=*/true);
+  const at::Tensor cubes = with_outliers ? scaled.pow(3).sum(0, /*keepdim=*/true) : at::Tensor();
   const at::Tensor squares = scaled.square_().sum(0, /*keepdim=*/true);
   out.add(at::stack({count, piece.isnan().sum(), piece.eq(0).sum()}));
   out.add(at::cat({min, max, unit, shift, l1, shifted, squares}));
+  if (with_outliers) {
+    out.add(at::cat({shifted, squares, cubes, scaled.square_().sum(0, /*keepdim=*/true)}));
+    scaled.reset();
+    out.add(piece.abs().nan_to_num_(-1, -1, -1).argmax());
+    out.add(count_exponents(piece, finite));
+  }
   return {count, min, max};
+}
+
+/// Adds the outliers of the next piece to those of the `offset` elements before it.
+void unpack_outliers(Unpacker& in, const Summary& before, const Summary& own, std::int64_t offset,
+                     Outliers& into) {
+  const Powers<double> sums{{in.real(), in.real(), in.real(), in.real()}};
+  into.moments = merge(before, into.moments, own, higher_moments_of(own, sums));
+  const std::int64_t position = in.count();
+  if (std::max(-own.min, own.max) > std::max(-before.min, before.max))
+    into.abs_argmax = offset + position;
+  into.exponents.resize(exponent_bins);
+  for (std::int64_t& count : into.exponents) count += in.count();
 }
 
 Moments unpack_moments(Unpacker& in, std::int64_t size) {
@@ -215,8 +244,15 @@ double unpack_quantile(Unpacker& in, std::int64_t finite, double percent) {
 
 PassResult unpack_pass(Unpacker in, const Pass& pass, std::span<const std::int64_t> sizes) {
   Moments total;
-  for (const std::int64_t size : sizes) merge_into(total, unpack_moments(in, size));
-  PassResult out{summary_of(total)};
+  PassResult out;
+  for (std::int64_t offset = 0; const std::int64_t size : sizes) {
+    const Moments own = unpack_moments(in, size);
+    if (pass.outliers)
+      unpack_outliers(in, summary_of(total), summary_of(own), offset, out.outliers);
+    merge_into(total, own);
+    offset += size;
+  }
+  out.summary = summary_of(total);
   if (total.finite == 0) return out;
   if (pass.histogram) {
     const Grid grid{in.real(), in.real()};
@@ -267,7 +303,7 @@ Queued<PassResult> queue_pass(const at::Tensor& tensor, const Pass& pass, bool h
       pass.histogram ? sample_positions(tensor.numel(), tensor.device()) : at::Tensor();
   for (const Piece& piece : pieces) {
     const at::Tensor values = values_of(piece);
-    const Extent more = pack_moments(values, out);
+    const Extent more = pack_moments(values, pass.outliers, out);
     const bool is_first = sizes.empty();
     all = is_first ? more
                    : Extent{all.finite.add(more.finite), all.min.minimum(more.min),

@@ -39,9 +39,12 @@ Queued<PassResult> queue_pass(const at::Tensor& tensor, const Pass& pass, bool h
 /// Queues a reduction whose `op` is `custom`. Its value is meaningless if no element is finite.
 Queued<double> queue_custom(const at::Tensor& tensor, const Reduction& reduction, bool has_float64);
 
-/// Computes a custom reduction of a sparse CPU tensor, if it depends on the positions of the
-/// elements. Returns nothing for any other reduction, whose CPU function needs only the values.
-std::optional<double> reduce_by_position(const at::Tensor& sparse, const Reduction& reduction);
+/// The tensor must have at most `max_channels`.
+Queued<std::vector<double>> queue_channel_rms(const at::Tensor& tensor, bool has_float64);
+
+/// `result` is that of the stored elements of a sparse CPU tensor. This corrects the reductions
+/// that depend on where those elements lie.
+void correct_positions(const at::Tensor& sparse, const Request& request, Result& result);
 
 /// Computes abs_max, and optionally l2, of tensors that share a device and a dtype, with one op for
 /// each norm. A tensor's abs_max is finite if and only if all its elements are.

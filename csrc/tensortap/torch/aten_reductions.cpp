@@ -1,7 +1,8 @@
-// The ATen functions of the custom reductions. See Note [Adding a reduction], and
-// Note [No waiting for the device] for the ops that they may use.
+// The ATen functions of the custom reductions and of channel_rms. See Note [Adding a reduction],
+// and Note [No waiting for the device] for the ops that they may use.
 
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 
 #include "tensortap/base/text.h"
 #include "tensortap/torch/aten_reduce.h"
+#include "tensortap/torch/tensors.h"
 
 namespace tensortap::detail::aten {
 namespace {
@@ -84,14 +86,15 @@ Queued<double> queue_dead_units(const at::Tensor& tensor, bool /*absolute*/, boo
           }};
 }
 
-double sparse_dead_units(const at::Tensor& tensor) {
-  const at::Tensor entries = (tensor.is_sparse() ? tensor : tensor.to_sparse()).coalesce();
+// The next three take the entries of a coalesced COO tensor.
+
+double sparse_dead_units(const at::Tensor& entries) {
   if (entries._values().numel() == 0) return 1;
   const at::Tensor nonzero = entries._values().ne(0);
-  if (tensor.dim() == 0) return nonzero.any().item<bool>() ? 0 : 1;
+  if (entries.dim() == 0) return nonzero.any().item<bool>() ? 0 : 1;
 
-  const auto dimension = static_cast<std::int64_t>(channel_dimension(tensor.dim()));
-  const std::int64_t channels = tensor.size(dimension);
+  const auto dimension = static_cast<std::int64_t>(channel_dimension(entries.dim()));
+  const std::int64_t channels = entries.size(dimension);
   at::Tensor live;
   if (dimension < entries.sparse_dim()) {
     const at::Tensor has_value = nonzero.reshape({entries._nnz(), -1}).any(1);
@@ -104,15 +107,52 @@ double sparse_dead_units(const at::Tensor& tensor) {
          static_cast<double>(channels);
 }
 
+double sparse_abs_argmax(const at::Tensor& entries) {
+  if (entries._values().numel() == 0) return 0;
+  const at::Tensor sizes = flat_reals(entries._values(), true, true).nan_to_num(-1, -1, -1);
+  const auto stored = sizes.argmax().item<std::int64_t>();
+  if (sizes[stored].item<double>() <= 0) return 0;
+  const std::int64_t per_entry = sizes.numel() / entries._nnz();
+  std::int64_t position = 0;
+  for (std::int64_t axis = 0; axis < entries.sparse_dim(); ++axis) {
+    position = position * entries.size(axis) +
+               entries._indices()[axis][stored / per_entry].item<std::int64_t>();
+  }
+  return static_cast<double>(position * per_entry + stored % per_entry);
+}
+
+std::vector<double> sparse_channel_rms(const at::Tensor& entries) {
+  const std::int64_t channels = channels_of(sizes_of(entries));
+  if (channels > max_channels) return {};
+  // The first row has the squares, and the second counts the NaN and Inf.
+  at::Tensor sums = at::zeros({2, channels}, at::kDouble);
+  if (const at::Tensor stored = entries._values(); stored.numel() > 0) {
+    const at::Tensor values = flat_reals(stored, false, true).to(at::kDouble).view(stored.sizes());
+    const at::Tensor terms = at::stack(
+        {values.nan_to_num(0, 0, 0).square(), values.isfinite().logical_not().to(at::kDouble)});
+    const auto dimension =
+        static_cast<std::int64_t>(entries.dim() == 0 ? 0 : channel_dimension(entries.dim()));
+    if (dimension < entries.sparse_dim()) {
+      sums.index_add_(1, entries._indices()[dimension],
+                      terms.reshape({2, stored.size(0), -1}).sum(2));
+    } else {
+      const std::int64_t own = entries.dim() == 0 ? 1 : dimension - entries.sparse_dim() + 2;
+      sums = terms.movedim(own, 1).reshape({2, channels, -1}).sum(2);
+    }
+  }
+  const std::int64_t length = channels > 0 ? entries.numel() / channels : 0;
+  const at::Tensor rms = sums[0].div(sums[1].neg().add(length)).sqrt();
+  return {rms.const_data_ptr<double>(), rms.const_data_ptr<double>() + channels};
+}
+
 struct Functions {
   std::string_view name;  ///< The name of the reduction's row in stats/reductions.cpp.
   Queued<double> (*queue)(const at::Tensor& tensor, bool absolute, bool has_float64);
-  double (*by_position)(const at::Tensor& sparse) = nullptr;  ///< See `reduce_by_position`.
 };
 
 constexpr Functions all_functions[] = {
     {"prod", queue_product},
-    {"dead_units", queue_dead_units, sparse_dead_units},
+    {"dead_units", queue_dead_units},
 };
 
 const Functions& functions_of(const Reduction& reduction) {
@@ -130,9 +170,42 @@ Queued<double> queue_custom(const at::Tensor& tensor, const Reduction& reduction
   return functions_of(reduction).queue(tensor, reduction.absolute, has_float64);
 }
 
-std::optional<double> reduce_by_position(const at::Tensor& sparse, const Reduction& reduction) {
-  const auto function = functions_of(reduction).by_position;
-  return function != nullptr ? std::optional(function(sparse)) : std::nullopt;
+Queued<std::vector<double>> queue_channel_rms(const at::Tensor& tensor, bool has_float64) {
+  const at::Tensor with_channels = tensor.dim() == 0 ? tensor.view(1) : tensor;
+  const auto dimension = static_cast<std::int64_t>(channel_dimension(with_channels.dim()));
+  const std::int64_t channels = with_channels.size(dimension);
+  Packer out(has_float64);
+  const at::Tensor squares = at::zeros({channels}, tensor.options().dtype(out.real()));
+  const at::Tensor counts = at::zeros({channels}, tensor.options().dtype(at::kLong));
+  for (const auto& [piece, first] : pieces_of(with_channels)) {
+    const std::int64_t size = piece.size(dimension);
+    const at::Tensor rows =
+        flat_reals(piece.movedim(dimension, 0), false, has_float64).view({size, -1});
+    squares.narrow(0, first, size).add_(rows.to(out.real()).nan_to_num(0, 0, 0).square_().sum(1));
+    counts.narrow(0, first, size).add_(rows.isfinite().sum(1));
+  }
+  out.add(squares.div(counts).sqrt());
+  return {out.bytes(), [channels, has_float64](const std::byte* bytes) {
+            Unpacker in{bytes, has_float64};
+            std::vector<double> rms(channels);
+            for (double& one : rms) one = in.real();
+            return rms;
+          }};
+}
+
+void correct_positions(const at::Tensor& sparse, const Request& request, Result& result) {
+  at::Tensor coalesced;
+  const auto entries = [&] {
+    if (!coalesced.defined())
+      coalesced = (sparse.is_sparse() ? sparse : sparse.to_sparse()).coalesce();
+    return coalesced;
+  };
+  if (request.needs_channel_rms()) result.channel_rms = sparse_channel_rms(entries());
+  for (std::size_t i = 0; i < result.extras.size() && result.summary.finite > 0; ++i) {
+    const Reduction& extra = request.extras()[i];
+    if (extra.is_position()) result.extras[i] = sparse_abs_argmax(entries());
+    if (extra.kind->name == "dead_units") result.extras[i] = sparse_dead_units(entries());
+  }
 }
 
 }  // namespace tensortap::detail::aten

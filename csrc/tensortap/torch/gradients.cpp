@@ -202,10 +202,11 @@ Observation Gradients::observation_of(Parameter& parameter, bool reduced) {
           .reserved = reserved};
 }
 
-void Gradients::await_backward(std::span<const KeyedTensor> outputs) {
+void Gradients::await_backward(std::span<const KeyedTensor> outputs,
+                               const AwaitedGradient& awaited) {
   for (const auto& [key, tensor] : outputs) {
     if (!tensor.requires_grad() || tensor.is_leaf()) continue;
-    detail::on_gradient(tensor, report_to(listener_, {Of::light_watch}));
+    detail::on_gradient(tensor, report_to(listener_, awaited));
   }
 }
 

@@ -24,6 +24,7 @@ struct AwaitedGradient {
     gathered_parameter,  ///< The whole parameter that FSDP uses in place of a shard.
     light_watch,         ///< A tensor that tells of a backward pass, mainly for the light watch.
     snapshot,            ///< An output of a call that is kept for a snapshot.
+    backward_start,      ///< An output of the model `root`, for LoopFaults.
   };
 
   Of of = Of::activation;
@@ -32,6 +33,7 @@ struct AwaitedGradient {
   SaveSpec spec;
   /// For an activation, its event in the watch's trace or -1. For a parameter, its number.
   std::int32_t index = -1;
+  const Layer* root = nullptr;
 };
 
 /// Receives what autograd's hooks report. It is called on autograd's threads, with no lock held.
@@ -88,8 +90,8 @@ class Gradients {
   void end_backward(bool is_reducing);
   /// Whether the last pass ended too early for its gradients to be read.
   bool awaits_reduction() const { return was_reducing_; }
-  /// Has the end of the backward pass reported, even if no other hook runs in it.
-  void await_backward(std::span<const KeyedTensor> outputs);
+  /// Has the backward pass through these outputs reported, even if no other hook runs in it.
+  void await_backward(std::span<const KeyedTensor> outputs, const AwaitedGradient& awaited);
   /// Reads each `.grad` that was set outside the backward passes that our hooks saw. Returns
   /// whether there was one.
   bool before_update();

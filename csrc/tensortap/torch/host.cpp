@@ -183,11 +183,7 @@ Result reduce_sparse(const at::Tensor& tensor, const Request& request) {
   View view = view_of(values);
   view.implicit_zeros = tensor.numel() - values.numel();
   Result result = reduce(view, request, on_torch_threads);
-  for (std::size_t i = 0; i < result.extras.size() && result.summary.finite > 0; ++i) {
-    const Reduction& extra = request.extras()[i];
-    if (extra.op != Reduction::Op::custom) continue;
-    if (const auto value = aten::reduce_by_position(entries, extra)) result.extras[i] = *value;
-  }
+  aten::correct_positions(entries, request, result);
   return result;
 }
 

@@ -19,7 +19,7 @@ void ModelState::update(const ProgramView& view) {
   };
   accelerator_.reset();
   parameter_bytes_ = 0;
-  has_subclasses_ = false;
+  has_subclasses_ = trains_in_half_precision_ = false;
   for (const auto& [layer, kind, key, tensor] : view.state) {
     const auto* identity = tensor.unsafeGetTensorImpl();
     // As long as each tensor is where it was the last time, no entry needs to be looked up.
@@ -35,6 +35,7 @@ void ModelState::update(const ProgramView& view) {
     if (!place.is_first) continue;
     tensors_.push_back({place.entry, &tensor});
     has_subclasses_ |= has_python_dispatch(tensor);
+    trains_in_half_precision_ |= is_half_precision(tensor) && tensor.requires_grad();
     if (!is_on_accelerator(tensor)) continue;
     if (!accelerator_) accelerator_ = tensor.device();
     const at::Tensor part = observer_.readable_part(tensor);
@@ -73,6 +74,10 @@ void ModelState::observe(bool at_end_of_call, bool may_postpone) {
     if (may_postpone && entry->kind() == TensorKind::parameter && !tensor->is_leaf()) {
       postponed_.insert(entry);
       continue;
+    }
+    if (saves_ && follows_gradients_ && tensor->requires_grad() && tensor->is_leaf() &&
+        trains(observer_.step().mode)) {
+      Catalog::mark(*entry, &TensorInfo::is_trainable);
     }
     // A lazy module's tensors are empty until its first call. A gradient node that was made for
     // that shape would reject the real gradient.

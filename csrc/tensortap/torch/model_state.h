@@ -36,6 +36,7 @@ class ModelState {
   const std::optional<c10::Device>& accelerator() const { return accelerator_; }
   /// Whether a parameter is a subclass such as DTensor, whose gradient may come with no hook.
   bool has_subclasses() const { return has_subclasses_; }
+  bool trains_in_half_precision() const { return trains_in_half_precision_; }
   /// The size of this rank's parameters, if some are on an accelerator.
   std::int64_t parameter_bytes() const { return parameter_bytes_; }
 
@@ -86,6 +87,7 @@ class ModelState {
   std::optional<c10::Device> accelerator_;
   std::int64_t parameter_bytes_ = 0;
   bool has_subclasses_ = false;
+  bool trains_in_half_precision_ = false;
 
   bool saves_ = false;
   std::int64_t first_step_of_mode_ = 0;

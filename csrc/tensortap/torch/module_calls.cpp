@@ -18,7 +18,9 @@ void ModuleCalls::begin_step(bool is_writing) {
   stops_without_graph_ = stops_all_ = false;
   saves_outputs_ = due(output) || due(activation_gradient);
   saves_inputs_ = due(input) || (due(activation_gradient) && selection_.may_save(input));
-  saves_model_ = saves_inputs_ || saves_outputs_ || due(parameter) || due(buffer) || due(gradient);
+  saves_model_inputs_ = is_writing && selection_.are_model_inputs_due();
+  saves_model_ = saves_inputs_ || saves_outputs_ || due(parameter) || due(buffer) ||
+                 due(gradient) || saves_model_inputs_ || due(attention) || due(activation);
   follows_all_ = saves_model_ || watch_.is_full();
 }
 
@@ -36,6 +38,12 @@ const ModuleCalls::Call* ModuleCalls::innermost(const Layer* layer) const {
     if (call.thread == thread && (layer == nullptr || call.layer == layer)) return &call;
   }
   return nullptr;
+}
+
+std::optional<std::pair<Layer*, std::int64_t>> ModuleCalls::running_call() const {
+  const Call* call = innermost(nullptr);
+  if (call == nullptr || call->global_step != observer_.step().global) return std::nullopt;
+  return std::pair(call->layer, call->index);
 }
 
 bool ModuleCalls::is_within_model() const {
@@ -103,8 +111,9 @@ void ModuleCalls::observe(const Call& call, TensorKind kind, const KeyedTensor& 
                           bool watched) {
   const auto& [key, tensor] = keyed;
   const bool is_loss = kind == TensorKind::output && call.layer->gives_loss(key);
+  const bool saves_input = saves_inputs_ || (saves_model_inputs_ && call.layer->is_root);
   const bool may_save =
-      !has_stopped() && (kind == TensorKind::input ? saves_inputs_ : saves_outputs_);
+      !has_stopped() && (kind == TensorKind::input ? saves_input : saves_outputs_);
   const bool may_do_harm = kind == TensorKind::output && (is_loss || call.layer->is_root);
   const bool is_checked = watched || (may_do_harm && watch_.has_overflowed());
   if (!is_checked && !is_loss && !may_save) return;

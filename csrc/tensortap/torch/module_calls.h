@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "tensortap/torch/gradients.h"
@@ -43,7 +44,7 @@ class ModuleCalls {
   // What the open step saves. An input or an output is also needed for saving its gradient.
   bool saves_inputs() const { return saves_inputs_; }
   bool saves_outputs() const { return saves_outputs_; }
-  /// Whether it saves those, or parameters, buffers or gradients.
+  /// Whether it saves those, or any other tensor of the model.
   bool saves_model() const { return saves_model_; }
   /// If not, it needs only the calls of roots and of loss modules.
   bool follows_all() const { return follows_all_; }
@@ -52,6 +53,8 @@ class ModuleCalls {
   /// Whether this thread is within a call of the layer, or with null, of any layer. A call that has
   /// thrown may still count, until one of its callers ends or `abandon` is called.
   bool is_running(const Layer* layer = nullptr) const { return innermost(layer) != nullptr; }
+  /// The layer and the number of this thread's innermost call, if that began in the open step.
+  std::optional<std::pair<Layer*, std::int64_t>> running_call() const;
   /// Whether any thread is within a call of a model.
   bool is_within_model() const;
   /// Saves no more inputs or outputs in the open step, since that seems never to end. Each call
@@ -61,6 +64,8 @@ class ModuleCalls {
     stops_without_graph_ = true;
     stops_all_ |= with_graph_too;
   }
+  /// Whether `stop_saving` applies to what this thread runs now.
+  bool has_stopped() const;
   std::int64_t calls_in_step() const { return calls_in_step_; }
   /// Ends all of this thread's calls of the layer, and those within them.
   void abandon(const Layer& layer);
@@ -74,7 +79,6 @@ class ModuleCalls {
     std::thread::id thread;
   };
 
-  bool has_stopped() const;
   const Call* innermost(const Layer* layer) const;
   std::optional<Call> pop(const Layer& layer);
   Call begin_call(Layer& layer, const CallTensors& tensors);
@@ -91,6 +95,7 @@ class ModuleCalls {
   bool stops_all_ = false;
   bool is_writing_ = false;
   bool saves_inputs_ = false;
+  bool saves_model_inputs_ = false;
   bool saves_outputs_ = false;
   bool saves_model_ = false;
   bool follows_all_ = false;

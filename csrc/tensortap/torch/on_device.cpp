@@ -30,9 +30,8 @@ std::pair<std::int64_t, std::int64_t> layout_of(const at::Tensor& tensor) {
   return {tensor.size(1), tensor.numel() / (tensor.size(0) * tensor.size(1))};
 }
 
-/// Only a histogram's sample depends on the order of the elements.
 bool readable_in_place(const at::Tensor& tensor, const Pass& pass) {
-  if (!pass.histogram) return tensor.is_non_overlapping_and_dense();
+  if (!pass.needs_order()) return tensor.is_non_overlapping_and_dense();
   return tensor.is_contiguous() || is_channels_last(tensor);
 }
 
@@ -135,7 +134,7 @@ void OnDevice::measure(std::span<const Task> tasks, const std::shared_ptr<const 
   for (const Task& task : tasks) {
     if (raw) task.measurement->raw = Bytes{nullptr, task.tensor.nbytes()};
   }
-  for (const Group& group : make_groups(tasks, std::ranges::any_of(passes, &Pass::histogram))) {
+  for (const Group& group : make_groups(tasks, std::ranges::any_of(passes, &Pass::needs_order))) {
     queue_guarded(group, [&] {
       // A single number, such as a loss, takes one op to copy and dozens to reduce.
       if (group.tensors.size() == 1 && group.tensors[0].numel() == 1) {
@@ -146,6 +145,8 @@ void OnDevice::measure(std::span<const Task> tasks, const std::shared_ptr<const 
       }
       for (std::size_t i = 0; i < group.tensors.size(); ++i) {
         if (request) queue_custom(group.tensors[i], *request, *group.pending[i]);
+        if (request && request->needs_channel_rms())
+          queue_channel_rms(group.tensors[i], *group.pending[i]);
         if (raw) queue_copy(group.tensors[i], nullptr, true, *group.pending[i]);
       }
     });
@@ -250,6 +251,30 @@ void OnDevice::queue_custom(const at::Tensor& tensor, const Request& request,
                   if (out.result.summary.finite > 0) out.result.extras.at(i) = read(bytes.get());
                 });
   }
+}
+
+void OnDevice::queue_channel_rms(const at::Tensor& tensor, StagedMeasurement& pending) {
+  const std::int64_t channels = channels_of(sizes_of(tensor));
+  if (channels > max_channels) return;
+  aten::Queued<std::vector<double>> queued;
+  if (has_kernels(tensor.device(), dtype_of(tensor))) {
+    const at::Tensor dense = tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
+    const std::int64_t run =
+        channels > 1 ? dense.strides()[channel_dimension(dense.dim())] : dense.numel();
+    const cuda::ChannelWork work{
+        {dense.const_data_ptr(), dense.numel()}, dtype_of(dense), channels, run};
+    queued = {dense.new_empty({static_cast<std::int64_t>(work.result_bytes())},
+                              dense.options().dtype(at::kByte)),
+              [work](const std::byte* bytes) { return work.read_channels(bytes); }};
+    state_of(dense.device())
+        .gpu->sum_by_channel(work, queued.bytes.data_ptr(), stream_of(dense.device()));
+  } else {
+    queued = aten::queue_channel_rms(tensor, api_->has_float64(tensor.device()));
+  }
+  pending.add(send(queued.bytes),
+              [read = std::move(queued.read)](const HostBytes& bytes, Measurement& out) {
+                out.result.channel_rms = read(bytes.get());
+              });
 }
 
 void OnDevice::queue_copy(const at::Tensor& tensor,

@@ -78,6 +78,7 @@ class OnDevice {
                       const std::shared_ptr<const Request>& request);
   void queue_norms(const Group& group, bool with_l2);
   void queue_custom(const at::Tensor& tensor, const Request& request, StagedMeasurement& pending);
+  void queue_channel_rms(const at::Tensor& tensor, StagedMeasurement& pending);
   void queue_copy(const at::Tensor& tensor, const std::shared_ptr<const Request>& reduced_on_host,
                   bool raw, StagedMeasurement& pending);
   /// Queues a row-major copy of the tensor to the host.

@@ -20,7 +20,7 @@ std::shared_ptr<Recorder> Recorder::open(Setup setup, Frontend frontend) {
     delete dying;
   });
   recorder->frontend_ = std::move(frontend);
-  recorder->recording_.emplace(std::move(setup), recorder->frontend_, recorder,
+  recorder->recording_.emplace(std::move(setup), recorder->frontend_, recorder, recorder,
                                recorder->warnings_);
   return recorder;
 }
@@ -105,15 +105,24 @@ void Recorder::set_mode(Mode mode) {
   command(&Recording::set_mode, mode);
 }
 
+void Recorder::check_value(const std::string& name, const at::Tensor& value) {
+  check_name(name, "a saved value");
+  if (!value.defined())
+    fail(argument, "the tensor for ", quote(name), " is undefined. Give a value.");
+}
+
+void Recorder::observe(const std::string& name, const at::Tensor& value) {
+  check_value(name, value);
+  command(&Recording::observe, name, value);
+}
+
 void Recorder::save(TensorKind kind, const std::string& name, const at::Tensor& value,
                     std::span<const std::string> collections) {
   if (kind == TensorKind::saved_tensor && collections.empty()) {
     fail(argument, "the list of collections for ", quote(name),
          " is empty. Name one, such as 'default'.");
   }
-  check_name(name, "a saved value");
-  if (!value.defined())
-    fail(argument, "the tensor for ", quote(name), " is undefined. Give a value.");
+  check_value(name, value);
   if (kind == TensorKind::saved_scalar && !is_single(value)) {
     fail(argument, "save_scalar takes one element, and ", quote(name), " has ", value.sym_numel(),
          ". Reduce it first, or use save_tensor.");

@@ -19,7 +19,7 @@ namespace tensortap::detail {
 ///
 /// A wrong argument throws at the call. Any other fault must not harm the training job, so it only
 /// stops the recording with one warning, and `close` throws it.
-class Recorder final : public BackwardListener {
+class Recorder final : public BackwardListener, public OpListener {
  public:
   /// The recorder is closed, without throwing, when it is destroyed.
   static std::shared_ptr<Recorder> open(Setup setup, Frontend frontend);
@@ -55,6 +55,7 @@ class Recorder final : public BackwardListener {
   /// `kind` is saved_tensor or saved_scalar. Only a scalar may have no `collections`.
   void save(TensorKind kind, const std::string& name, const at::Tensor& value,
             std::span<const std::string> collections = {});
+  void observe(const std::string& name, const at::Tensor& value);
   void report_incident(const std::string& message);
 
   /// Returns true once every ended step is in the files, or false if the recording has stopped.
@@ -119,10 +120,12 @@ class Recorder final : public BackwardListener {
     report(&Recording::on_gradient, awaited, gradient);
   }
   void on_backward_end(int pass) override;
+  void on_op(const SeenOp& op) override { report(&Recording::on_op, op); }
 
   bool is_active() const { return active_.load(std::memory_order_relaxed) && !fork_.in_child(); }
   bool is_locked_by_this_thread() const;
   void check_usable() const;
+  static void check_value(const std::string& name, const at::Tensor& value);
   void record(Action action);
   bool run_locked(ProgramView& view, Action action, bool& is_done);
   bool close_files(SegmentEnd reason);

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "tensortap/base/text.h"
@@ -24,6 +25,7 @@ std::optional<c10::Device> accelerator_of(std::span<const KeyedTensor> tensors) 
 
 Recording::Recording(Setup setup, const Frontend& frontend,
                      const std::weak_ptr<BackwardListener>& listener,
+                     const std::weak_ptr<OpListener>& op_listener,
                      const std::shared_ptr<Warnings>& warnings)
     : setup_(checked(std::move(setup))),
       reads_state_at_step_end_(frontend.reads_state_at_step_end),
@@ -49,7 +51,11 @@ Recording::Recording(Setup setup, const Frontend& frontend,
       light_(catalog_, model_, observer_, listener),
       long_step_(setup_, steps_, model_, calls_, observer_, warnings_),
       kept_calls_(snapshot_limit(setup_), observer_, listener),
-      snapshots_(setup_, catalog_, run_, observer_, model_, kept_calls_) {
+      snapshots_(setup_, catalog_, run_, observer_, model_, kept_calls_),
+      ops_(catalog_, selection_, calls_, observer_, warnings_,
+           frontend.runs_torch_ops ? op_listener : std::weak_ptr<OpListener>()),
+      loop_faults_(steps_, model_, observer_, run_),
+      rounded_updates_(observer_) {
   // All ranks must decide by the same gradients, even by those of parameters that some did not use.
   if (has_action(setup_.options, Action::skip) && run_.has_other_ranks())
     gradients_.read_all_after_backward();
@@ -122,7 +128,7 @@ bool Recording::needs_every_before() const {
 bool Recording::needs_every_call() const {
   using enum TensorKind;
   return setup_.options.watch || selection_.may_save(input) || selection_.may_save(output) ||
-         selection_.may_save(activation_gradient);
+         selection_.may_save(activation_gradient) || needs_ops();
 }
 
 // Reading the program
@@ -192,6 +198,7 @@ void Recording::catch_up() {
     if (!need_state()) return;
     long_step_.read_weights();
   }
+  if (loop_faults_.take_new_finding()) write_open_step_if(true);
   if (!handle_incidents()) return;
   needs_direct_calls_.store(steps_.needs_direct_calls() || kept_calls_.needs_direct_calls(),
                             std::memory_order_relaxed);
@@ -208,6 +215,7 @@ void Recording::on_step_begin(const Step& step, bool mode_changed) {
   watch_.begin_step(step, setup_.options.watch.is_light(on_accelerator));
   observer_.begin_step(step);
   calls_.begin_step(run_.is_writing());
+  ops_.begin_step(run_.is_writing());
   model_.begin_step(
       calls_.saves_model(),
       mode_changed ? step.global : std::max(steps_.first_step_of_mode(), first_step_after_update_));
@@ -249,6 +257,8 @@ void Recording::on_step_end(const Step& step) {
 
   gradients_.end_step();
   calls_.end_step();
+  ops_.end_step();
+  rounded_updates_.end_step();
   kept_calls_.end_step();
   optimizers_.end_step();
   light_.remove_parameter_hook();
@@ -318,6 +328,7 @@ bool Recording::finish() {
   }
   if (!announce_incidents()) return false;
   watch_.finish(/*writes_last_step=*/!setup_.names_what_to_save);
+  loop_faults_.finish();
   incidents_.release_last_log();
   if (run_.is_writing()) omissions_.close(steps_.has_optimizers());
   return true;
@@ -389,8 +400,10 @@ void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
     return watch_call_lightly(layer, phase, tensors);
   }
 
+  ops_.before_report(layer, tensors);
   if (phase == Phase::aborted) {
     calls_.on_call(layer, phase, tensors);
+    ops_.after_report(layer, phase, tensors);
     kept_calls_.on_call(layer, phase, tensors, /*is_within_call=*/true);
     return light_.abandon_call(layer);
   }
@@ -408,10 +421,17 @@ void Recording::on_call(Layer& layer, Phase phase, const CallTensors& tensors) {
   if (setup_.options.snapshot) kept_calls_.on_call(layer, phase, tensors, calls_.is_running());
   saw_call_ = true;
   if (!only_light || may_give_loss) calls_.on_call(layer, phase, tensors);
+  ops_.after_report(layer, phase, tensors);
   const bool at_end = phase == Phase::after && !calls_.is_running();
   if (at_end) gradients_.release_activations();
   if (at_end && calls_.saves_model() && model_.has_subclasses() && !watch_.is_on()) {
-    gradients_.await_backward(tensors.outputs);
+    gradients_.await_backward(tensors.outputs, {AwaitedGradient::Of::light_watch});
+  }
+  const bool has_graph = at_end && !layer.is_loss && c10::GradMode::is_enabled();
+  if (has_graph && watch_.is_on() && !model_.has_subclasses() &&
+      loop_faults_.wants_backward_start(*layer.root)) {
+    gradients_.await_backward(tensors.outputs,
+                              {.of = AwaitedGradient::Of::backward_start, .root = layer.root});
   }
   long_step_.count(/*is_backward=*/false);
   if (calls_.follows_all() && model_.needs_observing(at_end)) {
@@ -522,6 +542,21 @@ void Recording::save(TensorKind kind, const std::string& name, const at::Tensor&
                      .watch = entry.is_loss()},
                     value);
   watch_.check();
+}
+
+void Recording::observe(const std::string& name, const at::Tensor& value) {
+  if (current_backward() >= 0 && c10::GradMode::is_enabled()) return;  // A checkpoint repeats it.
+  view_->ask(value, program_);
+  if (!need_to_begin_step() || view_->is_incomplete() || !run_.is_writing()) return;
+  constexpr TensorKind kind = TensorKind::saved_tensor;
+  TensorEntry& entry = catalog_.saved(kind, name, std::array<std::string, 1>{"default"});
+  if (!steps_.on_saved_value(entry.name(), kind)) {
+    observer_.observe({&entry, observer_.next_order(Section::flow), observer_.spec_if_due(entry)},
+                      value);
+  } else if (const SaveSpec& spec = catalog_.spec_at(entry, steps_.next(steps_.coming_mode()));
+             spec.due) {
+    observer_.keep_for_next_step(entry, spec, value);
+  }
 }
 
 void Recording::save_if_selected(const std::string& name, const at::Tensor& value) {

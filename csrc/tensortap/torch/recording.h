@@ -11,9 +11,12 @@
 #include <span>
 #include <vector>
 
+#include "tensortap/torch/inner_ops.h"
 #include "tensortap/torch/light_watch.h"
 #include "tensortap/torch/long_step.h"
+#include "tensortap/torch/loop_faults.h"
 #include "tensortap/torch/optimizer_state.h"
+#include "tensortap/torch/rounded_updates.h"
 #include "tensortap/torch/snapshots.h"
 
 namespace tensortap::detail {
@@ -27,6 +30,8 @@ struct Frontend {
   bool starts_late = false;
   /// The frontend cannot report the replays of CUDA graphs, so `step()` looks for their results.
   bool looks_for_replays = false;
+  /// False for a framework other than torch, whose layers declare their activations instead.
+  bool runs_torch_ops = true;
 
   // These four are called without the lock.
   ShardFinder find_shard;
@@ -73,6 +78,7 @@ struct GraphNeeds {
 class Recording final : private StepTracker::Listener {
  public:
   Recording(Setup setup, const Frontend& frontend, const std::weak_ptr<BackwardListener>& listener,
+            const std::weak_ptr<OpListener>& op_listener,
             const std::shared_ptr<Warnings>& warnings);
 
   /// Call it each time that the lock has been taken, before any method that records.
@@ -118,6 +124,11 @@ class Recording final : private StepTracker::Listener {
   bool needs_every_before() const;
   /// Whether they, or the watch, need the calls of more modules than the roots and losses.
   bool needs_every_call() const;
+  /// Whether they need Phase::before of each module whose own code runs attention or a ReLU.
+  bool needs_ops() const {
+    return selection_.may_save(TensorKind::attention) ||
+           selection_.may_save(TensorKind::activation);
+  }
 
   // These are for Recorder::report.
 
@@ -132,6 +143,9 @@ class Recording final : private StepTracker::Listener {
   /// The inputs come with Phase::before, or with Phase::after for a module that leaves the former
   /// out. The recorder follows the tensors' gradients by itself.
   void on_call(Layer& layer, Phase phase, const CallTensors& tensors);
+  void on_op(const SeenOp& op) {
+    if (!is_capturing()) ops_.on_op(op);
+  }
   /// For a snapshot: the JSON that describes all arguments of a call that has just been reported.
   void describe_arguments(const Layer& layer, const std::string& arguments) {
     kept_calls_.describe_arguments(layer, arguments);
@@ -170,6 +184,8 @@ class Recording final : private StepTracker::Listener {
   /// Saves the value like a layer's output: only if a collection that is due selects its name, and
   /// with that collection's reductions.
   void save_if_selected(const std::string& name, const at::Tensor& value);
+  /// Saves the value in the collection "default", with its schedule and its reductions.
+  void observe(const std::string& name, const at::Tensor& value);
   /// Makes an incident of the open step, or else of the last one.
   void report_incident(const std::string& message);
 
@@ -213,6 +229,10 @@ class Recording final : private StepTracker::Listener {
   void before_update(std::size_t optimizer, bool reads_state, bool has_closure);
   void after_update(std::size_t optimizer, bool saves);
   bool mark_used_gradients();
+  bool marks_parameters(std::size_t optimizer) const;
+  bool samples_update() const;
+  void note_update(std::size_t optimizer);
+  void on_backward_start(const Layer& root);
   void await_backward_end();
   Trace* light_trace();
   Event gradient_flags();
@@ -258,6 +278,9 @@ class Recording final : private StepTracker::Listener {
   LongStep long_step_;
   KeptCalls kept_calls_;
   Snapshots snapshots_;
+  InnerOps ops_;
+  LoopFaults loop_faults_;
+  RoundedUpdates rounded_updates_;
 
   bool started_ = false;
   // With no step open, a call begins one that may need everything.
@@ -269,6 +292,7 @@ class Recording final : private StepTracker::Listener {
   // The optimizers that have stepped in the open step, and whose gradients are not yet marked.
   std::vector<std::size_t> unmarked_updates_;
   bool has_marked_gradients_ = false;
+  std::set<std::size_t> marked_optimizers_;  // Their parameters are marked as optimized.
   bool has_inputs_on_accelerator_ = false;
   std::optional<Step> last_step_;  // It may have ended.
   bool skips_update_ = false;

@@ -16,6 +16,7 @@ namespace tensortap::detail {
 void Recording::on_gradient(const AwaitedGradient& awaited, const at::Tensor& gradient) {
   if (awaited.of == AwaitedGradient::Of::snapshot)
     return kept_calls_.on_gradient(awaited, gradient);
+  if (awaited.of == AwaitedGradient::Of::backward_start) return on_backward_start(*awaited.root);
   view_->ask(gradient, program_);
   if (!need_loss_scale() || !mark_used_gradients() || view_->is_incomplete()) return;
   if (watch_.is_on() && steps_.open()) watch_.open_trace().on_backward(c10::GradMode::is_enabled());
@@ -30,6 +31,11 @@ void Recording::on_gradient(const AwaitedGradient& awaited, const at::Tensor& gr
   if (Trace* trace = awaited.entry != nullptr && is_of_this_trace ? light_trace() : nullptr) {
     light_.read_output_gradient(*trace, gradient_flags(), *awaited.entry, gradient);
   }
+}
+
+void Recording::on_backward_start(const Layer& root) {
+  if (!steps_.open() || is_capturing() || !need_state()) return;
+  if (!model_.has_subclasses()) loop_faults_.on_backward_start(root, current_backward());
 }
 
 void Recording::on_given_gradient(Layer& layer, const std::string& key,
@@ -102,7 +108,11 @@ void Recording::on_optimizer(std::size_t optimizer, Phase phase, bool has_closur
                                     model_.has_postponed()))) {
     need_state();
   }
-  if (saves) need_optimizer(optimizer);
+  const bool samples = is_before && !has_closure && samples_update();
+  const bool notes = !is_before && (marks_parameters(optimizer) || loop_faults_.needs_flags() ||
+                                    rounded_updates_.has_sample(optimizer));
+  if (saves || samples || notes) need_optimizer(optimizer);
+  if (!is_before && loop_faults_.needs_flags()) need(ProgramView::flags);
   // A closure may begin the step, and the scheduler comes only after the optimizer.
   if (is_before != has_closure) need_learning_rates(optimizer, optimizer + 1);
   if (!need(ProgramView::scalers) || view_->is_incomplete()) return;
@@ -117,7 +127,35 @@ void Recording::on_optimizer(std::size_t optimizer, Phase phase, bool has_closur
   if (!is_before) watch_.note_update(skips_update_);
   if (!steps_.open()) return;
   take_learning_rates();
+  if (samples) rounded_updates_.before_update(optimizer, view_->optimizer_state);
+  if (!is_before) note_update(optimizer);
   is_before ? before_update(optimizer, reads_state, has_closure) : after_update(optimizer, saves);
+}
+
+// Optimizers that step within the backward pass are too many: there is one for each parameter.
+bool Recording::marks_parameters(std::size_t optimizer) const {
+  return current_backward() < 0 && !marked_optimizers_.contains(optimizer);
+}
+
+bool Recording::samples_update() const {
+  return model_.trains_in_half_precision() && steps_.open() && vitals_.saves(*steps_.open()) &&
+         selection_.is_due(TensorKind::parameter) && current_backward() < 0;
+}
+
+// Gathers what the rules need to know of an update.
+void Recording::note_update(std::size_t optimizer) {
+  if (marks_parameters(optimizer) && !skips_update_) {
+    marked_optimizers_.insert(optimizer);
+    for (const auto& [key, tensor] : view_->optimizer_state) {
+      TensorEntry* parameter = key.empty() ? model_.entry_of(tensor) : nullptr;
+      if (parameter != nullptr) Catalog::mark(*parameter, &TensorInfo::is_optimized);
+    }
+  }
+  if (rounded_updates_.has_sample(optimizer) && !skips_update_) {
+    if (auto share = rounded_updates_.after_update(view_->optimizer_state))
+      vitals_.add_unchanged_share(std::move(*share));
+  }
+  loop_faults_.on_update(*program_, *view_);
 }
 
 void Recording::before_update(std::size_t optimizer, bool reads_state, bool has_closure) {

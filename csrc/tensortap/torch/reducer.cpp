@@ -85,11 +85,11 @@ Measurement Reducer::measure(const at::Tensor& tensor,
                              const std::shared_ptr<const Request>& request, bool raw) {
   std::vector<OnDevice::Task> tasks;
   Measurement out{dtype_of(tensor), shape_of(tensor), request};
-  const std::int64_t times = request && !raw ? repeats_of(tensor) : 1;
-  const bool skips_repeats = times > 1 && request->can_repeat();
-  state_->start(skips_repeats ? without_repeats(tensor) : tensor, raw, out, tasks);
+  const bool skips_repeats = request && !raw && repeats_of(tensor) > 1 && request->can_repeat();
+  const at::Tensor once = skips_repeats ? without_repeats(tensor) : at::Tensor();
+  state_->start(skips_repeats ? once : tensor, raw, out, tasks);
   state_->queue(tasks, request, raw);
-  if (skips_repeats) repeat(out, times);
+  if (skips_repeats) expand(out, shape_of(once));
   return out;
 }
 
@@ -120,20 +120,20 @@ std::vector<Measurement> Reducer::check(std::span<const at::Tensor> tensors, con
   std::vector<OnDevice::Task> tasks;
   std::vector<Measurement> out;
   out.reserve(tensors.size());  // The tasks point into it.
-  std::vector<std::pair<Measurement*, std::int64_t>> expanded;
+  std::vector<std::pair<Measurement*, std::vector<std::int64_t>>> expanded;
   for (const at::Tensor& tensor : tensors) {
     out.push_back({dtype_of(tensor), shape_of(tensor)});
     const std::int64_t times = tensor.is_contiguous() ? 1 : repeats_of(tensor);
     // `after_replay` takes only the measurements that a kernel fills directly.
     if (times > 1 && !capture_on(tensor.device())) {
-      expanded.emplace_back(&out.back(), times);
       tasks.push_back({plain_form(without_repeats(tensor)), &out.back()});
+      expanded.emplace_back(&out.back(), shape_of(tasks.back().tensor));
     } else if (tensor.numel() > 0) {
       tasks.push_back({plain_form(tensor), &out.back()});
     }
   }
   state_->on_device.check(tasks, check);
-  for (const auto& [measurement, times] : expanded) repeat(*measurement, times);
+  for (const auto& [measurement, once] : expanded) expand(*measurement, once);
   return out;
 }
 

@@ -44,6 +44,10 @@ inline bool can_be_nonfinite(const at::Tensor& tensor) {
   return tensor.is_floating_point() || tensor.is_complex();
 }
 
+inline bool is_half_precision(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16;
+}
+
 /// Whether it has exactly one element.
 inline bool is_single(const at::Tensor& tensor) {
   return !tensor.is_nested() && tensor.sym_numel() == 1;

@@ -70,6 +70,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--rtol", type=float, default=1e-4, help="the relative tolerance; default: 1e-4")
     add("--atol", type=float, default=1e-7, help="the absolute tolerance; default: 1e-7")
 
+    add = command(
+        "precision", "precision", "Forecast what would overflow or vanish in another dtype"
+    )
+    add("run", help=_RUN_HELP)
+    add(
+        "--dtype",
+        default="float16",
+        choices=["float16", "float8", "float8_e4m3fn", "float8_e5m2"],
+        help="default: float16; float8 means float8_e4m3fn",
+    )
+    _add_filters(add)
+    add("--all", action="store_true", help="list every such tensor, not the first ten")
+
     add = command("report", "write", "Write one HTML file with the findings and the curves")
     add("run", help=_RUN_HELP)
     add("-o", "--output", metavar="FILE", help="the file to write; default: RUN/report.html")

@@ -40,7 +40,14 @@ def check(options: argparse.Namespace) -> int:
     if options.json:
         skipped = {name: str(error) for name, error in outcome.skipped.items()}
         numbered = [{**vars(f), "group": i} for i, members in enumerate(groups) for f in members]
-        print_json({"findings": numbered, "ran": outcome.ran, "skipped": skipped})
+        print_json(
+            {
+                "findings": numbered,
+                "ran": outcome.ran,
+                "skipped": skipped,
+                "without_subject": outcome.without_subject,
+            }
+        )
     else:
         _print_groups(groups, options.all)
     _execute(options.exec, outcome.findings)
@@ -154,6 +161,19 @@ def _print_groups(groups: list[list[Finding]], in_full: bool) -> None:
         print()
 
 
+def _describe_extent(trial: Trial) -> str:
+    """Say how much the rules had to look at, since little data also gives no findings."""
+    mode, names = trial._training_mode(), trial.tensor_names()
+    layer = next((one for one in map(trial.tensor, names) if one.layer and not one._is_loss), None)
+    steps = counted(trial._run.step_count(mode.value), f"{mode.name.lower()} step")
+    layers = (
+        f"The layers were saved at {len(layer.steps(mode)):,} of them."
+        if layer
+        else "No layer was saved."
+    )
+    return f"The run has {counted(len(names), 'tensor')} and {steps}. {layers}"
+
+
 def _conclude(trial: Trial, outcome: Outcome, options: argparse.Namespace) -> int:
     findings, groups = len(outcome.findings), len(group(outcome.findings))
     is_empty = not trial._saved_modes()
@@ -162,9 +182,16 @@ def _conclude(trial: Trial, outcome: Outcome, options: argparse.Namespace) -> in
         found = counted(findings, "finding") + grouped if findings else "No findings"
         more = " --all prints each." if findings > groups and not options.all else ""
         live = " It is still running." if trial._run.state() == "live" else ""
-        paragraph(f"{trial.path}: {found} from {counted(len(outcome.ran), 'rule')}.{more}{live}")
+        rules = counted(len(outcome.ran) - len(outcome.without_subject), "rule")
+        paragraph(f"{trial.path}: {found} from {rules}.{more}{live}")
+        if not findings:
+            paragraph(_describe_extent(trial))
         for error in outcome.skipped.values() if not options.rule else ():
             paragraph(f"Not checked: {error}")
+        if outcome.without_subject and not findings:
+            paragraph("These rules had nothing to check:")
+            for rule, reason in outcome.without_subject.items():
+                paragraph(f"{rule}: {reason}", "  ")
     # Do not exit with 0 if the run, or a rule that the user asked for, could not be checked.
     if is_empty and not findings:
         raise NotFoundError("the run has saved no step, so there is nothing to check.")

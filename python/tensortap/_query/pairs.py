@@ -25,7 +25,7 @@ from tensortap._query.trial import Trial
 
 _KINDS_OF_A_CALL = ("input", "output", "activation_gradient")
 # Rounding can turn a tiny value into a zero, and a product has no useful error bound.
-_NOT_COMPARED = ("numel", "zeros", "dead_units", "prod")
+_NOT_COMPARED = ("numel", "zeros", "dead_units", "prod", "kurtosis", "argmax")
 _ELEMENTS_AT_ONCE = 1 << 20
 
 
@@ -70,16 +70,14 @@ def pair_tensors(a: Trial, b: Trial) -> Pairing:
     of_a, of_b = a.workers(), b.workers()
     workers = [(name, name) for name in of_a if name in of_b] or [(of_a[0], of_b[0])]
     pairs = [Pair(t, partners[t], *names) for names in workers for t in tensors if t in partners]
-    # Whether a run has vitals depends on its options and its release, and not on its training.
-    return Pairing(pairs, *([t for t in side if not _is_vital(t)] for side in (left, right)))
+    # Whether a run has these depends on its options, its release and on compiling, not on training.
+    return Pairing(pairs, *([t for t in side if not _is_optional(t)] for side in (left, right)))
 
 
-def _is_vital(tensor: Tensor) -> bool:
-    return (
-        tensor.kind == "scalar"
-        and "scalars" not in tensor._collections
-        and "vitals" in tensor._collections
-    )
+def _is_optional(tensor: Tensor) -> bool:
+    collections = tensor._collections
+    is_vital = tensor.kind == "scalar" and "scalars" not in collections and "vitals" in collections
+    return is_vital or "model_inputs" in collections or tensor.kind in ("attention", "activation")
 
 
 def _exact_role(tensor: Tensor) -> Hashable:

@@ -54,7 +54,7 @@ class Tensor:
     name: str
     kind: str
     """One of input, output, parameter, buffer, gradient, activation_gradient, optimizer_state,
-    update, tensor, scalar and snapshot."""
+    update, tensor, scalar, snapshot, attention and activation."""
     layer: str | None
     layer_class: str | None
     call: int | None
@@ -140,7 +140,7 @@ class Tensor:
     def reduction_values(
         self, step: int, mode: ModeLike | None = None, worker: str | None = None
     ) -> dict[str, float]:
-        """Return all saved reductions except histograms, by name.
+        """Return all saved reductions that are single numbers, by name.
 
         If only the raw value was saved, the ten default statistics are computed from it.
 
@@ -164,6 +164,35 @@ class Tensor:
             absolute: Read `abs_histogram`, the histogram of the absolute values.
         """
         return self._reader.histogram(*_at(step, mode, worker), check.flag("absolute", absolute))
+
+    def exponents(
+        self, step: int, mode: ModeLike | None = None, worker: str | None = None
+    ) -> NDArray[np.int64]:
+        """Return 256 counts: entry i is for the magnitudes from 2 ** (i - 127) up to twice that.
+
+        Zeros, NaN and Inf are not counted. The first and the last entry also count all that lies
+        beyond them.
+
+        Args:
+            step, mode, worker: As for `value`.
+        """
+        return self._reader.exponents(*_at(step, mode, worker))
+
+    def channel_rms(
+        self, step: int, mode: ModeLike | None = None, worker: str | None = None
+    ) -> NDArray[np.float64]:
+        """Return each channel's root mean square. Ask for "channel_rms" in the ReductionConfig.
+
+        The channels are dimension 1 of a 4-d or 5-d tensor, and the last dimension of any other.
+
+        Args:
+            step, mode, worker: As for `value`.
+        """
+        return self._reader.channel_rms(*_at(step, mode, worker))
+
+    def _placement(self, step: int, mode: ModeLike, worker: str) -> tuple[int, int] | None:
+        """Return which of how many parts the worker holds. There are 0 if that is not known."""
+        return self._reader.placement(*_at(step, mode, worker))
 
     @property
     def _is_loss(self) -> bool:

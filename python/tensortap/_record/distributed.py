@@ -95,7 +95,11 @@ def find_shard(tensor: Any) -> Shard | None:
     if mesh is None or (coordinates := mesh.get_coordinate()) is None:
         return Shard(local, is_in_flight)
     shard = Shard(local, is_in_flight, 0, 1, mesh.size() == torch.distributed.get_world_size())
-    for placement, coordinate, size in zip(tensor.placements, coordinates, mesh.shape, strict=True):
+    # FSDP splits what tensor parallelism has split already, although it comes first in the mesh.
+    splits = zip(tensor.placements, coordinates, mesh.shape, strict=True)
+    for placement, coordinate, size in sorted(
+        splits, key=lambda one: hasattr(one[0], "split_factor")
+    ):
         if placement.is_partial():
             shard.is_addend |= size > 1
         elif not placement.is_replicate():

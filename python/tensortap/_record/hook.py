@@ -203,6 +203,20 @@ class Hook:
         self._recorder.save_scalar(name, self._as_tensor(name, value))
         self._deliver()
 
+    def observe(self, name: str, value: object) -> None:
+        """Record a value like a layer's output: only at the scheduled steps, and as reductions.
+
+        Args:
+            name: The name to read it back under. The value joins the collection "default".
+            value: A tensor, an array, a number, or a nested list of numbers.
+
+        Example:
+            >>> hook.observe("router/load", torch.bincount(x.argmax(dim=1)))
+        """
+        name = check.text("name", name)
+        self._recorder.observe(name, self._as_tensor(name, value))
+        self._deliver()
+
     def report_incident(self, message: str) -> None:
         """Make an incident of the step in progress, or else of the last one.
 

@@ -22,7 +22,14 @@ from tensortap._record.module_hooks import (
     ModuleHooks,
     remove_moved_hooks,
 )
-from tensortap._record.modules import class_name, expects_calls, keeps_values_finite, unwrap, walk
+from tensortap._record.modules import (
+    class_name,
+    expects_calls,
+    keeps_values_finite,
+    may_run_measured_ops,
+    unwrap,
+    walk,
+)
 from tensortap._record.optimizer_hooks import OptimizerHooks
 from tensortap._record.options import skips_updates
 from tensortap._record.root import Root
@@ -114,7 +121,7 @@ class HookManager:
     def update(self, modules: Iterable[nn.Module] | None = None) -> None:
         """Install the hooks that the collections now need, on these modules or on all."""
         every_before = self._recorder.needs_every_before()
-        every_call = self._recorder.needs_every_call()
+        every_call, ops = self._recorder.needs_every_call(), self._recorder.needs_ops()
         self._suspender.forget_entries()
         for module in list(self._modules) if modules is None else modules:
             hooked = self._modules[module]
@@ -123,6 +130,7 @@ class HookManager:
             hooked.traced.is_needed = every_call or hooked.is_always_needed
             hooked.traced.saves_inputs = every_before
             with_before = every_before or bool(hooked.root or torch_internals.children(module))
+            with_before = with_before or (ops and may_run_measured_ops(module))
             if hooked.hooks and hooked.hooks.has_before >= with_before:
                 continue
             _uninstall(hooked)

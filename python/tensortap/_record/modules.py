@@ -1,5 +1,7 @@
 """Lists and classifies the modules of a model."""
 
+import inspect
+import re
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -12,6 +14,7 @@ from tensortap._record.torch_internals import WRAPPED_MODULE, children
 
 # Lightning and torchmetrics may call other methods of these instead of `forward`.
 _FORWARD_IS_OPTIONAL = ("LightningModule", "Metric", "MetricCollection")
+_MEASURED_OP = re.compile("att(entio)?n|softmax|relu", re.IGNORECASE)
 _ALWAYS_FINITE = {
     *(nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid),
     *(nn.Identity, nn.Flatten, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d),
@@ -76,3 +79,14 @@ def expects_calls(module: nn.Module) -> bool:
 def keeps_values_finite(module: nn.Module) -> bool:
     """Whether it is one of torch's layers that cannot turn finite values into NaN or Inf."""
     return type(module) in _ALWAYS_FINITE and "forward" not in vars(module)
+
+
+def may_run_measured_ops(module: nn.Module) -> bool:
+    """Whether a module without children seems to run attention or a ReLU in its own code.
+
+    Only such a module gets the extra hook that tells its ops from those of its parent.
+    """
+    kind = type(module)
+    names = getattr(getattr(inspect.unwrap(kind.forward), "__code__", None), "co_names", ())
+    is_torchs_own = kind.__module__.startswith("torch.")
+    return not is_torchs_own and any(map(_MEASURED_OP.search, (kind.__name__, *names)))

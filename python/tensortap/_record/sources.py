@@ -23,6 +23,8 @@ class LayerSpec(NamedTuple):
     identity: int  # The same for every path to one module, and never used for another.
     is_loss: bool = False
     expects_calls: bool = True
+    activation: str = ""  # The "relu", "tanh" or "sigmoid" with which a foreign layer ends.
+    has_channels_last: bool = False
 
 
 class StateTensor(NamedTuple):

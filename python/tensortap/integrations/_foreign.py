@@ -54,6 +54,13 @@ class ForeignHook(Hook):
         """Return None while the variable has no value."""
         raise NotImplementedError
 
+    def _activation_of(self, layer: Any) -> tuple[str, bool]:
+        """Name the function with which a layer ends, and say whether its channels come last."""
+        raise NotImplementedError
+
+    def observe(self, name: str, value: object) -> None:
+        super().observe(name, self._converted(value))
+
     def save_tensor(
         self, name: str, value: object, collections: str | Iterable[str] = "default"
     ) -> None:
@@ -92,10 +99,20 @@ class ForeignHook(Hook):
     ) -> None:
         """Register the model and set its reporters. A layer that is added again keeps its name."""
         # No layer is expected to be called. An LSTM runs its cell without a call, for example.
-        specs = [
-            LayerSpec(path, type(layer).__name__, id(layer), is_loss(layer), expects_calls=False)
-            for path, layer in model.layers
-        ]
+        specs = []
+        for path, layer in model.layers:
+            function, is_last = self._activation_of(layer)
+            specs.append(
+                LayerSpec(
+                    path,
+                    type(layer).__name__,
+                    id(layer),
+                    is_loss(layer),
+                    expects_calls=False,
+                    activation=function if function in ("relu", "tanh", "sigmoid") else "",
+                    has_channels_last=is_last,
+                )
+            )
         root, weak_self = id(model.layers[0][1]), weakref.ref(self)
         self._models[root] = model
         source = ModelSource(

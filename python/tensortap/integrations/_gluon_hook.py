@@ -68,6 +68,10 @@ class GluonHook(ForeignHook):
                 return from_dlpack(array.to_dlpack_for_read())
         return torch.from_numpy(array.asnumpy())
 
+    def _activation_of(self, layer: Any) -> tuple[str, bool]:
+        """A Dense or a convolution holds its activation as such a block too."""
+        return layer._act_type if isinstance(layer, mx.gluon.nn.Activation) else "", False
+
     def register_module(self, module: Any, name: str | None = None) -> None:
         """Record a Gluon block and all blocks within it."""
         self._register(module, check.optional_text("name", name) or "", is_loss=False)

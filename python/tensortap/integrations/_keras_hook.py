@@ -72,6 +72,15 @@ class KerasHook(ForeignHook):
             return None
         return tensors.as_tensor("a Keras tensor", tf.convert_to_tensor(array))
 
+    def _activation_of(self, layer: Any) -> tuple[str, bool]:
+        layout = getattr(layer, "data_format", None) or keras.config.image_data_format()
+        name = getattr(getattr(layer, "activation", None), "__name__", "")
+        if isinstance(layer, keras.layers.ReLU) and not layer.negative_slope:
+            name = "relu"
+        # A recurrent layer's activation is within its gates.
+        is_recurrent = isinstance(layer, keras.layers.RNN) or hasattr(layer, "state_size")
+        return "" if is_recurrent else name, layout == "channels_last"
+
     def begin_batch(self, model: Any) -> None:
         if not self._is_patched:
             self._patch(model)

@@ -12,15 +12,30 @@ from tensortap._query.table import Flags, Table
 from tensortap._query.tensor import Tensor
 from tensortap.rules._base import Inventory, Subject, reductions_at
 from tensortap.rules._history import History, Window
+from tensortap.rules._pretrained import is_pretrained
 from tensortap.rules._scan import TableRule
 
 # If a batch has fewer values per unit than this, a unit can be zero in all of them by chance.
 _FEWEST_SAMPLES = 8
 
 
+def _function_of(tensor: Tensor, inventory: Inventory) -> str:
+    """Return the function that has given the tensor, or else its layer's class, in lower case."""
+    if tensor.kind == "activation":
+        return tensor._key.partition("_")[0]
+    # A layer of Keras may have both. Only the activation has its channels where torch has them.
+    declared = inventory.keep(
+        "activations", lambda: {t.layer for t in inventory.of_kind("activation")}
+    )
+    is_own = tensor.kind == "output" and tensor.layer not in declared
+    return (tensor.layer_class or "").lower() if is_own else ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class DeadRelu(TableRule):
     """Finds a ReLU, GELU or Hardswish whose units are zero for the whole batch.
+
+    It also sees `F.relu`, `torch::relu`, and the activations of Keras's and MXNet's layers.
 
     Args:
         threshold: The fraction of the units that must be dead.
@@ -37,10 +52,11 @@ class DeadRelu(TableRule):
     _fractions = ("threshold",)
     _needs = ("dead_units",)
     _collection = "outputs"
+    _lack = "it saw no ReLU"
 
     def _wants(self, tensor: Tensor, inventory: Inventory) -> bool:
         ends = ("relu", "relu6", "gelu", "geluactivation", "hardswish", "threshold")
-        return tensor.kind == "output" and (tensor.layer_class or "").lower().endswith(ends)
+        return _function_of(tensor, inventory).endswith(ends)
 
     def _prepare(self, window: Window) -> bool:
         """Compute `dead_units` from the raw values, if only those were saved."""
@@ -54,6 +70,7 @@ class DeadRelu(TableRule):
     def _update(self, history: History, window: Window, inventory: Inventory) -> None:
         dead, usable = window["dead_units"], window.usable("dead_units")
         history.add(window, usable, dead=dead)
+        history.add_first("first", window, usable, first_dead=dead)
         history.add_streak("mostly", window, usable, dead >= self.threshold)
         history.add_streak("wholly", window, usable, dead >= 1)
 
@@ -67,6 +84,14 @@ class DeadRelu(TableRule):
         units = shape[1 if len(shape) in (4, 5) else -1]
         streak = "mostly" if math.prod(shape) >= _FEWEST_SAMPLES * units else "wholly"
         if not history.has_lasted(streak, self.patience)[row]:
+            return None
+        # A pretrained model uses few of its units for any one batch.
+        had_many_more = 1 - dead < (1 - history.numbers["first_dead"][row]) / 10
+        if is_pretrained(inventory) and not (
+            had_many_more or history.has_lasted("wholly", self.patience)[row]
+        ):
+            return None
+        if subject.tensor.kind == "activation" and _is_part_of_loss(subject.tensor, inventory):
             return None
         start = history.since(streak, row)
         return self._report(
@@ -98,18 +123,22 @@ class SaturatedActivation(TableRule):
     _fractions = ("threshold",)
     _needs = ("mean", "l2")
     _collection = "outputs"
+    _lack = "it saw no Tanh or Sigmoid layer"
 
     def _wants(self, tensor: Tensor, inventory: Inventory) -> bool:
-        return tensor.kind == "output" and tensor.layer_class in ("Tanh", "Sigmoid")
+        return _function_of(tensor, inventory) in ("tanh", "sigmoid")
 
     def _update(self, history: History, window: Window, inventory: Inventory) -> None:
         # Both slopes are quadratic in the output y, so two moments give their exact mean:
         # 1 - y^2 for tanh, and y - y^2, at most 1/4, for the sigmoid.
         square = window["l2"] ** 2 / window["numel"]
-        is_sigmoid = history.flags(lambda tensor: "sigmoid" in (tensor.layer_class or "").lower())
+        is_sigmoid = history.flags(
+            lambda tensor: "sigmoid" in f"{tensor.layer_class} {tensor._key}".lower()
+        )
         slope = np.where(is_sigmoid, 4 * (window["mean"] - square), 1 - square)
         usable = window.usable(*self._needs)
         history.add(window, usable, slope=slope, l2=window["l2"])
+        history.add_first("first", window, usable, first_slope=slope)
         history.add_streak("flat", window, usable, slope < self.threshold)
 
     def _suspects(self, history: History) -> Flags:
@@ -122,6 +151,8 @@ class SaturatedActivation(TableRule):
         if history.was_once_good("flat", row) and _is_prediction(subject, *last, inventory):
             return None
         slope = max(history.numbers["slope"][row], 0)
+        if is_pretrained(inventory) and not slope < history.numbers["first_slope"][row] / 10:
+            return None
         return self._report(
             subject,
             start,
@@ -131,12 +162,25 @@ class SaturatedActivation(TableRule):
         )
 
 
+def _later_outputs(tensor: Tensor, inventory: Inventory) -> list[Tensor]:
+    return [one for one in inventory.after(tensor) if one.kind == "output"]
+
+
+def _is_part_of_loss(tensor: Tensor, inventory: Inventory) -> bool:
+    """The ReLU of a hinge loss is zero once the model has learned its task."""
+    later = _later_outputs(tensor, inventory)
+    of_this_call = [one for one in later if one.call == tensor.call and one.layer != tensor.layer]
+    feeds_layer = any(one.layer in inventory.layers_with_parameters for one in of_this_call)
+    return not feeds_layer and any(
+        one._is_loss or not one.shape(one.steps()[0]) for one in later[:1]
+    )
+
+
 def _is_prediction(subject: Subject, step: int, l2: float, inventory: Inventory) -> bool:
     """Return whether no layer with parameters runs later, or the model returns these values."""
-    outputs = [tensor.name for tensor in inventory.of_kind("output") if not tensor._is_loss]
-    if subject.tensor.name not in outputs:
+    if subject.tensor.kind not in ("output", "activation") or subject.tensor._is_loss:
         return False
-    later = [inventory.by_name[name] for name in outputs[outputs.index(subject.tensor.name) + 1 :]]
+    later = [one for one in _later_outputs(subject.tensor, inventory) if not one._is_loss]
     with_parameters = inventory.layers_with_parameters
     if not later or (with_parameters and all(t.layer not in with_parameters for t in later)):
         return True

@@ -6,7 +6,8 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from numbers import Real
 from typing import Any, ClassVar, TypeVar
 
@@ -31,6 +32,14 @@ class MissingDataError(TensortapError, LookupError):
     Example:
         >>> error = tt.rules.MissingDataError('large_bias needs the collection "biases".')
     """
+
+
+class NoSubject(list[Finding]):
+    """No findings, because the run has nothing of the kind that the rule checks. It is no error."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__()
+        self.reason = reason
 
 
 Result = list[Finding] | MissingDataError
@@ -102,7 +111,7 @@ class Rule(ABC):
 
 def is_bias(tensor: Tensor) -> bool:
     """Return whether this is a bias, or the gradient or update of one."""
-    return "bias" in tensor._key
+    return "bias" in tensor._key or tensor._key == "beta"  # That is the bias of a norm in Keras.
 
 
 class Inventory:
@@ -124,6 +133,16 @@ class Inventory:
         self._by_role = {(t.layer, t.call, t._key, t.kind): t for t in reversed(self.tensors)}
         self._kept: dict[Hashable, Any] = {}
 
+    @cached_property
+    def trainable(self) -> list[Tensor]:
+        """The parameters that are known to have required a gradient."""
+        return [one for one in self.of_kind("parameter") if one._reader.is_trainable()]
+
+    @cached_property
+    def optimized(self) -> set[str]:
+        """The names of those that a registered optimizer has updated."""
+        return {one.name for one in self.of_kind("parameter") if one._reader.is_optimized()}
+
     def query(self, names: Sequence[str], mode: modes, worker: str | None = None) -> Query:
         """Here GLOBAL means the steps that ran without a mode."""
         return Query(self.trial._run, names, mode, self.cursor, worker, is_exact_mode=True)
@@ -137,6 +156,24 @@ class Inventory:
 
     def of_kind(self, *kinds: str) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.kind in kinds]
+
+    def after(self, tensor: Tensor) -> list[Tensor]:
+        """Return the tensors that come later in execution order."""
+        return self.tensors[list(self.by_name).index(tensor.name) + 1 :]
+
+    def steps_of(self, name: str, mode: modes, worker: str | None = None) -> list[int]:
+        """Return a tensor's saved steps. While a run is followed, it looks only for new ones."""
+        cursor, steps = self._kept.get(("steps", name, mode, worker), (None, []))
+        if cursor is not self.cursor:
+            new = replace(self.query([name], mode, worker), after=cursor).table().steps
+            is_late = steps and new and new[0] <= steps[-1]
+            steps = sorted({*steps, *new}) if is_late else steps + new
+            self._kept["steps", name, mode, worker] = self.cursor, steps
+        return list(steps)
+
+    def named(self, regex: check.Regex) -> list[Tensor]:
+        names = self.keep(("named", regex), lambda: self.trial.tensor_names(regex=regex))
+        return [self.by_name[name] for name in names if name in self.by_name]
 
     def counterpart(self, tensor: Tensor, kind: str) -> Tensor | None:
         """Return the related tensor of another kind, such as the gradient of a parameter."""
@@ -182,7 +219,7 @@ class BuiltInRule(Rule):
                     raise ArgumentError(f"{name} must be 0 or more, not {value}.")
                 if field.name in self._fractions and float(value) > 1:
                     raise ArgumentError(f"{name} is a share from 0 to 1, not {value}.")
-            elif field.name == "regex" and value is not None:
+            elif field.name.endswith("regex") and value is not None:
                 check.regex(name, value)
 
     def check(self, trial: Trial) -> Iterable[Finding]:

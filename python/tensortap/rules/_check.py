@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import TypeGuard
@@ -12,7 +13,7 @@ from tensortap import rules as built_in
 from tensortap._errors import ArgumentError, ArgumentTypeError
 from tensortap._finding import Finding
 from tensortap._query.trial import Trial
-from tensortap.rules._base import BuiltInRule, Inventory, MissingDataError, Result, Rule
+from tensortap.rules._base import BuiltInRule, Inventory, MissingDataError, NoSubject, Result, Rule
 from tensortap.rules._scan import Scan, TableRule
 
 RuleLike = Rule | type[Rule] | str
@@ -30,6 +31,8 @@ class Outcome:
     """Likely causes come before their effects."""
     ran: list[str]
     skipped: dict[str, MissingDataError]
+    without_subject: dict[str, str]
+    """Those of `ran` that found nothing to check, each with the reason."""
 
 
 _INCIDENTS = ("nonfinite", "spike", "manual")
@@ -96,16 +99,19 @@ class Checker:
         scanned = self._scan.advance(inventory, progress)
         results = dict(zip(map(id, self._shared), scanned, strict=True))
         first: dict[Hashable, Finding] = {}
-        ran, skipped = [], {}
+        ran, skipped, without_subject = [], {}, {}
         for rule in self._rules:
             result = results[id(rule)] if id(rule) in results else _run_alone(rule, inventory)
             if isinstance(result, MissingDataError):
                 skipped[rule.name] = result
                 continue
             ran.append(rule.name)
+            if isinstance(result, NoSubject):
+                without_subject[rule.name] = result.reason
             for finding in result:
                 first.setdefault(identity(finding), finding)
-        return Outcome([f for members in group(first.values()) for f in members], ran, skipped)
+        findings = [f for members in group(first.values()) for f in members]
+        return Outcome(findings, ran, skipped, without_subject)
 
     def _look_for_new_steps(self) -> Inventory:
         if (earlier := self._inventory) is not None:
@@ -130,6 +136,8 @@ def _run_alone(rule: Rule, inventory: Inventory) -> Result:
         result = (
             rule._check(inventory) if _is_unchanged(rule) else rule.check(inventory.trial) or ()
         )
+        if isinstance(result, NoSubject):
+            return result
         findings = list(result) if isinstance(result, Iterable) else [result]
     except MissingDataError as error:
         return error
@@ -148,9 +156,23 @@ _BAD_LAYERS = {"dead_relu", "saturated_activation", *_NO_SIGNAL}
 
 # For each rule, the other rules that its fault can set off. Causes are listed before their effects.
 _EFFECTS: dict[str, set[str]] = {
-    "nonfinite": {"exploding_tensor", "stalled_training", *_BAD_LAYERS},
+    "training_in_eval_mode": {"loss_not_decreasing", "overfit", "overtraining"},
+    "optimizer_never_stepped": {"no_gradient", *_NO_LEARNING},
+    "gradients_not_cleared": {"spike", "attention_logits", "exploding_tensor", *_BAD_LAYERS},
+    "no_gradient": {"all_zero", *_NO_LEARNING},
+    "updates_round_away": _NO_LEARNING,
+    "replicas_diverged": set(),
+    "unnormalized_input": {"attention_logits", "exploding_tensor", *_BAD_LAYERS},
+    "attention_logits": {"exploding_tensor", *_BAD_LAYERS},
+    "nonfinite": {"attention_logits", "exploding_tensor", "stalled_training", *_BAD_LAYERS},
     "manual": set(),
-    "spike": {"exploding_tensor", "weight_update_ratio", "dead_relu", "saturated_activation"},
+    "spike": {
+        "attention_logits",
+        "exploding_tensor",
+        "weight_update_ratio",
+        "dead_relu",
+        "saturated_activation",
+    },
     "poor_weight_initialization": {"exploding_tensor", *_BAD_LAYERS},
     "exploding_tensor": _BAD_LAYERS,
     "dead_relu": _NO_SIGNAL,
@@ -158,6 +180,7 @@ _EFFECTS: dict[str, set[str]] = {
     "all_zero": {"vanishing_gradient", "tensor_variance", *_NO_LEARNING},
     "vanishing_gradient": {"tensor_variance", *_NO_LEARNING},
     "tensor_variance": {"loss_not_decreasing"},
+    "class_imbalance": {"confusion"},
     "weight_update_ratio": {"unchanged_tensor", "loss_not_decreasing"},
     "unchanged_tensor": {"loss_not_decreasing"},
     "overfit": {"overtraining"},
@@ -185,11 +208,23 @@ def _belongs(finding: Finding, first: Finding) -> bool:
     return is_repeat or _explains(first, finding)
 
 
+def _by_rank(findings: list[Finding]) -> list[Finding]:
+    incidents = (one.step for one in findings if one.rule in ("nonfinite", "spike"))
+    first_incident = min(incidents, default=math.inf)
+
+    def rank(finding: Finding) -> tuple[float, int]:
+        # Attention logits that grow only after an incident are its effect.
+        if finding.rule == "attention_logits" and finding.step > first_incident:
+            return _RANKS["spike"] + 0.5, finding.step
+        return _RANKS.get(finding.rule, len(_RANKS)), finding.step
+
+    return sorted(findings, key=rank)
+
+
 def group(findings: Iterable[Finding]) -> list[list[Finding]]:
     """Group findings. A group starts with a likely cause, and holds its effects and repeats."""
     groups: list[list[Finding]] = []
-    by_rank = sorted(findings, key=lambda f: (_RANKS.get(f.rule, len(_RANKS)), f.step))
-    for finding in by_rank:
+    for finding in _by_rank(list(findings)):
         fitting = [members for members in groups if _belongs(finding, members[0])]
         # Of several incidents, the last one before an effect is its likely cause.
         earlier = [

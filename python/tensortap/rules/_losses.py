@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +11,17 @@ import numpy as np
 from tensortap._arguments import Regex
 from tensortap._finding import Finding
 from tensortap._query.table import Numbers
-from tensortap.rules._base import BuiltInRule, Inventory, has_lasted
+from tensortap.rules._base import BuiltInRule, Inventory, NoSubject, has_lasted
 from tensortap.rules._loss_values import Loss, Validations, evaluations, training_losses
+from tensortap.rules._pretrained import is_pretrained
 
 _STANDARD_ERRORS = 3
+# A pretrained model starts near its best loss, so a fall takes this many times as long to show.
+_PATIENCE_IF_PRETRAINED = 10
+_ADVERSARIAL = re.compile(
+    r"(?<![a-z])(d|g|disc|discriminator|gen|generator|critic|actor|policy|adv|adversarial)(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +55,16 @@ class LossNotDecreasing(BuiltInRule):
         stuck = [loss for loss in losses if not self._has_fallen(loss.means)]
         if len(stuck) < len(losses) and self.regex is None:
             return []
+        if not losses:
+            return NoSubject(f"it needs a loss over {self.num_steps} steps")
+        if self.regex is None:
+            if any(loss.is_named(_ADVERSARIAL) for loss in stuck):
+                return NoSubject("the losses of GANs and of reinforcement learning need not fall")
+            enough = _PATIENCE_IF_PRETRAINED * self.num_steps
+            if is_pretrained(inventory) and all(
+                loss.steps[-1] - loss.steps[0] + 1 < enough for loss in stuck
+            ):
+                return NoSubject(f"a pretrained model's loss may take {enough} steps to fall")
         return [self._describe(loss) for loss in stuck]
 
     def _has_fallen(self, loss: Numbers) -> bool:

@@ -18,7 +18,7 @@ from tensortap._query import nonfinite
 from tensortap._query.parts import read_ahead
 from tensortap._query.table import Flags, Table, groups_by_schedule
 from tensortap._query.tensor import Tensor
-from tensortap.rules._base import BuiltInRule, Inventory, MissingDataError, Result
+from tensortap.rules._base import BuiltInRule, Inventory, MissingDataError, NoSubject, Result
 from tensortap.rules._history import History, Window, last_true
 
 
@@ -33,6 +33,8 @@ class TableRule(BuiltInRule):
     _also_reads: ClassVar[tuple[str, ...]] = ()
     _collection: ClassVar[str]
     """The collection that the user is told to record if no tensor fits the rule."""
+    _lack: ClassVar[str] = "it found no such layer"
+    """What the user is told if the outputs were recorded, but none fits the rule."""
 
     def _check(self, inventory: Inventory) -> list[Finding]:
         (result,) = Scan([self]).advance(inventory)
@@ -86,7 +88,7 @@ class TableRule(BuiltInRule):
                 " `tensortap ls` lists the names."
             )
         if self._collection == "outputs" and "output" in inventory.kinds:
-            return []  # The model has no such layer.
+            return NoSubject(self._lack)
         return MissingDataError(
             f"{self.name} needs the collection {self._collection}. Add"
             f' "{self._collection}" to include_collections.'

@@ -21,12 +21,13 @@ from tensortap.rules._base import (
     mean_magnitude_at,
 )
 from tensortap.rules._history import History, Window, last_true
+from tensortap.rules._pretrained import is_pretrained
 from tensortap.rules._scan import TableRule
+from tensortap.rules._unchanged import NEGLIGIBLE_GRADIENT
 
 # A parameter must stay the same for this fraction of the run. Shorter pauses are normal with
 # gradient accumulation or a decayed learning rate.
 _SHORTEST_PAUSE = 0.25
-_NEGLIGIBLE_GRADIENT = 1e-7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +108,7 @@ class UnchangedTensor(TableRule):
                 return None
             evidence = ", and no gradient of it was recorded"
             advice = "Check requires_grad, look for a detach(), and see that the optimizer has it."
-        elif size < _NEGLIGIBLE_GRADIENT:
+        elif size < NEGLIGIBLE_GRADIENT:
             # It has converged, or is a bias that a normalisation or a softmax cancels.
             if has_changed or is_bias(subject.tensor):
                 return None
@@ -253,6 +254,7 @@ class VanishingGradient(TableRule):
     def _update(self, history: History, window: Window, inventory: Inventory) -> None:
         size, usable = window["size"], window.usable("size")
         history.add(window, usable, size=size)
+        history.add_first("first", window, usable & (size > 0), first_size=size)
         history.add_streak("small", window, usable, size < self.threshold)
         history.add_streak("zero", window, usable, size == 0)
 
@@ -266,6 +268,8 @@ class VanishingGradient(TableRule):
         size = history.numbers["size"][row]
         last = _last_layers_gradient(subject, int(history.last_step[row]), inventory)
         if history.was_once_good("small", row) and not size < self.ratio * last:
+            return None
+        if is_pretrained(inventory) and not size < history.numbers["first_size"][row] / 1000:
             return None
         beside = f", against {last:.2g} in the last layer" if last > 10 * size else ""
         return self._report(

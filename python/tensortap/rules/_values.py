@@ -13,6 +13,7 @@ from tensortap._query.tensor import Tensor
 from tensortap._text import printable
 from tensortap.rules._base import Inventory, is_bias, reductions_at
 from tensortap.rules._history import History, Window
+from tensortap.rules._pretrained import is_pretrained
 from tensortap.rules._scan import TableRule
 
 
@@ -196,6 +197,7 @@ class TensorVariance(TableRule):
         if low.any():  # all_zero reports exact zeros.
             low &= (window["min"] != 0) | (window["max"] != 0)
         history.add(window, usable, variance=variance)
+        history.add_first("first", window, usable, first_variance=variance)
         history.add_streak("high", window, usable, high)
         history.add_streak("low", window, usable, low)
 
@@ -203,6 +205,9 @@ class TensorVariance(TableRule):
         return history.has_lasted("high", self.patience) | history.has_lasted("low", self.patience)
 
     def _inspect(self, history: History, row: int, inventory: Inventory) -> Finding | None:
+        first, latest = (history.numbers[name][row] for name in ("first_variance", "variance"))
+        if is_pretrained(inventory) and first / 1e4 <= latest <= first * 1e4:
+            return None
         if history.has_lasted("high", self.patience)[row]:
             start, verdict, bound = (
                 history.since("high", row),

@@ -40,6 +40,37 @@ struct Job {
   Hook hook;
 };
 
+struct WithOps : torch::nn::Module {
+  Tensor forward(const Tensor& x) {
+    const Tensor heads = torch::relu(layer(x)).view({2, 3, 2, 2}).transpose(1, 2);
+    logits = heads.matmul(heads.mT()).div(std::sqrt(2.0)).detach();
+    return torch::scaled_dot_product_attention(heads, heads, heads);
+  }
+
+  torch::nn::Linear layer = register_module("layer", torch::nn::Linear(4, 4));
+  Tensor logits;
+};
+
+TEST_CASE("the ops within a call and an observed value are measured") {
+  const RunFolder run;
+  const auto model = std::make_shared<WithOps>();
+  model->layer->bias.data().copy_(torch::tensor({9.0, 9.0, 9.0, -9.0}));
+  const Tensor x = torch::rand({2, 3, 4});
+  {
+    Hook hook(run.path);
+    hook.register_module(model);
+    tensortap::call(model, x).sum().backward();
+    hook.observe("load", torch::tensor({1.0, -5.0, 0.0}));
+  }
+  const Trial trial(run.path);
+  CHECK(trial.tensor("WithOps_0/relu_0").reduction_value(0, "dead_units") == 0.25);
+  CHECK(trial.tensor("WithOps_0/attention_max_logit")
+            .value(0)
+            .allclose(model->logits.amax({0, 2, 3})));
+  CHECK(trial.tensor("load").reduction_value(0, "abs_argmax") == 1);
+  CHECK(trial.tensor("load").exponents(0).at(127 + 2) == 1);
+}
+
 TEST_CASE("vitals are saved and logged, and each spike is an incident") {
   torch::manual_seed(0);
   const RunFolder run;

@@ -27,7 +27,13 @@ struct Expected {
 class Reference {
  public:
   Reference(const std::vector<double>& values, bool absolute) {
-    for (const double x : values) {
+    double largest = -1;
+    for (const double& x : values) {
+      if (std::isfinite(x) && std::abs(x) > largest) {
+        largest = std::abs(x);
+        abs_argmax_ = static_cast<Wide>(&x - values.data());
+      }
+      if (std::isfinite(x) && x != 0) ++exponents_[std::clamp(std::ilogb(x) + 127, 0, 255)];
       nans_ += std::isnan(x);
       infs_ += std::isinf(x);
       zeros_ += x == 0;
@@ -58,6 +64,8 @@ class Reference {
     if (name == "l2") return {std::sqrt(squares_), 1e-5 * std::sqrt(squares_)};
     if (name == "std") return {std::sqrt(variance), 1e-4 * std::sqrt(variance)};
     if (name == "variance") return {variance, 2e-4 * variance};
+    if (name == "kurtosis") return kurtosis();
+    if (name == "abs_argmax") return {abs_argmax_};
     if (name == "prod") return product();
     if (name == "median") return quantile(reduction.percent);
     throw std::logic_error("Add the expected value of " + reduction.name + " to reference.cpp.");
@@ -83,8 +91,24 @@ class Reference {
     return "";
   }
 
+  bool has_exponents(std::vector<std::int64_t> counts) const {
+    counts.resize(exponents_.size());
+    return counts == exponents_;
+  }
+
  private:
   Wide size() const { return static_cast<Wide>(sorted_.size()); }
+
+  Expected kurtosis() const {
+    if (deviations_ == 0) return {nan};
+    Wide fourth = 0;
+    for (const Wide x : sorted_) {
+      const Wide square = (x - sum_ / size()) * (x - sum_ / size());
+      fourth += square * square;
+    }
+    const Wide value = size() * fourth / (deviations_ * deviations_);
+    return {value, 1e-3 * value};
+  }
 
   Expected product() const {
     if (zeros_ > 0) return {0};
@@ -107,6 +131,8 @@ class Reference {
   }
 
   std::vector<double> sorted_;
+  std::vector<std::int64_t> exponents_ = std::vector<std::int64_t>(256);
+  Wide abs_argmax_ = 0;
   Wide nans_ = 0, infs_ = 0, zeros_ = 0, sum_ = 0, l1_ = 0, squares_ = 0, deviations_ = 0;
 };
 
@@ -133,7 +159,7 @@ const detail::Request& everything() {
       names.push_back("abs_" + std::string(name));
     };
     for (const auto& kind : detail::reduction_kinds()) {
-      if (kind.name != "dead_units") add(kind.name);
+      if (kind.name != "dead_units" && kind.name != "channel_rms") add(kind.name);
     }
     for (const char* name : {"quantile0", "quantile25", "quantile99.9", "quantile100"}) add(name);
     return detail::Request(names);
@@ -163,6 +189,10 @@ std::string differences(const detail::Result& result, const detail::Request& req
       const auto problem =
           reference.problem_with(reduction.absolute ? result.abs_histogram : result.histogram);
       if (!problem.empty()) out << reduction.name << ": " << problem << '\n';
+      continue;
+    }
+    if (reduction.op == Op::exponents) {
+      if (!reference.has_exponents(result.exponents)) out << reduction.name << ": wrong counts\n";
       continue;
     }
     const double actual = value_of(result, request, reduction.name);

@@ -10,8 +10,8 @@
 
 namespace tensortap::test {
 
-/// Every reduction in the table, with its `abs_` form. It leaves out `dead_units`, which depends on
-/// the shape.
+/// Every reduction in the table, with its `abs_` form. It leaves out `dead_units` and
+/// `channel_rms`, which depend on the shape.
 const detail::Request& everything();
 
 detail::Request request_for(const std::vector<std::string>& names);

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "tensortap/stats/grid.h"
 
@@ -129,6 +130,22 @@ void gather(const View& view, const std::vector<Axis>& axes, std::int64_t begin,
   }
 }
 
+/// Drops the axes of size 1, and joins neighbours that are contiguous with each other.
+std::vector<Axis> joined(std::vector<Axis> axes) {
+  std::erase_if(axes, [](const Axis& axis) { return axis.size == 1; });
+  if (axes.empty()) return {{1, 1}};
+  std::size_t last = 0;
+  for (std::size_t i = 1; i < axes.size(); ++i) {
+    if (axes[i].stride == axes[last].stride * axes[last].size) {
+      axes[last].size *= axes[i].size;
+    } else {
+      axes[++last] = axes[i];
+    }
+  }
+  axes.resize(last + 1);
+  return axes;
+}
+
 }  // namespace
 
 std::vector<Axis> axes_of(const View& view) {
@@ -143,23 +160,12 @@ std::vector<Axis> axes_of(const View& view) {
 }
 
 std::vector<Axis> in_memory_order(std::vector<Axis> axes) {
-  std::erase_if(axes, [](const Axis& axis) { return axis.size == 1; });
-  if (axes.empty()) return {{1, 1}};
   // The cast sorts an expanded axis, whose stride is 0, last. That keeps contiguous runs whole.
   const auto order = [](const Axis& axis) {
     return static_cast<std::uint64_t>(std::abs(axis.stride) - 1);
   };
   std::sort(axes.begin(), axes.end(), [&](Axis a, Axis b) { return order(a) < order(b); });
-  std::size_t last = 0;
-  for (std::size_t i = 1; i < axes.size(); ++i) {
-    if (axes[i].stride == axes[last].stride * axes[last].size) {
-      axes[last].size *= axes[i].size;
-    } else {
-      axes[++last] = axes[i];
-    }
-  }
-  axes.resize(last + 1);
-  return axes;
+  return joined(std::move(axes));
 }
 
 std::int64_t offset_of(const std::vector<Axis>& axes, std::int64_t index) {
@@ -171,7 +177,7 @@ std::int64_t offset_of(const std::vector<Axis>& axes, std::int64_t index) {
   return offset;
 }
 
-Layout::Layout(const View& view) {
+Layout::Layout(const View& view, bool keeps_order) {
   bool row_major = true;
   for (std::size_t i = view.sizes.size(); i-- > 0;) {
     row_major &= view.strides.empty() || view.sizes[i] == 1 || view.strides[i] == count_;
@@ -179,7 +185,7 @@ Layout::Layout(const View& view) {
   }
   if (row_major || count_ == 0) return;
   logical_ = axes_of(view);
-  axes_ = in_memory_order(logical_);
+  axes_ = keeps_order ? joined(logical_) : in_memory_order(logical_);
   if (axes_.size() == 1 && axes_[0].stride == 1) axes_.clear();
 }
 

@@ -34,12 +34,14 @@ std::int64_t offset_of(const std::vector<Axis>& axes, std::int64_t index);
 /// Where the elements of a view lie in memory. For a row-major view it allocates nothing.
 class Layout {
  public:
-  explicit Layout(const View& view);
+  /// With `keeps_order`, the elements are read in row-major order, even if that is slower.
+  explicit Layout(const View& view, bool keeps_order = false);
 
   std::int64_t count() const { return count_; }
   /// Whether the elements fill one range of memory, in whatever order.
   bool dense() const { return axes_.empty(); }
-  /// The axes in memory order. They are empty if the view is dense.
+  bool is_row_major() const { return logical_.empty(); }
+  /// The axes in the order of reading. They are empty if the view is dense.
   const std::vector<Axis>& axes() const { return axes_; }
 
   std::int64_t row_major_offset(std::int64_t index) const {

@@ -41,6 +41,15 @@ struct Loops {
                       void* out);
   /// Writes the digit (word - low) >> shift of each word.
   void (*digits)(const Word* words, std::size_t count, Word low, unsigned shift, std::uint8_t* out);
+
+  // These two always read values of `T`, and leave out NaN and Inf.
+
+  /// Adds the powers of the standardized elements to `sums`, and returns the largest magnitude.
+  T (*powers)(const void* data, std::size_t count, Standardizer<T> standardizer,
+              Powers<double>& sums);
+  /// Writes how far each element's `exponent_bin` lies below `top`. For a bin above `top`, or one
+  /// further below than `last`, it writes `last`.
+  void (*exponents)(const void* data, std::size_t count, int top, unsigned last, std::uint8_t* out);
 };
 
 /// All loops for one instruction set.

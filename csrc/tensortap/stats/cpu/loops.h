@@ -298,10 +298,43 @@ std::size_t keep(const void* data, std::size_t count, Word mask, Word low, Word 
   return kept;
 }
 
+template <typename Isa, typename T>
+T powers(const void* data, std::size_t count, Standardizer<T> standardizer, Powers<double>& sums) {
+  using V = Vector<T, Isa::bytes>;
+  constexpr std::size_t lanes = Isa::bytes / sizeof(T);
+  constexpr auto infinity = static_cast<T>(HUGE_VAL);
+  Powers<V> own{};
+  V largest{};
+  for (std::size_t first = 0; first < count; first += lanes) {
+    V x = V{} + infinity;
+    if (first + lanes <= count) {
+      x = load<V>(data, first / lanes);
+    } else {
+      for (std::size_t i = first; i < count; ++i) x[i - first] = load<T>(data, i);
+    }
+    const V magnitude = Isa::abs(x);
+    add_powers<V>(own, magnitude < infinity ? x * standardizer.scale - standardizer.shift : V{});
+    largest = Isa::max(largest, magnitude < infinity ? magnitude : V{});
+  }
+  for (int i = 0; i < 4; ++i)
+    sums.of[i] += fold<T>(own.of[i], [](auto a, auto b) { return a + b; });
+  return fold<T>(largest, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+template <typename Isa, typename Word>
+void exponents(const void* __restrict data, std::size_t count, int top, unsigned last,
+               std::uint8_t* __restrict out) {
+  for (std::size_t i = 0; i < count; ++i) {
+    const auto below = static_cast<unsigned>(top - exponent_bin(load<Word>(data, i)));
+    out[i] = static_cast<std::uint8_t>(lesser(below, last));
+  }
+}
+
 template <typename Isa, typename Read, typename T = typename Read::Real>
 constexpr Loops<T> make_loops() noexcept {
   if constexpr (Isa::has_masks || std::is_same_v<T, typename Read::Stored>) {
-    return {sums<Isa, Read>, bins<Isa, Read>, keep<Isa, Read>, digits<Isa, WordOf<T>>};
+    return {sums<Isa, Read>,        bins<Isa, Read>, keep<Isa, Read>,
+            digits<Isa, WordOf<T>>, powers<Isa, T>,  exponents<Isa, WordOf<T>>};
   } else {
     return {};
   }

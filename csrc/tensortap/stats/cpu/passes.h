@@ -1,9 +1,11 @@
 #pragma once
 
-// The passes over a CPU tensor that give its summary, its histogram and its quantiles.
+// The passes over a CPU tensor that give its summary, its histogram, its quantiles and its
+// outliers.
 
 #include <array>
 #include <cstdint>
+#include <vector>
 
 #include "tensortap/stats/cpu/elements.h"
 #include "tensortap/stats/grid.h"
@@ -31,5 +33,14 @@ Binned bin(const Elements<T>& elements, const Summary& summary);
 template <typename T>
 double quantile(const Elements<T>& elements, const Summary& summary, const Binned& binned,
                 double percent);
+
+/// At least one element must be finite. For a sparse tensor, the position is one among the stored
+/// elements.
+template <typename T>
+Outliers find_outliers(const Elements<T>& elements, const Summary& summary);
+
+/// The root mean square of the finite elements of each channel. It ignores implicit zeros.
+template <typename T>
+std::vector<double> channel_rms(const Elements<T>& elements);
 
 }  // namespace tensortap::detail::cpu

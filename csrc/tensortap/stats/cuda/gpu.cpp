@@ -39,7 +39,16 @@ class RingTransfer final : public Transfer {
   mutable std::atomic<bool> arrived_ = false;
 };
 
-bool needs_one_kernel(const Pass& pass) { return !pass.histogram && pass.percents.empty(); }
+bool needs_one_kernel(const Pass& pass) { return !pass.needs_order() && pass.percents.empty(); }
+
+std::size_t outliers_offset(const Pass& pass) {
+  return quantile_offset(pass.histogram, pass.percents.size());
+}
+
+/// The blocks that one share of all channels takes.
+std::int64_t groups_of(const ChannelWork& work) {
+  return work.run == 1 ? (work.channels - 1) / block_threads + 1 : work.channels;
+}
 
 /// The result does not depend on the other jobs, so a tensor's sums are the same in any launch.
 int blocks_for(const Job& job, const Work& work, int multiprocessors) {
@@ -52,15 +61,29 @@ int blocks_for(const Job& job, const Work& work, int multiprocessors) {
   return static_cast<int>(std::min((job.count - 1) / min_per_block + 1, limit));
 }
 
-bool matches_cpu(const PassResult& found, const Result& expected) {
+bool is_near(double found, double expected, double scale) {
+  return std::abs(found - expected) <= 1e-4 * scale;
+}
+
+bool are_near(const std::vector<double>& found, const std::vector<double>& expected) {
+  return std::ranges::equal(found, expected,
+                            [](double p, double q) { return is_near(p, q, std::abs(q)); });
+}
+
+bool matches_cpu(const Result& found, const Result& expected, const Request& request) {
   const Summary& x = found.summary;
   const Summary& y = expected.summary;
-  const auto near = [](double p, double q, double scale) {
-    return std::abs(p - q) <= 1e-4 * scale;
-  };
+  for (std::size_t i = 0; i < expected.extras.size(); ++i) {
+    const Reduction& extra = request.extras()[i];
+    const bool is_exact = extra.op == Reduction::Op::quantile || extra.is_position();
+    if (!is_near(found.extras[i], expected.extras[i],
+                 is_exact ? 0 : 1 + std::abs(expected.extras[i])))
+      return false;
+  }
   return x.finite == y.finite && x.nans == y.nans && x.infs == y.infs && x.zeros == y.zeros &&
-         x.min == y.min && x.max == y.max && near(x.sum, y.sum, y.l1) && near(x.l1, y.l1, y.l1) &&
-         near(x.spread, y.spread, y.spread) && found.quantiles == expected.extras &&
+         x.min == y.min && x.max == y.max && is_near(x.sum, y.sum, y.l1) &&
+         is_near(x.l1, y.l1, y.l1) && is_near(x.spread, y.spread, y.spread) &&
+         found.exponents == expected.exponents &&
          found.histogram.edges == expected.histogram.edges &&
          found.histogram.counts == expected.histogram.counts;
 }
@@ -81,7 +104,36 @@ std::optional<PassResult> read_row(const std::byte* row, const Pass& pass) {
     const double weight = quantile_position(pass.percents[i], moments.finite).weight;
     out.quantiles.push_back(interpolate(values[0], values[1], weight));
   }
+  if (pass.outliers) {
+    const auto [sums, exponents] = cpu::load<OutlierRow>(row + outliers_offset(pass));
+    out.outliers = {higher_moments_of(out.summary, sums.powers),
+                    sums.abs_argmax,
+                    {exponents, exponents + exponent_bins}};
+  }
   return out;
+}
+
+int ChannelWork::shares() const {
+  constexpr std::int64_t enough_blocks = 1024;
+  constexpr std::int64_t most_sums = 1 << 16U;
+  const std::int64_t least_per_share = run == 1 ? 32 : 32 * block_threads;
+  const std::int64_t most = std::min({enough_blocks / groups_of(*this), most_sums / channels,
+                                      job.count / channels / least_per_share});
+  return static_cast<int>(std::max<std::int64_t>(most, 1));
+}
+
+std::vector<double> ChannelWork::read_channels(const std::byte* result) const {
+  std::vector<double> rms(channels);
+  const int count = shares();
+  for (std::int64_t channel = 0; channel < channels; ++channel) {
+    ChannelSums total{};
+    for (int share = 0; share < count; ++share) {
+      const auto own = cpu::load<ChannelSums>(result, share * channels + channel);
+      total = {total.squares + own.squares, total.count + own.count};
+    }
+    rms[channel] = std::sqrt(total.squares / total.count);
+  }
+  return rms;
 }
 
 /// Holds the lock, and makes this GPU's context current on the thread until it is destroyed.
@@ -210,8 +262,8 @@ std::string Gpu::prepare(DType dtype) {
 }
 
 void Gpu::load(DType dtype, Module& module) {
-  constexpr std::array names{"summarize_one", "summarize_many", "count_bins", "count_digits",
-                             "choose_digits"};
+  constexpr std::array names{"summarize_one", "summarize_many", "count_bins",  "count_digits",
+                             "choose_digits", "find_outliers",  "sum_channels"};
   Driver::Handle loaded = nullptr;
   check(driver_.load_module(&loaded, cached_kernels(dtype, architecture_).data()));
   for (std::size_t i = 0; i < names.size(); ++i) {
@@ -237,20 +289,56 @@ void Gpu::check_against_cpu(DType dtype) {
   std::memset(values + 9000 * size, 0xff, 3 * size);
 
   const Job job{space.memory.device + size, shape[0]};
-  for (const auto& names : {std::vector<std::string>{}, {"histogram", "quantile37.3"}}) {
+  const auto require = [&](bool matches) {
+    if (matches) return;
+    fail(Error::Kind::internal, "their results for ", name_of(dtype),
+         " differ from the CPU's. Please report this, with the name of the GPU");
+  };
+  using Names = std::vector<std::string>;
+  for (const auto& names :
+       {Names{}, {"histogram", "quantile37.3", "kurtosis", "abs_argmax", "exponents"}}) {
     const Request request(names);
     const Pass pass = passes_for(request).front();
     const std::array jobs{job, job};
     const Staged row =
         queue({std::span(jobs).first(names.empty() ? 1 : 2), dtype, pass, own_stream_}).back();
     check(driver_.wait_for_stream(own_stream_));
-    const auto found =
+    auto found =
         row.transfer->ready() ? read_row(row.transfer->bytes() + row.offset, pass) : std::nullopt;
-    if (!found || !matches_cpu(*found, detail::reduce({values, dtype, shape}, request))) {
-      fail(Error::Kind::internal, "their results for ", name_of(dtype),
-           " differ from the CPU's. Please report this, with the name of the GPU");
-    }
+    Result result;
+    if (found) fill_in(result, request, /*absolute=*/false, std::move(*found));
+    require(found && matches_cpu(result, detail::reduce({values, dtype, shape}, request), request));
   }
+
+  const Request by_channel(Names{"channel_rms"});
+  for (const std::vector<std::int64_t>& sizes :
+       {std::vector<std::int64_t>{400, 100}, {2, 2, 100, 100}}) {
+    const ChannelWork work{
+        {job.data, 40'000}, dtype, channels_of(sizes), sizes.size() == 2 ? 1 : 10'000};
+    const Ring::Space sums = ring_.take_for_reading(work.result_bytes());
+    queue_channels(work, sums.memory.device, own_stream_);
+    check(driver_.wait_for_stream(own_stream_));
+    require(are_near(work.read_channels(sums.memory.host),
+                     detail::reduce({values, dtype, sizes}, by_channel).channel_rms));
+  }
+}
+
+void Gpu::sum_by_channel(const ChannelWork& work, void* result, Stream stream) {
+  const ContextGuard guard(*this);
+  queue_channels(work, result, stream);
+}
+
+void Gpu::queue_channels(const ChannelWork& work, void* result, Stream stream) {
+  const auto blocks = static_cast<int>(groups_of(work) * work.shares());
+  Launch launch{{.job_count = 1,
+                 .rows = static_cast<std::byte*>(result),
+                 .row_bytes = work.result_bytes(),
+                 .channels = work.channels,
+                 .pixels = work.run,
+                 .shares = work.shares()},
+                {work.job},
+                {0, blocks}};
+  run({{}, work.dtype, {}, stream}, sum_channels, blocks, launch);
 }
 
 std::vector<Staged> Gpu::reduce(const Work& work) {
@@ -265,14 +353,16 @@ std::vector<Staged> Gpu::queue(const Work& work) {
     scratch =
         reinterpret_cast<Scratch*>(allocate_zeroed(sizeof(Scratch), offsetof(Scratch, partials)));
   }
-  Launch launch{{.row_bytes = quantile_offset(work.pass.histogram, work.pass.percents.size()),
+  const bool has_outliers = work.pass.outliers;
+  Launch launch{{.row_bytes = outliers_offset(work.pass) + (has_outliers ? sizeof(OutlierRow) : 0),
                  .scratch = scratch,
                  .conditions = work.needs != nullptr ? work.needs->tensors : 0,
                  .channels = work.channels,
                  .pixels = work.pixels,
                  .resolution = resolution_of(work.dtype),
                  .absolute = work.pass.absolute,
-                 .histogram = work.pass.histogram}};
+                 .histogram = work.pass.histogram,
+                 .outliers_offset = has_outliers ? outliers_offset(work.pass) : 0}};
   const auto room =
       static_cast<int>(std::min<std::size_t>(max_jobs, sizeof(Scratch::rows) / launch.row_bytes));
 
@@ -323,6 +413,7 @@ Staged Gpu::queue_launch(const Work& work, Launch& launch, std::optional<std::ui
 
   summarize_into(reinterpret_cast<std::byte*>(launch.scratch) + offsetof(Scratch, rows), 1);
   if (launch.histogram) run(work, count_bins, blocks, launch);
+  if (work.pass.outliers) run(work, find_outliers, blocks, launch);
   launch.quantile = 0;
   for (const double percent : work.pass.percents) {
     launch.percent = percent;

@@ -33,7 +33,7 @@ struct Work {
   DType dtype;
   const Pass& pass;
   Stream stream = nullptr;
-  /// See Settings for these two. Only a histogram uses them.
+  /// See Settings for these two. They matter only if the pass `needs_order`.
   std::int64_t channels = 1;
   std::int64_t pixels = 1;
   /// A NaN or an Inf in these jobs makes this condition hold, if it has room for more tensors.
@@ -44,6 +44,19 @@ struct Work {
 
 /// Reads one job's result from host memory. Returns nothing if the job did not run.
 std::optional<PassResult> read_row(const std::byte* row, const Pass& pass);
+
+/// The work for `channel_rms` of one tensor.
+struct ChannelWork {
+  Job job;
+  DType dtype;
+  std::int64_t channels;
+  std::int64_t run;  ///< How many neighbouring elements belong to one channel.
+
+  /// The result is this many ChannelSums for each channel, which `read_channels` adds up.
+  int shares() const;
+  std::size_t result_bytes() const { return shares() * channels * sizeof(ChannelSums); }
+  std::vector<double> read_channels(const std::byte* result) const;
+};
 
 /// Queues kernels and copies on one NVIDIA GPU. Any thread but the writer thread may call it. If a
 /// driver call fails, it throws an Error. See Note [The result ring].
@@ -61,11 +74,14 @@ class Gpu {
   /// separate stream.
   std::string prepare(DType dtype);
 
-  /// Queues the work, and returns each job's row for `read_row`. A pass without a histogram or
-  /// quantiles takes one launch, for up to `max_jobs` tensors and `max_blocks` blocks. Only such
+  /// Queues the work, and returns each job's row for `read_row`. A pass with nothing but the
+  /// summary takes one launch, for up to `max_jobs` tensors and `max_blocks` blocks. Only such
   /// a pass can be captured in a CUDA graph. The rows of a captured pass never arrive: their
   /// offsets point into the bytes that `after_replay` returns.
   std::vector<Staged> reduce(const Work& work);
+
+  /// Queues the work, which writes to the device memory `result`. The stream must not be capturing.
+  void sum_by_channel(const ChannelWork& work, void* result, Stream stream);
 
   /// Copies device memory to the host, in stream order. The stream must not be capturing.
   Staged copy_to_host(const void* data, std::size_t bytes, Stream stream);
@@ -91,10 +107,12 @@ class Gpu {
     summarize_many,
     count_bins,
     count_digits,
-    choose_digits
+    choose_digits,
+    find_outliers,
+    sum_channels
   };
   struct Module {
-    std::array<Driver::Handle, 5> kernels{};
+    std::array<Driver::Handle, 7> kernels{};
     std::string problem;
   };
   /// Device memory for the rows of one CUDA graph. Each replay overwrites it.
@@ -114,6 +132,7 @@ class Gpu {
   std::vector<Staged> queue(const Work& work);
   Staged queue_launch(const Work& work, Launch& launch, std::optional<std::uint64_t> capture);
   void run(const Work& work, Kernel kernel, int blocks, Launch& launch);
+  void queue_channels(const ChannelWork& work, void* result, Stream stream);
   Staged queue_copy(const void* data, std::size_t bytes, Stream stream);
   template <typename Queue>
   Staged into_ring(std::size_t rows, std::size_t row_bytes, const Queue& queue);

@@ -3,6 +3,7 @@
 
 #include "tensortap/stats/cuda/count_kernels.h"
 #include "tensortap/stats/cuda/moment_kernels.h"
+#include "tensortap/stats/cuda/outlier_kernels.h"
 
 namespace tensortap::detail::cuda {
 
@@ -71,5 +72,7 @@ TENSORTAP_KERNEL(summarize_many, Launch, Summarize<F, GpuBlock, max_jobs>)
 TENSORTAP_KERNEL(count_bins, Launch, CountBins<F, GpuBlock>)
 TENSORTAP_KERNEL(count_digits, Launch, CountDigits<F, GpuBlock>)
 TENSORTAP_KERNEL(choose_digits, Launch, ChooseDigits<F, GpuBlock>)
+TENSORTAP_KERNEL(find_outliers, Launch, FindOutliers<F, GpuBlock>)
+TENSORTAP_KERNEL(sum_channels, Launch, SumChannels<F, GpuBlock>)
 
 }  // namespace tensortap::detail::cuda

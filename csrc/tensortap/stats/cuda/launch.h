@@ -27,8 +27,8 @@ struct Job {
   std::int64_t count;
 };
 
-/// The start of a job's result. `Bins` follow if the pass has a histogram, and then the
-/// `Neighbours` of each quantile.
+/// The start of a job's result. `Bins` follow if the pass has a histogram, then the `Neighbours` of
+/// each quantile, and then an `OutlierRow` if the pass has outliers.
 struct Row {
   /// The kernel writes the launch's sequence number here after the rest of the row.
   std::uint32_t sequence;
@@ -45,6 +45,22 @@ struct Bins {
 /// The two elements around a quantile. The host interpolates, so that it rounds as NumPy does.
 struct Neighbours {
   double values[2];
+};
+
+struct OutlierSums {
+  Powers<double> powers;
+  std::int64_t abs_argmax;
+};
+
+struct OutlierRow {
+  OutlierSums sums;
+  std::int64_t exponents[exponent_bins];
+};
+
+/// The finite elements of one channel, or of a share of it.
+struct ChannelSums {
+  double squares;
+  double count;
 };
 
 constexpr std::size_t bins_offset = sizeof(Row);
@@ -84,6 +100,7 @@ struct Scratch {
   /// Whether each tensor of the latest condition held a NaN or an Inf.
   unsigned nonfinite[max_conditions];
   Totals<double, unsigned> partials[max_blocks];
+  OutlierSums partial_outliers[max_blocks];
   Selection selections[max_jobs];
   /// The results of a pass that takes several kernels, until they are copied to the host.
   alignas(16) std::byte rows[512 * 1024];
@@ -110,6 +127,10 @@ struct Settings {
   int quantile;
   double percent;
   unsigned shift;
+  std::size_t outliers_offset;  ///< Within a row, or 0 if the pass has no outliers.
+  /// The kernel for channels divides each into this many shares. For that kernel, `pixels` is how
+  /// many neighbouring elements belong to one channel.
+  int shares;
 
   template <typename T>
   TENSORTAP_SHARED T& result_at(int job, std::size_t offset) const {

@@ -162,7 +162,7 @@ TENSORTAP_DEVICE void add_threads(const Block& block, T* warps, T& totals) {
 }
 
 /// Each block sums its share of a job. The block that finishes last adds up the shares and writes
-/// the job's Row. If a histogram is wanted, that block also chooses the grid and zeroes the counts.
+/// the job's Row. That block also chooses a histogram's grid, and zeroes later kernels' counts.
 template <typename F, typename Block, int capacity>
 struct Summarize {
   using Real = typename F::Real;
@@ -207,6 +207,11 @@ struct Summarize {
       add_threads(block, shared.of_job, total);
     }
 
+    TENSORTAP_KEEP_LOOP
+    for (int i = block.thread(); launch.outliers_offset != 0 && i < exponent_bins;
+         i += Block::threads) {
+      launch.template result_at<OutlierRow>(job, launch.outliers_offset).exponents[i] = 0;
+    }
     if (launch.histogram) {
       TENSORTAP_KEEP_LOOP
       for (int i = block.thread(); i < sample_size; i += Block::threads) {

@@ -122,8 +122,14 @@ struct Tile {
     }
   }
 
+  /// Returns where element `i` lies in the job's memory.
+  TENSORTAP_DEVICE std::int64_t offset_of(int i, int threads) const {
+    return first + (i / F::per_load * threads * F::per_load + i % F::per_load);
+  }
+
   Words parts[loads];
   int padding;
+  std::int64_t first;
 };
 
 /// Returns how many elements the job starts after a 16-byte boundary.
@@ -167,6 +173,7 @@ TENSORTAP_DEVICE void for_each_tile(const Block& block, const Arguments& launch,
   for (first -= misalignment_of<F>(job); first < job.count; first += step) {
     Tile<F> tile;
     tile.padding = 0;
+    tile.first = first;
     if (first >= 0 && first + span - row + F::per_load <= job.count) {
       TENSORTAP_UNROLL
       for (int i = 0; i < Tile<F>::loads; ++i) {

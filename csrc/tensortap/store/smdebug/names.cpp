@@ -20,7 +20,7 @@ constexpr std::size_t longest_pattern = 512;
 
 bool is_number_valued(std::string_view reduction) {
   try {
-    return Reduction::parse(reduction).op != Reduction::Op::histogram;
+    return !Reduction::parse(reduction).is_vector();
   } catch (const Error&) {
     return false;
   }
@@ -97,7 +97,7 @@ void add_built_in(TensorInfo& info) {
   if (info.kind == TensorKind::output && names_a_loss(info.layer)) add("losses");
   if (info.kind == TensorKind::parameter) return add(is_bias(info.key) ? "biases" : "weights");
   if (info.kind == TensorKind::output && std::ranges::count(names, "losses") > 0) return;
-  for (const auto& [name, kinds] : built_in_collections) {
+  for (const auto& [name, kinds, joins_defaults] : built_in_collections) {
     if ((kinds & bit(info.kind)) != 0) add(name);
   }
   if (names.empty()) add("default");

@@ -52,7 +52,9 @@ std::vector<std::string> groups_of(const TensorInfo& tensor) {
   std::vector<std::string> groups;
   bool has_built_in = false;
   for (const auto& name : tensor.collections) {
-    const bool built_in = std::ranges::count(built_in_collections, name, &BuiltInCollection::name);
+    const bool built_in = std::ranges::any_of(built_in_collections, [&](const auto& one) {
+      return one.name == name && !one.joins_defaults;
+    });
     if (!built_in || !has_built_in) groups.push_back(name);
     has_built_in |= built_in;
   }

@@ -10,7 +10,7 @@ void export_tensor(WorkerLog& log, const WorkerLog::Tensor& tensor, EventFiles& 
   log.for_each_step(tensor, Mode::GLOBAL, [&](const WorkerLog::Location& location) {
     const Step& step = location.end.step;
     if (step.number < next[index_of(step.mode)]) return;
-    const auto value = log.read_for_numbers(location, Detail::histograms);
+    const auto value = log.read_for_numbers(location, Detail::vectors);
     if (!value) {
       warnings.once("damaged events of " + tensor.info.name,
                     concat("records of ", quote(tensor.info.name), " in ", log.file_of(location),

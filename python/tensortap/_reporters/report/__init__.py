@@ -97,8 +97,9 @@ def _contents(trial: Trial, progress: Progress) -> Json:
         "workers": workers,
         "all_workers": len(trial.workers()),
         "findings": [list(map(_finding, members)) for members in group(outcome.findings)],
-        "checked": outcome.ran,
-        "unchecked": {rule: str(lack) for rule, lack in outcome.skipped.items()},
+        "checked": [rule for rule in outcome.ran if rule not in outcome.without_subject],
+        "unchecked": {rule: str(lack) for rule, lack in outcome.skipped.items()}
+        | {rule: f"{rule}: {reason}." for rule, reason in outcome.without_subject.items()},
         **charts.contents(),
     }
 
