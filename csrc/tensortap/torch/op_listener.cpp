@@ -42,7 +42,7 @@ void report(const SeenOp& op) {
   }
 }
 
-std::optional<at::Tensor> plain_tensor(c10::ArrayRef<const c10::IValue> values, std::size_t index) {
+std::optional<at::Tensor> plain_tensor(std::span<const c10::IValue> values, std::size_t index) {
   if (index >= values.size() || !values[index].isTensor()) return std::nullopt;
   const at::Tensor& tensor = values[index].toTensor();
   const bool is_plain = tensor.defined() && has_elements(tensor) && !tensor.is_nested() &&
@@ -69,13 +69,13 @@ std::unique_ptr<at::ObserverContext> before_op(const at::RecordFunction& op) {
   if (state.running != nullptr) return nullptr;
   if (std::exchange(state.follows_relu, false)) report({Kind::after_relu});
   const std::string_view name = op.name();
-  const auto inputs = op.inputs();
+  const std::span<const c10::IValue> inputs(op.inputs().data(), op.inputs().size());
   const bool is_fused = name == "aten::scaled_dot_product_attention";
   if (is_fused || name == "aten::_native_multi_head_attention") {
     if (!plain_tensor(inputs, 0) || !plain_tensor(inputs, 1)) return nullptr;
     state.running = &op;
     report({is_fused ? Kind::fused_attention : Kind::multi_head_attention,
-            {inputs.data(), inputs.size()}});
+            inputs});
   } else if (name == "aten::softmax") {
     const auto scores = plain_tensor(inputs, 0);
     if (!scores || !inputs[1].isInt() || !is_of_scores(*scores, inputs[1].toInt(), state))
@@ -103,9 +103,7 @@ void after_op(const at::RecordFunction& op, at::ObserverContext* /*context*/) {
   Listening& state = of_this_thread();
   if (state.running != &op) return;
   state.running = nullptr;
-  const auto result = is_relu(op.name())
-                          ? plain_tensor({op.outputs().data(), op.outputs().size()}, 0)
-                          : std::nullopt;
+  const auto result = is_relu(op.name()) ? plain_tensor(op.outputs(), 0) : std::nullopt;
   if (!result) return;
   report({Kind::relu, {}, *result});
   state.follows_relu = true;

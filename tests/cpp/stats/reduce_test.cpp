@@ -168,7 +168,7 @@ TEST_CASE("each reduction merges and scales as its row in the table says") {
       divide(result, request, 4);
       CHECK_THAT(differences(result, request, first), none());
     }
-    if (reduction.is_extra() && reduction.can_merge()) {
+    if (reduction.is_extra() && reduction.kind->merge != nullptr) {
       Result result = reduce_values(first, false, request);
       result.extras[0] =
           reduction.kind->merge(result.extras[0], reduce_values(second, false, request).extras[0]);

@@ -25,7 +25,7 @@ TEST_CASE("a wrong name is refused with a remedy") {
   CHECK_THROWS_WITH(Reduction::parse("Mean"), mentions("Did you mean 'mean'?"));
   CHECK_THROWS_WITH(Reduction::parse("l1_norm"), mentions("Did you mean 'l1'?"));
   CHECK_THROWS_WITH(Reduction::parse("abs_histogramm"), mentions("Did you mean 'abs_histogram'?"));
-  CHECK_THROWS_WITH(Reduction::parse("kurtosis"), mentions("The reductions are min, max"));
+  CHECK_THROWS_WITH(Reduction::parse("entropy"), mentions("The reductions are min, max"));
   CHECK_THROWS_AS(Reduction::parse(""), tensortap::Error);
   CHECK_THROWS_AS(Reduction::parse("abs_"), tensortap::Error);
   CHECK_THROWS_AS(Reduction::parse("abs_abs_max"), tensortap::Error);
