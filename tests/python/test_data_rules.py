@@ -148,3 +148,18 @@ def test_each_functional_relu_is_recorded_and_a_hinge_loss_is_not_dead(run, watc
     findings = trial.check("dead_relu")
     assert [one.tensor for one in findings] == names[:3]
     assert "9 of its 10 units" in findings[0].message
+
+
+class HandsOnItsBias(nn.Linear):
+    def forward(self, x):
+        return super().forward(x), torch.zeros_like(x)
+
+
+def test_a_further_output_or_some_batches_of_class_0_may_be_zero(run):
+    model = HandsOnItsBias(4, 4)
+    with tt.attach(model, run) as hook, torch.no_grad():
+        for step in range(10):
+            model(torch.randn(2, 4))
+            hook.save_tensor("classes", [0, int(step < 3)])
+            hook.save_tensor("never_loaded", [0, 0])
+    assert [one.tensor for one in tt.create_trial(run).check("all_zero")] == ["never_loaded"]

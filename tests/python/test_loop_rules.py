@@ -59,6 +59,16 @@ def test_a_missing_zero_grad_is_found_even_with_clipping(run, watch, is_register
     assert tt.create_trial(run).incidents() == []
 
 
+def test_a_loss_that_is_detached_from_the_whole_model_is_found(run):
+    def iterate(model, optimizer):
+        loss_of(model).detach().requires_grad_().backward()
+        optimizer.step()
+
+    with pytest.warns(tt.TensortapWarning, match="gradient"):
+        findings = train(run, iterate)
+    assert rules_of(findings)[:1] == ["no_gradient"]
+
+
 def zero_through_data(model):
     for parameter in model.parameters():
         if parameter.grad is not None:

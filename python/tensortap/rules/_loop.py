@@ -97,7 +97,10 @@ class NoGradient(BuiltInRule):
     """
 
     def _check(self, inventory: Inventory) -> list[Finding]:
-        if not {"parameter", "gradient"} <= inventory.kinds:
+        # The default options save the gradients, so a run of those that has none has had none.
+        has_defaults = any("model_inputs" in one._collections for one in inventory.of_kind("input"))
+        can_tell = "gradient" in inventory.kinds or (has_defaults and inventory.optimized)
+        if "parameter" not in inventory.kinds or not can_tell:
             raise MissingDataError(f'{self.name} needs the collections "weights" and "gradients".')
         if (unchanged := find_unchanged(inventory)) is None:
             return NoSubject("it needs weights that were saved over more steps")

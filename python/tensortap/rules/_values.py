@@ -270,7 +270,9 @@ class AllZero(TableRule):
         is_float = "float" in tensor.dtype(
             int(history.last_step[row]), subject.mode, subject.worker
         )
-        if self.regex is None and tensor.kind in ("input", "output") and not is_float:
+        if self.regex is None and _may_be_zero(
+            tensor, is_float, history.was_once_good("zero", row), inventory
+        ):
             return None
         advice = {
             "gradient": "Look for a dead layer, or a product with zero, before or after it.",
@@ -284,3 +286,14 @@ class AllZero(TableRule):
             f"{subject.label} has been zero since {subject.when(start)}: {zeros:.0f} of"
             f" its {numel:.0f} values are 0. {advice}",
         )
+
+
+def _may_be_zero(tensor: Tensor, is_float: bool, was_nonzero: bool, inventory: Inventory) -> bool:
+    if not is_float:
+        # A few batches in a row may hold only class 0, but not all of them.
+        return was_nonzero or tensor.kind != "tensor"
+    if tensor.kind != "output" or was_nonzero:
+        return False
+    # A further output is often a mask or a bias that the layer hands on, as in T5.
+    place = tensor.layer, tensor.call
+    return tensor is not next(t for t in inventory.of_kind("output") if (t.layer, t.call) == place)
