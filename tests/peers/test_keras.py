@@ -304,3 +304,32 @@ def test_a_compiled_step_on_torch_has_its_gradients(tmp_path):
         for name in ("gradient/fc.kernel", "gradient/fc.bias"):
             np.testing.assert_allclose(trial.tensor(name).value(step), values[name], rtol=1e-4)
     assert not trial.tensor_names(regex="#")
+
+
+@pytest.mark.parametrize("dead", [None, "conv", "hidden", "before_relu"])
+def test_check_names_dead_units_and_is_quiet_without_them(run, dead):
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    model = keras.Sequential(
+        [
+            keras.Input((6, 6, 1)),
+            layers.Conv2D(10, 3, activation="relu", name="conv"),
+            layers.BatchNormalization(),
+            layers.Flatten(),
+            layers.Dense(20, activation="relu", name="hidden"),
+            layers.Dense(20, name="before_relu"),
+            layers.ReLU(name="relu"),
+            layers.Dense(2),
+        ]
+    )
+    if dead:
+        bias = model.get_layer(dead).bias
+        bias.assign(np.where(np.arange(bias.shape[0]) < 0.9 * bias.shape[0], -20.0, 1.0))
+    images = np.random.default_rng(0).normal(size=(70 * 16, 6, 6, 1)).astype(np.float32)
+    with TensortapCallback(run) as callback:
+        compiled(model, keras.optimizers.Adam(3e-3))
+        model.fit(images, images[:, 2, 2:4, 0], 16, verbose=0, callbacks=[callback])
+    findings = tt.create_trial(run).check()
+    layer = "relu" if dead == "before_relu" else dead
+    assert [(one.rule, one.layer) for one in findings[:1]] == [("dead_relu", layer)] * bool(dead)
+    assert all("(90%)" in one.message for one in findings[:1])

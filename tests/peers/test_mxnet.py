@@ -200,7 +200,8 @@ def test_a_step_that_saves_nothing_hands_over_no_weight_gradient_or_inner_value(
         return convert(array)
 
     with attach(net, run, trainer=trainer, watch=False):
-        train(net, trainer)
+        for _ in range(3):  # Of the next three steps, 9 to 11, none is saved.
+            train(net, trainer)
         monkeypatch.setattr(GluonHook, "_convert", staticmethod(counted))
         train(net, trainer)
     assert set(shapes) == {(4, 3), (4, 2)}  # The root's own, which are shared and not read.
@@ -212,3 +213,23 @@ def test_wrong_arguments_are_refused_before_anything_is_written(run):
     with pytest.raises(TypeError, match=r"trainer must be an mxnet\.gluon\.Trainer"):
         attach(linear()[0], run, trainer="sgd")
     assert not run.exists()
+
+
+@pytest.mark.parametrize("is_dead", [False, True])
+def test_check_names_dead_units_and_is_quiet_without_them(run, is_dead):
+    net = gluon.nn.Sequential()
+    net.add(gluon.nn.Dense(20, activation="relu", in_units=3), gluon.nn.Dense(2))
+    net, trainer = with_trainer(net)
+    if is_dead:
+        net[0].bias.set_data(nd.array([-20] * 18 + [1, 1]))
+    with attach(net, run, trainer=trainer) as hook:
+        for _ in range(70):
+            x = nd.random.normal(shape=(16, 3))
+            with autograd.record():
+                loss = gluon.loss.L2Loss()(net(x), x[:, :2])
+            loss.backward()
+            trainer.step(len(x))
+            hook.save_scalar("loss", loss.mean())
+    findings = tt.create_trial(run).check()
+    assert [one.rule for one in findings[:1]] == ["dead_relu"] * is_dead
+    assert all("18 of its 20 units" in one.message for one in findings[:1])

@@ -119,6 +119,17 @@ def test_attention_logits_are_a_fault_only_if_they_grow_large(run, start, growth
     assert all("in head 1" in one.message for one in findings)
 
 
+@pytest.mark.parametrize("odd_step", [1, 4])
+def test_one_batch_with_huge_attention_logits_is_no_fault_if_they_were_large(run, odd_step):
+    model, x = nn.MultiheadAttention(8, 2), 10 * torch.randn(6, 3, 8)
+    with tt.attach(model, run):
+        for step in range(5):
+            model(*[x * (5 if step == odd_step else 1)] * 3)
+    trial = tt.create_trial(run)
+    assert trial.table(regex="max_logit")["max"].max() > 1000
+    assert trial.check("attention_logits") == []
+
+
 class Functional(nn.Module):
     def __init__(self):
         super().__init__()
@@ -155,11 +166,12 @@ class HandsOnItsBias(nn.Linear):
         return super().forward(x), torch.zeros_like(x)
 
 
-def test_a_further_output_or_some_batches_of_class_0_may_be_zero(run):
+def test_a_further_output_an_unused_token_or_some_batches_of_class_0_may_be_zero(run):
     model = HandsOnItsBias(4, 4)
-    with tt.attach(model, run) as hook, torch.no_grad():
+    model.token = nn.Parameter(torch.zeros(4))
+    with tt.attach(model, run) as hook:
         for step in range(10):
-            model(torch.randn(2, 4))
+            model(torch.randn(2, 4))[0].sum().backward()
             hook.save_tensor("classes", [0, int(step < 3)])
             hook.save_tensor("never_loaded", [0, 0])
     assert [one.tensor for one in tt.create_trial(run).check("all_zero")] == ["never_loaded"]

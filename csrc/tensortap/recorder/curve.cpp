@@ -105,6 +105,8 @@ double Curve::limit_for(const Point& point) const {
     const double far_above = std::max((is_loss_ ? 3 : 10) * std::ranges::max(earlier), 2 * start_);
     if (far_above < limit) limit = std::min(limit, std::max(limit_after(earlier), far_above));
   }
+  // In a healthy fine-tune with small batches, one odd token can make the norm 8 times as large.
+  if (point.loss_is_as_usual) limit = std::max(limit, 15 * level_of(values_));
   // A larger learning rate may undo some of the training, as at a warm restart.
   return point.learning_rate_has_risen ? std::max(limit, raised(peak_, is_loss_ ? 1 : 4)) : limit;
 }

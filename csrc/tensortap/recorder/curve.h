@@ -18,6 +18,7 @@ class Curve {
     double value = 0;             ///< It must be finite.
     std::int64_t batch_size = 0;  ///< It is 0 if that is not known.
     bool learning_rate_has_risen = false;
+    bool loss_is_as_usual = false;  ///< Only for a gradient norm. It is false without a loss.
   };
 
   struct Verdict {

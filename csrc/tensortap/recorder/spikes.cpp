@@ -47,10 +47,11 @@ bool Spikes::is_in_spike() const {
 Spikes::Verdicts Spikes::judge(const Trace& trace, const Vitals& vitals, bool learns) {
   const bool has_risen = step_of_rise_ && steps_ - *step_of_rise_ <= steps_after_jump;
   Verdicts verdicts;
-  const auto ask = [&](Curve& curve, std::optional<double> value, std::int64_t batch_size) {
+  const auto ask = [&](Curve& curve, std::optional<double> value, std::int64_t batch_size,
+                       bool loss_is_as_usual = false) {
     std::optional<Curve::Verdict> verdict;
     if (!value || !std::isfinite(*value)) return verdict;
-    const Curve::Point point{*value, batch_size, has_risen};
+    const Curve::Point point{*value, batch_size, has_risen, loss_is_as_usual};
     verdict = learns ? curve.add(point) : curve.judge(point);
     verdicts.is_high |= verdict->is_high;
     if (verdict->is_spike) {
@@ -91,10 +92,11 @@ Spikes::Verdicts Spikes::judge(const Trace& trace, const Vitals& vitals, bool le
     most_gradients_ = vitals.gradient_count;
     gradient_norm_ = Curve(Curve::Kind::gradient_norm);
   }
-  // Ranks that skip updates must judge alike, and the sizes of their batches may differ.
+  // Ranks that skip updates must judge alike, and their batch sizes and losses may differ.
   const bool must_agree = *setup_.world_size > 1 && action_on_spike(setup_.options) == Action::skip;
-  verdicts.gradient_norm =
-      ask(gradient_norm_, vitals.gradient_norm, must_agree ? 0 : trace.batch_size);
+  const bool loss_is_as_usual = verdicts.loss && !verdicts.is_high && !must_agree;
+  verdicts.gradient_norm = ask(gradient_norm_, vitals.gradient_norm,
+                               must_agree ? 0 : trace.batch_size, loss_is_as_usual);
   return verdicts;
 }
 

@@ -54,9 +54,18 @@ class AttentionLogits(TableRule):
         has_grown = logit > self.growth * numbers["first_logit"][:, None]
         history.add_first("bad", window, has_grown & (is_racing | (logit > self.threshold)))
         history.add(window, usable, latest=logit)
+        history.add_streak("grown", window, usable, has_grown)
 
     def _suspects(self, history: History) -> Flags:
-        return (history.numbers["bad"] >= 0) & (history.numbers["latest"] > self.threshold / 10)
+        numbers = history.numbers
+        # Logits that are large from the start, as in wav2vec2, can be 20 times so for one batch.
+        fewest_steps = np.where(numbers["first_logit"] > self.threshold / 20, 2, 1)
+        suspects: Flags = (
+            (numbers["bad"] >= 0)
+            & (numbers["latest"] > self.threshold / 10)
+            & (history.streaks["grown"].length >= fewest_steps)
+        )
+        return suspects
 
     def _inspect(self, history: History, row: int, inventory: Inventory) -> Finding | None:
         subject, numbers = history.subject(row), history.numbers

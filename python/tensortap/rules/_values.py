@@ -292,6 +292,9 @@ def _may_be_zero(tensor: Tensor, is_float: bool, was_nonzero: bool, inventory: I
     if not is_float:
         # A few batches in a row may hold only class 0, but not all of them.
         return was_nonzero or tensor.kind != "tensor"
+    if tensor.kind == "parameter" and "gradient" in inventory.kinds:
+        # One that is not trained is zero on purpose, such as a mask token that the task never uses.
+        return inventory.counterpart(tensor, "gradient") is None
     if tensor.kind != "output" or was_nonzero:
         return False
     # A further output is often a mask or a bias that the layer hands on, as in T5.
