@@ -124,7 +124,7 @@ def test_one_batch_with_huge_attention_logits_is_no_fault_if_they_were_large(run
     model, x = nn.MultiheadAttention(8, 2), 10 * torch.randn(6, 3, 8)
     with tt.attach(model, run):
         for step in range(5):
-            model(*[x * (5 if step == odd_step else 1)] * 3)
+            model(*[x * (5 if step == odd_step else 1)] * 3)[0].sum().backward()
     trial = tt.create_trial(run)
     assert trial.table(regex="max_logit")["max"].max() > 1000
     assert trial.check("attention_logits") == []
@@ -172,6 +172,26 @@ def test_a_further_output_an_unused_token_or_some_batches_of_class_0_may_be_zero
     with tt.attach(model, run) as hook:
         for step in range(10):
             model(torch.randn(2, 4))[0].sum().backward()
-            hook.save_tensor("classes", [0, int(step < 3)])
-            hook.save_tensor("never_loaded", [0, 0])
-    assert [one.tensor for one in tt.create_trial(run).check("all_zero")] == ["never_loaded"]
+            hook.save_tensor("labels", [0, int(step < 3)])
+            hook.save_tensor("targets", [0, 0])
+    assert [one.tensor for one in tt.create_trial(run).check("all_zero")] == ["targets"]
+
+
+class WithSideBranch(nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.first, self.side, self.scale = nn.Linear(4, 4), nn.Linear(4, 4), scale
+
+    def forward(self, x):
+        x = self.first(x)
+        return x + self.scale * self.side(x)
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(1e-8, []), (1e-12, ["gradient/side.weight"])])
+def test_a_side_branch_has_a_vanishing_gradient_only_if_adam_cannot_train_it(run, scale, expected):
+    model = WithSideBranch(scale)
+    with tt.attach(model, run):
+        for _ in range(5):
+            model.zero_grad()
+            model(torch.randn(16, 4)).sum().backward()
+    assert [one.tensor for one in tt.create_trial(run).check("vanishing_gradient")] == expected

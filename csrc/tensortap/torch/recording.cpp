@@ -253,7 +253,9 @@ void Recording::on_step_end(const Step& step) {
                    "the hook can skip no update, since it has no optimizer. Register the "
                    "optimizer, or in C++ call step_optimizer.");
   }
-  if (calls_.saves_model() && saw_call_) omissions_.after_saved_step(step.mode, saw_backward_);
+  // A NaN may have stopped the step before its backward pass.
+  if (calls_.saves_model() && saw_call_ && (saw_backward_ || !watch_.has_found_harm()))
+    omissions_.after_saved_step(step.mode, saw_backward_);
 
   gradients_.end_step();
   calls_.end_step();

@@ -23,8 +23,8 @@ from tensortap.rules._base import BuiltInRule, Inventory, MissingDataError, NoSu
 
 T = TypeVar("T")
 
-_LABELS = r"(?i)^(?!.*pred)(.*[^a-z])?(labels?|targets?|y)([^a-z].*)?$"
-_PREDICTIONS = r"(?i)(?<![a-z])(preds?|predictions?|predicted|logits|probs|probabilities)(?![a-z])"
+LABELS = r"(?i)^(?!.*pred)(.*[^a-z])?(labels?|targets?|y)([^a-z].*)?$"
+PREDICTIONS = r"(?i)(?<![a-z])(preds?|predictions?|predicted|logits|probs|probabilities)(?![a-z])"
 _TOKENS = r"(?i)(?<![a-z])(input_ids|tokens|token_ids|attention_mask|inputs?|x)(?![a-z])"
 _MOST_STEPS = 256
 _FEWEST_SAMPLES = 100
@@ -92,7 +92,7 @@ class ClassImbalance(BuiltInRule):
         findings: list[Finding] = NoSubject(
             'save each sample\'s class with save_tensor("labels", y)'
         )
-        for tensor in _saved(self.regex, _LABELS, inventory):
+        for tensor in _saved(self.regex, LABELS, inventory):
             batches = _read(tensor, mode, _as_classes, inventory)
             counts = Counter(
                 label for one in batches.values() for label in one.tolist() if label >= 0
@@ -136,8 +136,8 @@ class Confusion(BuiltInRule):
     _fractions = ("threshold",)
 
     def _check(self, inventory: Inventory) -> list[Finding]:
-        labels = _saved(self.labels_regex, _LABELS, inventory)
-        predictions = _saved(self.predictions_regex, _PREDICTIONS, inventory)
+        labels = _saved(self.labels_regex, LABELS, inventory)
+        predictions = _saved(self.predictions_regex, PREDICTIONS, inventory)
         if 0 < inventory.trial._run.step_count(inventory.training_mode.value) < self.num_steps:
             return NoSubject(f"it needs {self.num_steps} steps of training")
         for mode in (modes.EVAL, inventory.training_mode):

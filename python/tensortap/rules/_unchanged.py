@@ -11,7 +11,7 @@ from tensortap._modes import modes
 from tensortap._query.table import Numbers
 from tensortap._query.tensor import Tensor
 from tensortap._text import abridged, counted
-from tensortap.rules._base import Inventory, Rule, mean_magnitude_at
+from tensortap.rules._base import Inventory, Rule
 
 # A layer may be dropped for some steps, and gradients may be accumulated. A live run gets longer,
 # since `check --follow` cannot take a finding back.
@@ -90,17 +90,22 @@ class _Search:
         same = [one for one, flag in zip(self._left, is_same, strict=True) if flag]
         self._left = [one for one, flag in zip(self._left, has_changed, strict=True) if not flag]
         self._first = first[:, ~has_changed]
-        with_gradients = [one for one in same if self._gets_gradient(one, steps[-1], inventory)]
+        with_gradients = _with_gradients(same, steps[-1], inventory)
         is_everything = bool(with_gradients) and self._trained <= {one.name for one in self._left}
         self._result = Unchanged(mode, steps[0], steps[-1], same, with_gradients, is_everything)
         return self._result
 
-    @staticmethod
-    def _gets_gradient(parameter: Tensor, step: int, inventory: Inventory) -> bool:
-        gradient, mode = inventory.counterpart(parameter, "gradient"), inventory.training_mode
-        workers = gradient.workers(step, mode) if gradient else []
-        size = mean_magnitude_at(gradient, step, mode, workers[0]) if gradient and workers else None
-        return size is not None and size >= NEGLIGIBLE_GRADIENT
+
+def _with_gradients(parameters: list[Tensor], step: int, inventory: Inventory) -> list[Tensor]:
+    pairs = [(p, g.name) for p in parameters if (g := inventory.counterpart(p, "gradient"))]
+    table = inventory.query([name for _, name in pairs], inventory.training_mode).table(step, step)
+    if not len(table._steps):
+        return []
+    table._load(["l1", "zeros", "numel", "abs_mean"])
+    # Average over the nonzero elements only, since an embedding's gradient is mostly zeros.
+    nonzero = np.maximum(table["numel"] - np.nan_to_num(table["zeros"]), 1)
+    sizes = np.fmax(table["l1"] / nonzero, table["abs_mean"]).ravel()
+    return [p for (p, _), size in zip(pairs, sizes, strict=True) if size >= NEGLIGIBLE_GRADIENT]
 
 
 def find_unchanged(inventory: Inventory) -> Unchanged | None:

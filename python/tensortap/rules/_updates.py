@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -266,11 +267,18 @@ class VanishingGradient(TableRule):
     def _inspect(self, history: History, row: int, inventory: Inventory) -> Finding | None:
         subject, start = history.subject(row), history.since("small", row)
         size = history.numbers["size"][row]
-        last = _last_layers_gradient(subject, int(history.last_step[row]), inventory)
+        step = int(history.last_step[row])
+        last = _first_gradient(subject, step, _gradients_of_weights(inventory))
         if history.was_once_good("small", row) and not size < self.ratio * last:
             return None
         if is_pretrained(inventory) and not size < history.numbers["first_size"][row] / 1000:
             return None
+        # A side branch, such as DeBERTa's positions, may get just enough for Adam to train it. The
+        # gradient has not vanished if it still reaches the first layer.
+        if size > self.threshold / 100 and self.regex is None:
+            first = _first_gradient(subject, step, reversed(_gradients_of_weights(inventory)))
+            if first > 100 * self.threshold:
+                return None
         beside = f", against {last:.2g} in the last layer" if last > 10 * size else ""
         return self._report(
             subject,
@@ -281,12 +289,15 @@ class VanishingGradient(TableRule):
         )
 
 
-def _last_layers_gradient(subject: Subject, step: int, inventory: Inventory) -> float:
-    """Return the mean magnitude of the last layer's gradient."""
-    # Tensors are listed in execution order, and the backward pass begins with the last layer.
-    gradients = inventory.keep(
+def _gradients_of_weights(inventory: Inventory) -> list[Tensor]:
+    """Tensors are listed in execution order, so the last layer's gradient comes first."""
+    return inventory.keep(
         "gradients of weights", lambda: [t for t in inventory.of_kind("gradient") if not is_bias(t)]
     )
+
+
+def _first_gradient(subject: Subject, step: int, gradients: Iterable[Tensor]) -> float:
+    """Return the mean magnitude of the first one that was saved at this step."""
     for gradient in gradients:
         if (size := mean_magnitude_at(gradient, step, subject.mode, subject.worker)) is not None:
             return size

@@ -13,6 +13,7 @@ from tensortap._query.tensor import Tensor
 from tensortap._text import printable
 from tensortap.rules._base import Inventory, is_bias, reductions_at
 from tensortap.rules._history import History, Window
+from tensortap.rules._labels import LABELS, PREDICTIONS
 from tensortap.rules._pretrained import is_pretrained
 from tensortap.rules._scan import TableRule
 
@@ -291,7 +292,8 @@ class AllZero(TableRule):
 def _may_be_zero(tensor: Tensor, is_float: bool, was_nonzero: bool, inventory: Inventory) -> bool:
     if not is_float:
         # A few batches in a row may hold only class 0, but not all of them.
-        return was_nonzero or tensor.kind != "tensor"
+        is_class = any(tensor in inventory.named(one) for one in (LABELS, PREDICTIONS))
+        return tensor.kind in ("input", "output") or (is_class and was_nonzero)
     if tensor.kind == "parameter" and "gradient" in inventory.kinds:
         # One that is not trained is zero on purpose, such as a mask token that the task never uses.
         return inventory.counterpart(tensor, "gradient") is None
