@@ -29,10 +29,10 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 # For each model: the steps that a hook runs before it is timed, and while it is. The curves need 16
 # steps of history, but on the slow models they cost too little to be worth the wait.
-STEPS = {"mlp": (20, 40), "cnn": (1, 2), "gpt": (1, 2)}
+STEPS = {"mlp": (18, 12), "cnn": (1, 2), "gpt": (1, 2)}
 
 
-def seconds_per_step(workload: Workload, steps: tuple[int, int], options: dict[str, Any]) -> float:
+def time_steps(workload: Workload, steps: tuple[int, int], options: dict[str, Any]) -> list[float]:
     optimizer = workload.optimizer
     with (
         tempfile.TemporaryDirectory() as run,
@@ -41,34 +41,33 @@ def seconds_per_step(workload: Workload, steps: tuple[int, int], options: dict[s
             workload.model, run, optimizer=optimizer, resume_from_step=101, **options
         ) as hook,
     ):
-        for count in steps:
+        seconds = []
+        for _ in range(sum(steps)):
             start = time.process_time()
-            for _ in range(count):
-                optimizer.zero_grad()
-                torch.autograd.backward(loss := workload.loss())
-                optimizer.step()
-                hook.save_scalar("loss", loss)
-            hook.flush()
-        return (time.process_time() - start) / count
+            optimizer.zero_grad()
+            torch.autograd.backward(loss := workload.loss())
+            optimizer.step()
+            hook.save_scalar("loss", loss)
+            seconds.append(time.process_time() - start)
+        return seconds[steps[0] :]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=80)
     given = parser.parse_args()
     torch.set_num_threads(1)
     for model in given.models:
         workload = WORKLOADS[model]()
-        ratios: dict[str, list[float]] = {name: [] for name in SETTINGS if name != BASELINE}
+        seconds: dict[str, list[float]] = {name: [] for name in SETTINGS}
         for _ in range(given.rounds):
-            order = random.sample(list(SETTINGS), len(SETTINGS))
-            seconds = {n: seconds_per_step(workload, STEPS[model], SETTINGS[n]) for n in order}
-            for name, own in ratios.items():
-                own.append(seconds[name] / seconds[BASELINE] - 1)
-        for name, own in ratios.items():
-            error = 1.25 * statistics.stdev(own) / len(own) ** 0.5  # That of a median.
-            print(f"{model}, {name}: {statistics.median(own):+.2%} (standard error {error:.2%})")
+            for name in random.sample(list(SETTINGS), len(SETTINGS)):
+                seconds[name] += time_steps(workload, STEPS[model], SETTINGS[name])
+        # Other work on the machine only ever adds time, so the fast steps show the cost best.
+        fast = {name: statistics.quantiles(own, n=10)[0] for name, own in seconds.items()}
+        for name in list(SETTINGS)[1:]:
+            print(f"{model}, {name}: {fast[name] / fast[BASELINE] - 1:+.1%}")
 
 
 if __name__ == "__main__":
