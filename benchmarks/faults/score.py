@@ -148,7 +148,7 @@ def main() -> int:
         help="use only three small models",
     )
     parser.add_argument("--keep", type=Path, help="keep the runs in this folder, and reuse them")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     given = parser.parse_args()
     cases = [
         (job, fault)
