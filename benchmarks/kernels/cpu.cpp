@@ -43,7 +43,8 @@ double row(const char* name, const std::function<at::Tensor()>& make, std::int64
   const std::vector<double> seconds = time_in_turns(
       {on_each([](const at::Tensor& x) { x.sum(); }), measuring(statistics_and({})),
        measuring(statistics_and({"histogram"})), measuring(statistics_and({"histogram", "median"})),
-       measuring(nullptr)},
+       measuring(statistics_and({"kurtosis", "abs_argmax", "exponents"})),
+       measuring(statistics_and({"sketch"})), measuring(nullptr)},
       static_cast<int>(std::max<std::int64_t>(1, (1U << 22U) / (each * (count + 2000)))));
   std::printf("%-24s%10lld", name, static_cast<long long>(count));
   for (const double time : seconds) std::printf("%12.2f", 1e6 * time / static_cast<double>(each));
@@ -86,8 +87,8 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   at::set_num_threads(1);
   std::printf("Microseconds a tensor, with the %s kernels\n%-24s%10s", cpu::kernels().name, "",
               "elements");
-  for (const char* title :
-       {"at::sum", "statistics", "+histogram", "+median", "raw copy", "stats/sum"}) {
+  for (const char* title : {"at::sum", "statistics", "+histogram", "+median", "+outliers",
+                            "+sketch", "raw copy", "stats/sum"}) {
     std::printf("%12s", title);
   }
   std::printf("\n");

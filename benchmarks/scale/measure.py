@@ -15,6 +15,7 @@ from pathlib import Path
 
 import commands
 import numpy as np
+import viewer
 
 import tensortap as tt
 
@@ -147,9 +148,14 @@ def memory(folder: Path) -> None:
     commands.ten_times_the_steps(WRITER, folder)
 
 
+def view(folder: Path) -> None:
+    viewer.view(WRITER, folder)
+
+
 def main() -> None:
     known = {
-        each.__name__: each for each in (parquet, follow, memory, long, wide, ranks, live, huge)
+        each.__name__: each
+        for each in (parquet, follow, memory, long, wide, ranks, live, huge, view)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(known)}; by default, all")

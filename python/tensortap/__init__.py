@@ -16,6 +16,7 @@ from tensortap._replay.result import Replay
 
 if TYPE_CHECKING:
     from tensortap import rules
+    from tensortap._query.comparison import Comparison, compare
     from tensortap._query.diff import Difference, diff
     from tensortap._query.table import Table
     from tensortap.rules._base import Rule
@@ -30,6 +31,8 @@ else:
             return importlib.import_module("tensortap._query.table").Table
         if name in ("Difference", "diff"):
             return getattr(importlib.import_module("tensortap._query.diff"), name)
+        if name in ("Comparison", "compare"):
+            return getattr(importlib.import_module("tensortap._query.comparison"), name)
         raise AttributeError(f"module 'tensortap' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
@@ -40,6 +43,7 @@ __version__ = _store.VERSION
 
 __all__ = [
     "Collection",
+    "Comparison",
     "Difference",
     "Finding",
     "Hook",
@@ -55,6 +59,7 @@ __all__ = [
     "TensortapWarning",
     "Trial",
     "attach",
+    "compare",
     "create_trial",
     "diff",
     "modes",

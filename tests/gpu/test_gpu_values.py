@@ -11,9 +11,11 @@ from support import (
     LAYOUTS,
     OUTLIERS,
     RAW,
+    SKETCH,
     TEN,
     assert_equal,
     assert_outliers,
+    assert_sketch,
     assert_statistics,
     with_outliers,
 )
@@ -140,6 +142,19 @@ def test_outliers_in_any_layout(gpu, run, dtype):
             hook.step()
     for step, layout in enumerate(LAYOUTS.values()):
         assert_outliers(tt.create_trial(run).tensor("x"), step, layout(values.double()).numpy())
+
+
+@pytest.mark.parametrize("dtype", [*WIDE, torch.float8_e5m2, torch.int32], ids=str)
+def test_a_sketch_in_any_layout(gpu, run, dtype):
+    values = with_outliers().nan_to_num(0, 0, 0) if dtype is torch.int32 else with_outliers()
+    values = values.to(dtype)
+    whole = values.to(gpu.device)
+    with tt.Hook(run, save_config=EVERY_STEP, reduction_config=SKETCH) as hook:
+        for layout in LAYOUTS.values():
+            hook.observe("x", layout(whole))
+            hook.step()
+    for step, layout in enumerate(LAYOUTS.values()):
+        assert_sketch(tt.create_trial(run).tensor("x"), step, layout(values.double()).numpy())
 
 
 def test_the_exponents_of_a_gradient_are_without_the_loss_scale(gpu, run):

@@ -11,6 +11,7 @@
 #include "tensortap/stats/cuda/count_kernels.h"
 #include "tensortap/stats/cuda/moment_kernels.h"
 #include "tensortap/stats/cuda/outlier_kernels.h"
+#include "tensortap/stats/cuda/sketch_kernel.h"
 
 namespace tensortap::mock {
 namespace {
@@ -107,7 +108,8 @@ constexpr std::array kernels{Kernel{"summarize_one", size, true, summarize_one<F
                              Kernel{"count_digits", size, false, run<F, CountDigits, Launch>},
                              Kernel{"choose_digits", size, false, run<F, ChooseDigits, Launch>},
                              Kernel{"find_outliers", size, false, run<F, FindOutliers, Launch>},
-                             Kernel{"sum_channels", size, false, run<F, SumChannels, Launch>}};
+                             Kernel{"sum_channels", size, false, run<F, SumChannels, Launch>},
+                             Kernel{"add_to_sketch", size, false, run<F, AddToSketch, Launch>}};
 
 }  // namespace
 

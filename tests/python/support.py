@@ -155,6 +155,31 @@ def assert_outliers(recorded, step, values, worker=None, with_channels=True):
         np.testing.assert_allclose(recorded.channel_rms(step, worker=worker), rms, rtol=1e-5)
 
 
+SKETCH = tt.ReductionConfig([*TEN, "sketch"])
+
+
+def sketch_of(values):
+    """Runs store sketches, so this definition must never change."""
+
+    def hashed(x):
+        x = x.astype(np.uint32) + np.uint32(0x1E3779B9)
+        x = (x ^ x >> 16) * np.uint32(0x21F0AAAD)
+        x = (x ^ x >> 15) * np.uint32(0x735A2D97)
+        return (x ^ x >> 15).astype(np.int64)
+
+    rows, columns = np.divmod(np.arange(values.size), 256)
+    of_row = hashed(rows)
+    is_negative = (of_row ^ hashed(~(of_row // 256 % 2048 + columns))) >> 31
+    terms = np.nan_to_num(values.ravel(), posinf=0, neginf=0) * (1 - 2 * is_negative)
+    return np.bincount((of_row + columns) % 256, terms, 256)
+
+
+def assert_sketch(recorded, step, values, worker=None):
+    expected = sketch_of(values)
+    found = recorded._sketch(step, None, worker)
+    np.testing.assert_allclose(found, expected, atol=1e-6 * np.linalg.norm(expected))
+
+
 def with_outliers():
     """Returns heavy-tailed images with zeros, NaN and two equally large extremes."""
     images = torch.randn(6, 20, 21, 33) ** 3 + 0.5

@@ -1,14 +1,13 @@
 """The report, driven in headless Chromium."""
 
-import os
-import shutil
 import sys
 
 import numpy as np
 import pytest
 import torch
 from incident_jobs import record, wrong_targets
-from playwright.sync_api import Error, expect, sync_playwright
+from page import SLOW, chromium, lines, search, settled, traces
+from playwright.sync_api import expect
 from smdebug_files import write_step
 from support import EVERY_STEP, PlainHooks, mlp, train
 from torch import nn
@@ -16,22 +15,11 @@ from torch import nn
 import tensortap as tt
 from tensortap._reporters.report import write_report
 
-SLOW = 90_000  # Milliseconds. Only a bound on a hang.
-
 
 @pytest.fixture(scope="module")
 def browser():
-    found = filter(None, map(shutil.which, ("chromium", "google-chrome")))
-    program = next((path for path in found if not path.startswith("/snap/")), None)
-    with sync_playwright() as playwright:
-        try:
-            browser = playwright.chromium.launch(executable_path=program)
-        except Error:
-            if program or os.environ.get("CI"):
-                raise
-            pytest.skip("there is no Chromium; run scripts/setup test")
+    with chromium() as browser:
         yield browser
-        browser.close()
 
 
 @pytest.fixture
@@ -52,27 +40,6 @@ def show(browser, tmp_path):
     yield show
     context.close()
     assert not trouble
-
-
-def settled(page):
-    page.wait_for_selector("body[aria-busy=false]")
-    return page
-
-
-def traces(page, selector):
-    """What the plotting library was given for these charts."""
-    script = "(charts) => charts.flatMap((chart) => chart.data)"
-    return page.eval_on_selector_all(selector, script)
-
-
-def lines(page, selector):
-    return {t["name"]: dict(zip(t["x"], t["y"], strict=True)) for t in traces(page, selector)}
-
-
-def search(page, text):
-    page.fill("#search", text)
-    page.press("#search", "Enter")
-    return settled(page)
 
 
 def test_a_healthy_run_shows_its_losses_heat_maps_and_tensors(run, show):

@@ -211,7 +211,8 @@ ShardFinder python_shard_finder(py::object find_shard) {
     Shard shard{.local = found.attr("local").cast<at::Tensor>(),
                 .place = {.spans_all_ranks = found.attr("spans_all_ranks").cast<bool>(),
                           .is_addend = found.attr("is_addend").cast<bool>()},
-                .is_in_flight = found.attr("is_in_flight").cast<bool>()};
+                .is_in_flight = found.attr("is_in_flight").cast<bool>(),
+                .first_index = found.attr("first_index").cast<std::int64_t>()};
     if (const auto parts = found.attr("parts").cast<std::int64_t>(); parts > 0) {
       shard.place.placement = {found.attr("part").cast<std::int64_t>(), parts,
                                tensor.sizes().vec()};

@@ -235,6 +235,10 @@ void bind_tensor(py::module_& module) {
            [](const TensorReader& tensor, std::int64_t step, const Scope& scope) {
              return to_array(locked(&TensorReader::channel_rms)(tensor, step, scope));
            })
+      .def("sketch",
+           [](const TensorReader& tensor, std::int64_t step, const Scope& scope) {
+             return to_array(locked(&TensorReader::sketch)(tensor, step, scope));
+           })
       .def("holds_mask",
            [](const TensorReader& tensor, bool is_loss, const std::vector<std::int64_t>& infs,
               const std::vector<std::int64_t>& finite, const std::vector<std::int64_t>& zeros) {

@@ -1,7 +1,7 @@
 tensortap_library(stats
   dtype.cpp grid.cpp outliers.cpp reduce.cpp reductions.cpp request.cpp result.cpp summary.cpp
   cpu/counting.cpp cpu/elements.cpp cpu/kernels.cpp cpu/outliers.cpp cpu/portable.cpp
-  cpu/summarize.cpp cuda/compiler.cpp cuda/gpu.cpp cuda/ring.cpp)
+  cpu/sketch.cpp cpu/summarize.cpp cuda/compiler.cpp cuda/gpu.cpp cuda/ring.cpp)
 target_link_libraries(tensortap_stats PUBLIC tensortap_base ${CMAKE_DL_LIBS})
 # With a fused multiply-add, an interpolated quantile could differ from NumPy's in the last bit.
 target_compile_options(tensortap_stats PRIVATE -fno-math-errno -fno-trapping-math -ffp-contract=off)
@@ -19,7 +19,8 @@ endif()
 # files first and in this order: see kernel_sources() in cuda/compiler.h.
 set(kernel_files
   cuda/kernels.cu cuda/standard_library.cu cuda/count_kernels.h cuda/launch.h cuda/moment_kernels.h
-  cuda/outlier_kernels.h cuda/tiles.h arithmetic.h dtype.h grid.h summary.h)
+  cuda/outlier_kernels.h cuda/sketch_kernel.h cuda/tiles.h arithmetic.h dtype.h grid.h sketch.h
+  summary.h)
 list(TRANSFORM kernel_files PREPEND tensortap/stats/ OUTPUT_VARIABLE kernel_names)
 set(embed "${tensortap_SOURCE_DIR}/cmake/EmbedKernels.cmake")
 add_custom_command(OUTPUT kernel_sources.cpp

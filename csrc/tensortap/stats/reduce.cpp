@@ -70,6 +70,7 @@ Result reduce_elements(const cpu::Elements<T>& elements, const Request& request)
   if (request.needs_abs_histogram()) result.abs_histogram = passes(true).histogram();
   if (request.needs_exponents()) result.exponents = plain.outliers().exponents;
   if (request.needs_channel_rms()) result.channel_rms = cpu::channel_rms(elements);
+  if (request.needs_sketch()) result.sketch = cpu::sketch(elements);
   for (const Reduction& extra : request.extras()) {
     result.extras.push_back(passes(extra.absolute).extra(extra));
   }

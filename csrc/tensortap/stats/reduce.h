@@ -10,6 +10,7 @@
 #include "tensortap/stats/outliers.h"
 #include "tensortap/stats/request.h"
 #include "tensortap/stats/result.h"
+#include "tensortap/stats/sketch.h"
 
 namespace tensortap::detail {
 
@@ -20,6 +21,7 @@ struct View {
   std::span<const std::int64_t> sizes;
   std::span<const std::int64_t> strides;  ///< They count elements. Empty means row-major.
   std::int64_t implicit_zeros = 0;  ///< The number of zeros that a sparse tensor does not store.
+  Indices indices = {};
 };
 
 /// Runs task(0) to task(count - 1) on any threads, and returns when all have finished.
@@ -62,7 +64,7 @@ struct PassResult {
 };
 
 /// Returns the pass over the values, followed by one over the absolute values if the request needs
-/// it. Custom reductions and `channel_rms` are not part of any pass.
+/// it. Custom reductions, `channel_rms` and `sketch` are not part of any pass.
 std::vector<Pass> passes_for(const Request& request);
 
 /// Stores what a pass found in `result`. `absolute` tells which of the two passes it was.

@@ -179,6 +179,7 @@ constexpr ReductionKind kinds[] = {
     {.name = "abs_argmax", .op = Op::outliers, .scaling = Scaling::unchanged},
     {.name = "exponents", .op = Op::exponents},
     {.name = "channel_rms", .op = Op::channel_rms},
+    {.name = "sketch", .op = Op::sketch},
 };
 
 constexpr ReductionKind skewness{

@@ -38,6 +38,7 @@ struct ReductionKind {
     histogram,
     exponents,
     channel_rms,
+    sketch,
   };
   /// What happens to the value when all elements are divided by a positive number, as a gradient is
   /// by the loss scale. With `recomputed`, the recorder must divide the tensor before reducing it.

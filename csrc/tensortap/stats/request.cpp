@@ -65,6 +65,8 @@ Reduction Reduction::parse(std::string_view name) {
   const bool has_percent = stem.starts_with(quantile_prefix);
   for (const auto& kind : reduction_kinds()) {
     if (has_percent ? kind.op != Op::quantile : kind.name != stem) continue;
+    if (absolute && kind.op == Op::sketch)
+      fail(Error::Kind::argument, "A sketch has no 'abs_' form. Use 'sketch'.");
     Reduction out{std::string(name), &kind, kind.op, absolute};
     if (kind.op == Op::quantile) {
       out.percent = has_percent ? parse_percent(stem.substr(quantile_prefix.size()), name) : 50;
@@ -92,6 +94,7 @@ Request::Request(std::span<const std::string> names) {
     }
     exponents_ |= added.op == Op::exponents;
     channel_rms_ |= added.op == Op::channel_rms;
+    sketch_ |= added.op == Op::sketch;
     outliers_[0] |= exponents_;
     if (added.op == Op::outliers) outliers_[added.absolute ? 1 : 0] = true;
     if (added.op == Op::histogram) (added.absolute ? abs_histogram_ : histogram_) = true;
@@ -101,7 +104,7 @@ Request::Request(std::span<const std::string> names) {
 
 bool Request::can_repeat() const {
   // Repeats change no extra that a factor does not change, except for a position.
-  return !channel_rms_ && std::ranges::all_of(extras_, [](const Reduction& extra) {
+  return !channel_rms_ && !sketch_ && std::ranges::all_of(extras_, [](const Reduction& extra) {
     return extra.kind->scaling == ReductionKind::Scaling::unchanged;
   });
 }

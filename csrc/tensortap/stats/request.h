@@ -61,7 +61,10 @@ class Request {
   bool needs_abs_histogram() const { return abs_histogram_; }
   bool needs_exponents() const { return exponents_; }
   bool needs_channel_rms() const { return channel_rms_; }
-  bool needs_vectors() const { return histogram_ || abs_histogram_ || exponents_ || channel_rms_; }
+  bool needs_sketch() const { return sketch_; }
+  bool needs_vectors() const {
+    return histogram_ || abs_histogram_ || exponents_ || channel_rms_ || sketch_;
+  }
   /// Whether the values, or their absolute values, need the pass that outliers.h describes.
   bool needs_outliers(bool absolute) const { return outliers_[absolute ? 1 : 0]; }
 
@@ -79,6 +82,7 @@ class Request {
   bool abs_histogram_ = false;
   bool exponents_ = false;
   bool channel_rms_ = false;
+  bool sketch_ = false;
   bool outliers_[2] = {};
 };
 

@@ -28,6 +28,7 @@ void divide(Result& result, const Request& request, double divisor) {
     for (double& edge : histogram->edges) edge /= divisor;
   }
   for (double& rms : result.channel_rms) rms /= divisor;
+  for (double& sum : result.sketch) sum /= divisor;
   // This is exact for a power of two, which a GradScaler's factor usually is.
   const auto places = static_cast<int>(std::lround(std::log2(divisor)));
   const auto counts =

@@ -23,6 +23,8 @@ struct Result {
   std::vector<std::int64_t> exponents;
   /// It is empty for a tensor with more than `max_channels`.
   std::vector<double> channel_rms;
+  /// See Note [The sketch]. It is empty for a shard whose place is not known.
+  std::vector<double> sketch;
 };
 
 constexpr std::int64_t max_channels = std::int64_t{1} << 20U;

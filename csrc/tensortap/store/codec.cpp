@@ -5,6 +5,7 @@
 
 #include "tensortap/base/text.h"
 #include "tensortap/stats/arithmetic.h"
+#include "tensortap/stats/sketch.h"
 
 namespace tensortap::detail {
 namespace {
@@ -155,6 +156,7 @@ void encode(const Result& result, proto::Arrays& out) {
   out.set_first_exponent(first);
   assign(out.mutable_exponents(), exponents.subspan(first));
   assign(out.mutable_channel_rms(), result.channel_rms);
+  assign(out.mutable_sketch(), result.sketch);
 }
 
 bool decode(const proto::Arrays& in, Result& out) {
@@ -164,6 +166,8 @@ bool decode(const proto::Arrays& in, Result& out) {
     std::ranges::transform(in.exponents(), out.exponents.begin() + in.first_exponent(), count);
   }
   out.channel_rms.assign(in.channel_rms().begin(), in.channel_rms().end());
+  if (in.sketch_size() != 0 && in.sketch_size() != sketch_size) return false;
+  out.sketch.assign(in.sketch().begin(), in.sketch().end());
   return decode(in.histogram(), out.histogram) && decode(in.abs_histogram(), out.abs_histogram);
 }
 

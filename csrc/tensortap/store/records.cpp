@@ -32,6 +32,7 @@ std::size_t bytes_held(const Measurement& measurement) {
   const std::int64_t numbers =
       request == nullptr ? 0
                          : (request->needs_exponents() ? exponent_bins : 0) +
+                               (request->needs_sketch() ? sketch_size : 0) +
                                (request->needs_channel_rms()
                                     ? std::min(channels_of(measurement.shape), max_channels)
                                     : 0);

@@ -47,7 +47,7 @@ std::string_view payload_of(const Measurement& measurement) {
 
 std::size_t bins_of(const Result& result) {
   return result.histogram.counts.size() + result.abs_histogram.counts.size() +
-         result.channel_rms.size() +
+         result.channel_rms.size() + result.sketch.size() +
          std::ranges::count_if(result.exponents, [](std::int64_t count) { return count != 0; }) +
          result.exponents.size() / bytes_of_bin;  // A count of 0 between two others takes one byte.
 }

@@ -307,8 +307,8 @@ Number TensorReader::reduction_value(std::int64_t step, const std::string& name,
                                      const Scope& scope) const {
   const Request request(std::array{name});
   if (const Reduction& wanted = request.reductions().front(); wanted.is_vector()) {
-    fail(Error::Kind::argument, quote(name), " is not a single number. Use ", wanted.kind->name,
-         "().");
+    fail(Error::Kind::argument, quote(name), " is not a single number. Use ",
+         wanted.op == Reduction::Op::sketch ? "tensortap.compare" : wanted.kind->name, "().");
   }
   const auto parts = find(step, scope);
   if (parts.size() > 1) return numbers_of(reduce(parts, step, scope, request), request)[0].second;
@@ -354,6 +354,23 @@ std::vector<double> TensorReader::channel_rms(std::int64_t step, const Scope& sc
          " channels. Reshape it, and save it with observe.");
   }
   return rms;
+}
+
+std::vector<double> TensorReader::sketch(std::int64_t step, const Scope& scope) const {
+  const Request request(std::array<std::string, 1>{"sketch"});
+  const auto parts = find(step, scope);
+  std::vector<double> total(sketch_size);
+  for (const Found& part : parts) {
+    const auto stored = read(part, Detail::vectors);
+    const std::int64_t wanted = stored->placement ? stored->placement->parts : 1;
+    // The raw value of a shard does not say where that lies in the whole.
+    const bool is_known = stored_answer(*stored, request) || (stored->has_value() && wanted <= 1);
+    if (!is_known || std::max<std::int64_t>(wanted, 1) != std::ssize(parts)) return {};
+    const auto own = reduce_part(part, *stored, step, scope, request).sketch;
+    if (own.empty()) return {};
+    std::ranges::transform(total, own, total.begin(), std::plus<>());
+  }
+  return total;
 }
 
 std::vector<std::unique_ptr<StoredValue>> TensorReader::shards(std::int64_t step, Mode mode,

@@ -59,6 +59,8 @@ class TensorReader {
   Histogram histogram(std::int64_t step, const Scope& scope, bool absolute = false) const;
   std::vector<std::int64_t> exponents(std::int64_t step, const Scope& scope) const;
   std::vector<double> channel_rms(std::int64_t step, const Scope& scope) const;
+  /// Returns the sketch of the whole tensor, or nothing if what the scope has does not give it.
+  std::vector<double> sketch(std::int64_t step, const Scope& scope) const;
 
   /// Returns the value of each distinct shard at a step, with its raw bytes if `detail` asks for
   /// them. It does not look for new steps.

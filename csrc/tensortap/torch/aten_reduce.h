@@ -42,6 +42,9 @@ Queued<double> queue_custom(const at::Tensor& tensor, const Reduction& reduction
 /// The tensor must have at most `max_channels`.
 Queued<std::vector<double>> queue_channel_rms(const at::Tensor& tensor, bool has_float64);
 
+/// The tensor must be contiguous, and the `length` of its indices must not be 0.
+at::Tensor sketch(const at::Tensor& tensor, const Indices& indices, bool has_float64);
+
 /// `result` is that of the stored elements of a sparse CPU tensor. This corrects the reductions
 /// that depend on where those elements lie.
 void correct_positions(const at::Tensor& sparse, const Request& request, Result& result);

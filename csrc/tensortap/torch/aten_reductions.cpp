@@ -1,6 +1,7 @@
-// The ATen functions of the custom reductions and of channel_rms. See Note [Adding a reduction],
-// and Note [No waiting for the device] for the ops that they may use.
+// The ATen functions of the custom reductions, channel_rms and sketch. See Note [Adding a
+// reduction], and Note [No waiting for the device] for the ops that they may use.
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
@@ -145,6 +146,42 @@ std::vector<double> sparse_channel_rms(const at::Tensor& entries) {
   return {rms.const_data_ptr<double>(), rms.const_data_ptr<double>() + channels};
 }
 
+/// It is `hashed` of stats/sketch.h, for int64 tensors.
+at::Tensor hashed(const at::Tensor& numbers) {
+  constexpr std::int64_t word = 0xffffffff;
+  const auto mixed = [](const at::Tensor& x, int places) {
+    return x.bitwise_xor(x.bitwise_right_shift(places));
+  };
+  at::Tensor x = numbers.add(std::int64_t{hash_seed}).bitwise_and_(word);
+  x = mixed(x, 16).mul_(std::int64_t{hash_factors[0]}).bitwise_and_(word);
+  x = mixed(x, 15).mul_(std::int64_t{hash_factors[1]}).bitwise_and_(word);
+  return mixed(x, 15);
+}
+
+/// `values` and their `indices` are flat. See SketchRow.
+void add_to_sketch(const at::Tensor& sums, const at::Tensor& values, const at::Tensor& indices) {
+  const at::Tensor column = indices.remainder(sketch_size);
+  const at::Tensor of_row = hashed(indices.div(sketch_size, "floor"));
+  const at::Tensor place = of_row.div(sketch_size, "floor").remainder_(sign_offsets).add_(column);
+  const at::Tensor is_negative = hashed(place.bitwise_not()).bitwise_xor_(of_row).gt(0x7fffffff);
+  const at::Tensor finite = values.to(sums.scalar_type()).nan_to_num(0, 0, 0);
+  sums.index_add_(0, of_row.add(column).remainder_(sketch_size),
+                  finite.neg().where(is_negative, finite));
+}
+
+std::vector<double> sparse_sketch(const at::Tensor& entries) {
+  const at::Tensor sums = at::zeros({sketch_size}, at::kDouble);
+  if (const at::Tensor stored = entries._values(); stored.numel() > 0) {
+    const at::Tensor rows = at::zeros({entries._nnz(), 1}, at::kLong);
+    for (std::int64_t axis = 0; axis < entries.sparse_dim(); ++axis)
+      rows.mul_(entries.size(axis)).add_(entries._indices()[axis].unsqueeze(1));
+    const std::int64_t per_entry = stored.numel() / entries._nnz();
+    add_to_sketch(sums, flat_reals(stored, false, true),
+                  rows.mul(per_entry).add(at::arange(per_entry, at::kLong)).view(-1));
+  }
+  return {sums.const_data_ptr<double>(), sums.const_data_ptr<double>() + sketch_size};
+}
+
 struct Functions {
   std::string_view name;  ///< The name of the reduction's row in stats/reductions.cpp.
   Queued<double> (*queue)(const at::Tensor& tensor, bool absolute, bool has_float64);
@@ -193,6 +230,20 @@ Queued<std::vector<double>> queue_channel_rms(const at::Tensor& tensor, bool has
           }};
 }
 
+at::Tensor sketch(const at::Tensor& tensor, const Indices& indices, bool has_float64) {
+  constexpr std::int64_t at_once = std::int64_t{1} << 19U;
+  at::Tensor sums = at::zeros({sketch_size}, tensor.options().dtype(Packer(has_float64).real()));
+  for (std::int64_t begin = 0; begin < tensor.numel(); begin += at_once) {
+    const std::int64_t end = std::min(begin + at_once, tensor.numel());
+    const at::Tensor own = at::arange(begin, end, tensor.options().dtype(at::kLong));
+    const at::Tensor skipped =
+        own.div(indices.length, "floor").mul_(indices.stride - indices.length);
+    add_to_sketch(sums, flat_reals(tensor.view(-1).slice(0, begin, end), false, has_float64),
+                  own.add_(skipped).add_(indices.first));
+  }
+  return sums;
+}
+
 void correct_positions(const at::Tensor& sparse, const Request& request, Result& result) {
   at::Tensor coalesced;
   const auto entries = [&] {
@@ -201,6 +252,7 @@ void correct_positions(const at::Tensor& sparse, const Request& request, Result&
     return coalesced;
   };
   if (request.needs_channel_rms()) result.channel_rms = sparse_channel_rms(entries());
+  if (request.needs_sketch()) result.sketch = sparse_sketch(entries());
   for (std::size_t i = 0; i < result.extras.size() && result.summary.finite > 0; ++i) {
     const Reduction& extra = request.extras()[i];
     if (extra.is_position()) result.extras[i] = sparse_abs_argmax(entries());

@@ -27,6 +27,22 @@ void wait_for_collective(const at::Tensor& tensor) {
   wait.call(tensor);
 }
 
+Indices indices_of(const Shard& shard, at::IntArrayRef whole) {
+  const at::IntArrayRef part = shard.local.sizes();
+  Indices indices{shard.first_index};
+  std::int64_t of_part = 1;
+  std::int64_t of_whole = 1;
+  // A split of dimension 0 leaves the elements in one run, and so does a flat shard.
+  for (std::size_t i = part.size() == whole.size() ? part.size() : 0; i-- > 1;) {
+    of_part *= part[i];
+    of_whole *= whole[i];
+    if (part[i] == whole[i]) continue;
+    if (indices.stride > 0) return {-1};
+    indices = {shard.first_index, of_part, of_whole};
+  }
+  return indices;
+}
+
 }  // namespace
 
 at::Tensor widened(const at::Tensor& tensor) {
@@ -79,8 +95,9 @@ void Observer::queue(Observation observation, const at::Tensor& tensor) {
     return;
   }
   const SaveSpec* spec = observation.save;
-  // A raw or unscaled copy is made alone, so that only one such copy exists at a time.
-  if (spec != nullptr && (spec->raw || !spec->request ||
+  // A raw or unscaled copy is made alone, so that only one such copy exists at a time. A sketch
+  // needs to know where its own shard lies.
+  if (spec != nullptr && (spec->raw || !spec->request || spec->request->needs_sketch() ||
                           (is_scaled(*observation.entry) && !can_divide_results(part, *spec)))) {
     Observation only_saved = observation;
     only_saved.watch = false;
@@ -129,6 +146,11 @@ bool Observer::has_readable_shard(const at::Tensor& tensor) const {
 at::Tensor Observer::part_to_save(TensorEntry& entry, const at::Tensor& tensor) {
   const Shard* shard = view_->shard_of(tensor);
   run_.place(entry, shard != nullptr ? &shard->place : nullptr);
+  if (shard != nullptr && shard->place.placement) {
+    indices_of_shards_[&entry] = indices_of(*shard, shard->place.placement->whole_shape);
+  } else if (!indices_of_shards_.empty()) {
+    indices_of_shards_.erase(&entry);
+  }
   if (shard == nullptr) return tensor;
   if (shard->is_in_flight) wait_for_collective(shard->local);
   return shard->local;
@@ -142,7 +164,9 @@ Measurement Observer::reduce(const TensorEntry& entry, const at::Tensor& part,
   if (!spec.request && !spec.raw) return reducer_.measure(part, nullptr, false);
   std::string cause;
   try {
-    if (has_elements(part)) return reducer_.measure(part, spec.request, spec.raw);
+    const auto known = indices_of_shards_.find(&entry);
+    const Indices indices = known != indices_of_shards_.end() ? known->second : Indices{};
+    if (has_elements(part)) return reducer_.measure(part, spec.request, spec.raw, indices);
     cause = "it is a meta, fake or functorch tensor, or a subclass with a dispatch of its own";
   } catch (const c10::Error& error) {
     cause = first_line(error.what_without_backtrace());

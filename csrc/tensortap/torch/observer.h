@@ -159,6 +159,7 @@ class Observer {
   Step step_;
   RecentTensors recent_;
   std::map<std::shared_ptr<const Request>, Queued> queued_;
+  std::unordered_map<const TensorEntry*, Indices> indices_of_shards_;
   std::vector<Kept> kept_;
   std::unordered_map<const TensorEntry*, std::size_t> kept_counts_;
   std::vector<std::pair<const c10::TensorImpl*, Measurement>> saved_summaries_;

@@ -104,6 +104,7 @@ std::vector<OnDevice::Group> OnDevice::make_groups(std::span<const Task> tasks, 
     group.tensors.push_back(tensor);
     group.measurements.push_back(task.measurement);
     group.pending.push_back(pending.get());
+    group.indices.push_back(task.indices);
     task.measurement->pending = std::move(pending);
   }
   return groups;
@@ -137,7 +138,8 @@ void OnDevice::measure(std::span<const Task> tasks, const std::shared_ptr<const 
   for (const Group& group : make_groups(tasks, std::ranges::any_of(passes, &Pass::needs_order))) {
     queue_guarded(group, [&] {
       // A single number, such as a loss, takes one op to copy and dozens to reduce.
-      if (group.tensors.size() == 1 && group.tensors[0].numel() == 1) {
+      if (group.tensors.size() == 1 && group.tensors[0].numel() == 1 &&
+          group.indices[0].first == 0) {
         return queue_copy(group.tensors[0], request, raw, *group.pending[0]);
       }
       for (const Pass& pass : passes) {
@@ -147,6 +149,8 @@ void OnDevice::measure(std::span<const Task> tasks, const std::shared_ptr<const 
         if (request) queue_custom(group.tensors[i], *request, *group.pending[i]);
         if (request && request->needs_channel_rms())
           queue_channel_rms(group.tensors[i], *group.pending[i]);
+        if (request && request->needs_sketch())
+          queue_sketch(group.tensors[i], group.indices[i], *group.pending[i]);
         if (raw) queue_copy(group.tensors[i], nullptr, true, *group.pending[i]);
       }
     });
@@ -275,6 +279,27 @@ void OnDevice::queue_channel_rms(const at::Tensor& tensor, StagedMeasurement& pe
               [read = std::move(queued.read)](const HostBytes& bytes, Measurement& out) {
                 out.result.channel_rms = read(bytes.get());
               });
+}
+
+void OnDevice::queue_sketch(const at::Tensor& tensor, Indices indices, StagedMeasurement& pending) {
+  if (indices.first < 0) return;
+  if (indices.length == 0) indices.length = tensor.numel();
+  const at::Tensor dense = tensor.contiguous();
+  at::Tensor sums;
+  if (has_kernels(dense.device(), dtype_of(dense))) {
+    const cuda::SketchWork work{{dense.const_data_ptr(), dense.numel()}, dtype_of(dense), indices};
+    sums = dense.new_empty({work.blocks(), sketch_size}, dense.options().dtype(at::kDouble));
+    state_of(dense.device()).gpu->sketch(work, sums.data_ptr(), stream_of(dense.device()));
+    if (work.blocks() > 1) sums = sums.sum(0);
+  } else {
+    sums = aten::sketch(dense, indices, api_->has_float64(dense.device()));
+  }
+  const bool is_float64 = sums.scalar_type() == at::kDouble;
+  pending.add(send(sums), [is_float64](const HostBytes& bytes, Measurement& out) {
+    aten::Unpacker in{bytes.get(), is_float64};
+    out.result.sketch.resize(sketch_size);
+    for (double& sum : out.result.sketch) sum = in.real();
+  });
 }
 
 void OnDevice::queue_copy(const at::Tensor& tensor,

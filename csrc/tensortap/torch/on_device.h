@@ -27,6 +27,7 @@ class OnDevice {
   struct Task {
     at::Tensor tensor;
     Measurement* measurement;
+    Indices indices = {};
   };
 
   OnDevice(std::shared_ptr<DeviceApi> api, std::function<void(const std::string&)> warn,
@@ -56,6 +57,7 @@ class OnDevice {
     std::vector<at::Tensor> tensors;
     std::vector<Measurement*> measurements;
     std::vector<StagedMeasurement*> pending;
+    std::vector<Indices> indices;
   };
   struct DeviceState {
     cuda::Gpu* gpu = nullptr;
@@ -79,6 +81,7 @@ class OnDevice {
   void queue_norms(const Group& group, bool with_l2);
   void queue_custom(const at::Tensor& tensor, const Request& request, StagedMeasurement& pending);
   void queue_channel_rms(const at::Tensor& tensor, StagedMeasurement& pending);
+  void queue_sketch(const at::Tensor& tensor, Indices indices, StagedMeasurement& pending);
   void queue_copy(const at::Tensor& tensor, const std::shared_ptr<const Request>& reduced_on_host,
                   bool raw, StagedMeasurement& pending);
   /// Queues a row-major copy of the tensor to the host.

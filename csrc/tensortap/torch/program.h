@@ -80,6 +80,8 @@ struct Shard {
   at::Tensor local;
   ShardPlace place;
   bool is_in_flight = false;  ///< A collective on a device is still writing `local`.
+  /// The row-major index of its first element in the whole tensor, or -1 if that is not known.
+  std::int64_t first_index = 0;
 };
 
 /// A frontend's access to tensor subclasses. It returns nothing for a class that it does not know.

@@ -20,16 +20,22 @@ void require_elements(const at::Tensor& tensor) {
        "Record only its shape, or pass a plain tensor.");
 }
 
+Result reduce_on_host(const at::Tensor& tensor, const Request& request, const Indices& indices) {
+  View view = view_of(tensor);
+  view.indices = indices;
+  return reduce(view, request, on_torch_threads);
+}
+
 }  // namespace
 
 struct Reducer::State {
   /// Measures a CPU tensor now. Adds a tensor on a device to `tasks`.
   void start(const at::Tensor& tensor, bool raw, Measurement& out,
-             std::vector<OnDevice::Task>& tasks) {
+             std::vector<OnDevice::Task>& tasks, const Indices& indices = {}) {
     const Request* request = out.request.get();
     if (!request && !raw) return;
     if (!treats_cpu_as_device && is_plain_cpu(tensor)) {
-      if (request) out.result = reduce(view_of(tensor), *request, on_torch_threads);
+      if (request) out.result = reduce_on_host(tensor, *request, indices);
       if (raw) out.raw = raw_copy(tensor, pool);
       return;
     }
@@ -37,11 +43,11 @@ struct Reducer::State {
     require_elements(tensor);
     const Unobserved unobserved;
     if (tensor.is_cpu() && !treats_cpu_as_device) {
-      convert_and_measure(tensor, raw, out);
+      convert_and_measure(tensor, raw, indices, out);
     } else if (!on_device.can_queue(tensor.device())) {
       out.request = nullptr;
     } else if (at::Tensor plain = plain_form(tensor); plain.numel() > 0) {
-      tasks.push_back({std::move(plain), &out});
+      tasks.push_back({std::move(plain), &out, indices});
     } else {
       if (request) out.result = reduce({nullptr, out.dtype, out.shape}, *request);
       if (raw) out.raw = Bytes{pool.take(0), 0};
@@ -49,12 +55,13 @@ struct Reducer::State {
   }
 
   /// Measures a CPU tensor that cannot be read in place, such as a sparse or a quantized one.
-  void convert_and_measure(const at::Tensor& tensor, bool raw, Measurement& out) {
+  void convert_and_measure(const at::Tensor& tensor, bool raw, const Indices& indices,
+                           Measurement& out) {
     const bool sparse = is_sparse(tensor);
     const at::Tensor plain = raw || !sparse ? plain_form(tensor) : at::Tensor();
     if (out.request) {
       out.result = sparse ? reduce_sparse(tensor, *out.request)
-                          : reduce(view_of(plain), *out.request, on_torch_threads);
+                          : reduce_on_host(plain, *out.request, indices);
     }
     if (raw) out.raw = raw_copy(plain, pool);
   }
@@ -82,12 +89,13 @@ Reducer::Reducer(Warn warn, std::shared_ptr<DeviceApi> api, std::size_t max_stag
 Reducer::~Reducer() = default;
 
 Measurement Reducer::measure(const at::Tensor& tensor,
-                             const std::shared_ptr<const Request>& request, bool raw) {
+                             const std::shared_ptr<const Request>& request, bool raw,
+                             const Indices& indices) {
   std::vector<OnDevice::Task> tasks;
   Measurement out{dtype_of(tensor), shape_of(tensor), request};
   const bool skips_repeats = request && !raw && repeats_of(tensor) > 1 && request->can_repeat();
   const at::Tensor once = skips_repeats ? without_repeats(tensor) : at::Tensor();
-  state_->start(skips_repeats ? once : tensor, raw, out, tasks);
+  state_->start(skips_repeats ? once : tensor, raw, out, tasks, indices);
   state_->queue(tasks, request, raw);
   if (skips_repeats) expand(out, shape_of(once));
   return out;

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "tensortap/stats/request.h"
+#include "tensortap/stats/sketch.h"
 #include "tensortap/store/measurement.h"
 #include "tensortap/torch/tensors.h"
 
@@ -49,7 +50,7 @@ class Reducer {
   /// and its results may not leave the device until `commit`. While a CUDA graph is being captured,
   /// the measurement has only the dtype and the shape.
   Measurement measure(const at::Tensor& tensor, const std::shared_ptr<const Request>& request,
-                      bool raw);
+                      bool raw, const Indices& indices = {});
 
   /// Measures each tensor in the same way. On a GPU, the tensors share their kernel launches.
   std::vector<Measurement> measure(std::span<const at::Tensor> tensors,

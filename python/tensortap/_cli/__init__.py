@@ -17,6 +17,7 @@ from tensortap._errors import TensortapError
 from tensortap._modes import modes
 
 _RUN_HELP = "the folder that the run was recorded to, or its s3://, gs:// or az:// URL"
+_RUNS_HELP = f"{_RUN_HELP}; further runs are compared with the first"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -35,17 +36,20 @@ def _parser() -> argparse.ArgumentParser:
         own.add_argument("--json", action="store_true", help="print JSON")
         return own.add_argument
 
-    add = command("ls", "read", "List a run's tensors in execution order")
+    add = command("ls", "ls", "List a run's tensors in execution order")
     add("run", help=_RUN_HELP)
     _add_filters(add)
 
-    add = command("show", "read", "Show one tensor over its steps, or all tensors at one step")
+    add = command("show", "show", "Show the layers at one step, or one tensor over its steps")
     add("run", help=_RUN_HELP)
-    add("tensor", nargs="?", help="the tensor's name; without it, all tensors are shown")
+    add("tensor", nargs="?", help="a tensor's name, or a module's path")
     add("--step", type=int, help="show this step; for one tensor, also its histogram")
     _add_filters(add)
     add("--worker", help='a worker such as worker_1, or "all" to merge the workers')
-    add("--all", action="store_true", help="show every step, not a sample of them")
+    add("--sort", metavar="REDUCTION", help='put the largest first: abs_max, std, "gradient", ...')
+    add("--top", type=_positive, metavar="N", help="show only the first N rows")
+    add("--depth", type=_positive, metavar="N", help="fold the modules below this depth")
+    add("--all", action="store_true", help="show every row, however long the table gets")
 
     add = command("check", "check", "Run the rules, and say what went wrong")
     add("run", help=_RUN_HELP)
@@ -69,6 +73,12 @@ def _parser() -> argparse.ArgumentParser:
     add("b", help="the folder or URL of the second run")
     add("--rtol", type=float, default=1e-4, help="the relative tolerance; default: 1e-4")
     add("--atol", type=float, default=1e-7, help="the absolute tolerance; default: 1e-7")
+    add(
+        "--profile",
+        action="store_true",
+        help="give each tensor's relative error, and find the first that rounding does not explain",
+    )
+    _add_names(add)
 
     add = command(
         "precision", "precision", "Forecast what would overflow or vanish in another dtype"
@@ -84,9 +94,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--all", action="store_true", help="list every such tensor, not the first ten")
 
     add = command("report", "write", "Write one HTML file with the findings and the curves")
-    add("run", help=_RUN_HELP)
+    add("runs", nargs="+", metavar="run", help=_RUNS_HELP)
     add("-o", "--output", metavar="FILE", help="the file to write; default: RUN/report.html")
     add("--force", action="store_true", help="replace FILE if it exists")
+    _add_names(add)
+
+    add = command("view", "view", "Show runs in a browser, and follow them live")
+    add("runs", nargs="+", metavar="run", help=_RUNS_HELP)
+    add("--port", type=int, default=6116, help="default: 6116; 0 takes any free port")
+    add("--host", default="127.0.0.1", help="the address to listen on; default: 127.0.0.1")
+    _add_names(add)
 
     add = command("export", "write", "Write a run as TensorBoard events, CSV, Parquet or npz")
     add("run", nargs="?", help=_RUN_HELP)
@@ -107,6 +124,22 @@ def _parser() -> argparse.ArgumentParser:
     add("--follow", action="store_true", help="keep uploading a live run until it ends")
     add("--force", action="store_true", help="replace another run that is at the URL")
     return parser
+
+
+def _add_names(add: Callable[..., object]) -> None:
+    add(
+        "--names",
+        action="append",
+        default=[],
+        metavar="A=B",
+        help='module A of the first run is B in another; repeatable, or "order" to match by order',
+    )
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"give a whole number of 1 or more, not {text!r}")
+    return int(text)
 
 
 def _add_filters(add: Callable[..., object]) -> None:

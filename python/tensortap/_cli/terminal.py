@@ -7,6 +7,8 @@ import enum
 import io
 import json
 import math
+import os
+import re
 import shutil
 import sys
 import textwrap
@@ -36,7 +38,7 @@ def write_to_stderr(text: str) -> None:
 def paragraph(text: str, indent: str = "") -> None:
     """Wrap the text for a terminal. In a pipe, keep it on one line, so that grep can find it."""
     text = indent + printable(text)
-    if sys.stdout.isatty():
+    if sys.stdout.isatty() or "COLUMNS" in os.environ:
         width = min(shutil.get_terminal_size().columns, 100)
         text = textwrap.fill(
             text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
@@ -61,22 +63,63 @@ def _width(text: str) -> int:
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
 
 
-def table(rows: Sequence[dict[str, Any]], columns: Sequence[str]) -> None:
-    """Print the rows with numbers aligned to the right. Empty columns are left out."""
+def screen() -> os.terminal_size:
+    """A pipe has any width, so that grep finds whole names, unless COLUMNS is set."""
+    return shutil.get_terminal_size((10_000, 0))
+
+
+def table(
+    rows: Sequence[dict[str, Any]],
+    columns: Sequence[str],
+    *,
+    fits: bool = False,
+    keeps: Sequence[str | None] = (),
+) -> None:
+    """Print the rows with numbers aligned to the right. Empty columns are left out.
+
+    With `fits`, a table that is too wide loses its last columns other than `keeps`, and the middle
+    of the names in its first.
+    """
+    cells = {
+        name: [name, *(cell(row.get(name)) for row in rows)]
+        for name in columns
+        if any(row.get(name) is not None for row in rows)
+    }
+    # One huge name must not push every other row off the screen.
+    widths = {name: min(max(map(_width, own)), 70) for name, own in cells.items()}
+    if fits and cells:
+        first, *others = cells
+
+        def room() -> int:
+            return screen().columns - sum(widths[name] + 2 for name in widths if name != first)
+
+        for name in sorted(reversed(others), key=lambda name: name in keeps):
+            if room() < min(widths[first], screen().columns // 2):
+                del widths[name]
+        cells[first] = [_shortened(text, room()) for text in cells[first]]
+        widths[first] = min(widths[first], room())
     lines: list[list[str]] = [[] for _ in range(len(rows) + 1)]
-    for name in columns:
-        values = [row.get(name) for row in rows]
-        if all(value is None for value in values):
-            continue
-        cells = [name, *map(cell, values)]
-        # One huge name must not push every other row off the screen.
-        width = min(max(map(_width, cells)), 70)
-        is_number = any(isinstance(value, int | float) for value in values)
-        for line, text in zip(lines, cells, strict=True):
+    for name, width in widths.items():
+        is_number = any(isinstance(row.get(name), int | float) for row in rows)
+        for line, text in zip(lines, cells[name], strict=True):
             padding = " " * (width - _width(text))
             line.append(padding + text if is_number else text + padding)
     for line in lines:
         print("  ".join(line).rstrip())
+
+
+def _shortened(name: str, width: int) -> str:
+    """Keep the end and the first number, which tell a model's layers apart."""
+    if _width(name) <= width:
+        return name
+    number = re.search(r"\d+\.", name)
+    start = f"..{number[0]}" if number and number.start() < len(name) - width + 2 else ".."
+    end = name[number.end() :] if number and start != ".." else name
+    if start != ".." and _width(start + end) > width:
+        start += ".."
+    while end and _width(start + end) > width:
+        end = end[1:]
+    return start + end
 
 
 def _plain(value: Any) -> Any:

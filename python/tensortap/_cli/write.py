@@ -10,7 +10,7 @@ from tensortap import _arguments as check
 from tensortap import _store
 from tensortap._arguments import Location, Url, as_mode
 from tensortap._bucket.client import Bucket
-from tensortap._cli.read import chosen_names
+from tensortap._cli.filters import chosen_names, parse_names
 from tensortap._cli.terminal import Progress, paragraph, print_json
 from tensortap._errors import ArgumentError, NotFoundError, RunExistsError
 from tensortap._query.trial import Trial
@@ -28,7 +28,7 @@ _DEFAULT_NAMES = {
 
 def report(options: argparse.Namespace) -> int:
     _store.use_one_heap()
-    trial = Trial(options.run)
+    trial, *others = map(Trial, options.runs)
     if options.output is None:
         path = _output_file(_default_output(trial, "report.html"), force=True)
     else:
@@ -36,7 +36,7 @@ def report(options: argparse.Namespace) -> int:
     from tensortap._reporters.report import write_report  # `export` need not load the rules.
 
     with Progress("writing the report") as progress:
-        write_report(trial, path, progress)
+        write_report(trial, path, progress, others, parse_names(options.names))
     if options.json:
         print_json({"written": [str(path)]})
     else:

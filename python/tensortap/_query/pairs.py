@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -18,12 +17,12 @@ from numpy.typing import NDArray
 from tensortap import _arguments as check
 from tensortap._errors import NotFoundError
 from tensortap._modes import modes
+from tensortap._query.matching import Names, match
 from tensortap._query.parts import in_background, read_ahead
 from tensortap._query.table import Flags, Query, Table, groups_by_schedule
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
 
-_KINDS_OF_A_CALL = ("input", "output", "activation_gradient")
 # Rounding can turn a tiny value into a zero, and a product has no useful error bound.
 _NOT_COMPARED = ("numel", "zeros", "dead_units", "prod", "kurtosis", "argmax")
 _ELEMENTS_AT_ONCE = 1 << 20
@@ -50,26 +49,16 @@ def as_trial(name: str, run: Trial | check.PathLike) -> Trial:
     return run if isinstance(run, Trial) else Trial(run)
 
 
-def pair_tensors(a: Trial, b: Trial) -> Pairing:
-    """Match tensors by layer, call, kind and key. For the rest, ignore the key, then the root."""
-    tensors = [a.tensor(name) for name in a.tensor_names()]
-    left, right = tensors, [b.tensor(name) for name in b.tensor_names()]
-    partners: dict[Tensor, Tensor] = {}
-    for role in (_exact_role, _role_without_key, _role_without_root):
-        sides: dict[Hashable, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        for side, unmatched in enumerate((left, right)):
-            for tensor in unmatched:
-                sides[role(tensor)][side].append(tensor)
-        for ours, theirs in sides.values():
-            if len(ours) == len(theirs) or role is _exact_role:
-                partners.update(zip(ours, theirs, strict=False))
-        taken = set(partners.values())
-        left = [tensor for tensor in left if tensor not in partners]
-        right = [tensor for tensor in right if tensor not in taken]
+def pair_tensors(a: Trial, b: Trial, names: Names = None) -> Pairing:
+    tensors, others = ([one.tensor(name) for name in one.tensor_names()] for one in (a, b))
+    partners = match(tensors, others, a, b, names)
+    taken = set(partners.values())
+    left = [tensor for tensor in tensors if tensor not in partners]
+    right = [tensor for tensor in others if tensor not in taken]
 
     of_a, of_b = a.workers(), b.workers()
     workers = [(name, name) for name in of_a if name in of_b] or [(of_a[0], of_b[0])]
-    pairs = [Pair(t, partners[t], *names) for names in workers for t in tensors if t in partners]
+    pairs = [Pair(t, partners[t], *both) for both in workers for t in tensors if t in partners]
     # Whether a run has these depends on its options, its release and on compiling, not on training.
     return Pairing(pairs, *([t for t in side if not _is_optional(t)] for side in (left, right)))
 
@@ -78,27 +67,6 @@ def _is_optional(tensor: Tensor) -> bool:
     collections = tensor._collections
     is_vital = tensor.kind == "scalar" and "scalars" not in collections and "vitals" in collections
     return is_vital or "model_inputs" in collections or tensor.kind in ("attention", "activation")
-
-
-def _exact_role(tensor: Tensor) -> Hashable:
-    if tensor.layer is None:
-        return tensor.name
-    return tensor.layer, tensor.call, tensor.kind, tensor._key
-
-
-def _role_without_key(tensor: Tensor) -> Hashable:
-    """Ignore the output's key, since a rewritten model may return a tuple in place of a dict."""
-    if tensor.kind not in _KINDS_OF_A_CALL:
-        return _exact_role(tensor)
-    return tensor.layer, tensor.call, tensor.kind, tensor._key.partition("_")[0]
-
-
-def _role_without_root(tensor: Tensor) -> Hashable:
-    """Ignore the root's name. It is the name of the model's class, which may have changed."""
-    if tensor.layer is None or tensor.layer != tensor.layer_class:
-        return _exact_role(tensor)
-    key = tensor._key.partition("_")[0] if tensor.kind in _KINDS_OF_A_CALL else tensor._key
-    return None, tensor.call, tensor.kind, key, tensor._is_loss
 
 
 @dataclass(frozen=True)

@@ -190,6 +190,10 @@ class Tensor:
         """
         return self._reader.channel_rms(*_at(step, mode, worker))
 
+    def _sketch(self, step: int, mode: ModeLike, worker: str | None) -> NDArray[np.float64]:
+        """Return the sketch of the whole tensor. It is empty if the run does not give one."""
+        return self._reader.sketch(*_at(step, mode, worker))
+
     def _placement(self, step: int, mode: ModeLike, worker: str) -> tuple[int, int] | None:
         """Return which of how many parts the worker holds. There are 0 if that is not known."""
         return self._reader.placement(*_at(step, mode, worker))

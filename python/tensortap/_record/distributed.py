@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
@@ -96,13 +97,32 @@ def find_shard(tensor: Any) -> Shard | None:
         return Shard(local, is_in_flight)
     shard = Shard(local, is_in_flight, 0, 1, mesh.size() == torch.distributed.get_world_size())
     # FSDP splits what tensor parallelism has split already, although it comes first in the mesh.
-    splits = zip(tensor.placements, coordinates, mesh.shape, strict=True)
-    for placement, coordinate, size in sorted(
-        splits, key=lambda one: hasattr(one[0], "split_factor")
-    ):
+    splits = sorted(
+        zip(tensor.placements, coordinates, mesh.shape, strict=True),
+        key=lambda one: hasattr(one[0], "split_factor"),
+    )
+    for placement, coordinate, size in splits:
         if placement.is_partial():
             shard.is_addend |= size > 1
         elif not placement.is_replicate():
             shard.part = shard.part * size + coordinate
             shard.parts *= size
+    if shard.parts > 1:
+        shard.first_index = _first_index(tensor.shape, local.shape, splits)
     return shard
+
+
+def _first_index(whole: torch.Size, local: torch.Size, splits: list[tuple[Any, int, int]]) -> int:
+    """Cut the whole as `torch.chunk` does. Return -1 if the shard was cut in another way."""
+    sizes, first = list(whole), 0
+    for placement, coordinate, count in splits:
+        if placement.is_partial() or placement.is_replicate():
+            continue
+        dim = getattr(placement, "dim", None)
+        if dim is None or (getattr(placement, "split_factor", 1) > 1 and sizes[dim] == whole[dim]):
+            return -1
+        chunk = -(-sizes[dim] // count)
+        start = min(chunk * coordinate, sizes[dim])
+        sizes[dim] = min(chunk, sizes[dim] - start)
+        first += start * math.prod(whole[dim % len(whole) + 1 :])
+    return first if sizes == list(local) else -1

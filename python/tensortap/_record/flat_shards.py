@@ -67,8 +67,9 @@ class FlatParameter:
         return stand_in
 
 
-def _part(local: Tensor, group: Any) -> Shard:
-    return Shard(local, False, dist.get_rank(group), dist.get_world_size(group), True)
+def _part(local: Tensor, group: Any, first_index: int = 0) -> Shard:
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    return Shard(local, False, rank, ranks, True, first_index=first_index)
 
 
 def fsdp_parameters(model: nn.Module) -> Iterator[FlatParameter]:
@@ -77,9 +78,9 @@ def fsdp_parameters(model: nn.Module) -> Iterator[FlatParameter]:
 
 
 def _read_fsdp(parameter: torch_internals.FlattenedParameter) -> _Parts:
-    weight, gradient, is_trained, group = parameter.read()
+    weight, gradient, is_trained, group, first = parameter.read()
     shards = [
-        None if local is None else _whole(local) if group is None else _part(local, group)
+        None if local is None else _whole(local) if group is None else _part(local, group, first)
         for local in (weight, gradient)
     ]
     return _Parts(shards[0], shards[1], is_trained)
@@ -134,19 +135,23 @@ def _read_zero(
             gradient = _part(parameter.new_empty(0), parameter._dp_group)
         elif has_gradient:
             local = mapping.get_lp_grad_fragment(parameter._index_in_param_group)
-            gradient = None if local is None else _part(local, parameter._dp_group)
+            first = mapping.lp_fragment_address.start
+            gradient = None if local is None else _part(local, parameter._dp_group, first)
         return _Parts(_whole(parameter.detach()), gradient, parameter.requires_grad)
 
     group, size = parameter.ds_process_group, parameter.ds_tensor.ds_numel
     # Any elements after these are padding.
-    count = min(max(parameter.ds_numel - dist.get_rank(group) * size, 0), size)
+    first = dist.get_rank(group) * size
+    count = min(max(parameter.ds_numel - first, 0), size)
     if parameter.ds_tensor.numel() < count:  # It has been swapped out to a disk.
         return _Parts()
     gradient = None
     if has_gradient and not optimizer.swap_optimizer:
         local, _index = optimizer._get_fp32_grad_state_partition(parameter, False)
-        gradient = _part(local[:count], group)
-    return _Parts(_part(parameter.ds_tensor[:count], group), gradient, parameter.requires_grad)
+        gradient = _part(local[:count], group, first)
+    return _Parts(
+        _part(parameter.ds_tensor[:count], group, first), gradient, parameter.requires_grad
+    )
 
 
 class ZeroScaler:

@@ -66,6 +66,7 @@ class Shard:
     parts: int = 0  # It is 0 if that is not known.
     spans_all_ranks: bool = False
     is_addend: bool = False  # The whole is the sum of the ranks' parts.
+    first_index: int = 0  # That of its first element in the flattened whole, or -1 if not known.
 
 
 @dataclass(frozen=True)

@@ -284,10 +284,11 @@ class FlattenedParameter:
     _handle: weakref.ref[Any]
     _index: int
 
-    def read(self) -> tuple[Tensor | None, Tensor | None, bool, Any]:
-        """This rank's part, that of the gradient, whether it is trained, and the group of ranks."""
+    def read(self) -> tuple[Tensor | None, Tensor | None, bool, Any, int]:
+        """This rank's part, that of the gradient, whether it is trained, the group of ranks, and
+        where the part begins."""
         if (handle := self._handle()) is None:
-            return None, None, False, None
+            return None, None, False, None, 0
         flat = handle.flat_param
         info = flat._shard_param_infos[self._index]
         start = info.offset_in_shard or 0
@@ -298,7 +299,8 @@ class FlattenedParameter:
         # Under no_sync(), the gradient is this rank's own, and not yet a shard.
         has_gradient = is_trained and gradients is not None and gradients.shape == weights.shape
         group = handle.process_group if handle.uses_sharded_strategy else None
-        return weights[part], gradients[part] if has_gradient else None, is_trained, group
+        first = info.intra_param_start_idx or 0
+        return weights[part], gradients[part] if has_gradient else None, is_trained, group, first
 
 
 def flattened_parameters(model: nn.Module) -> Iterator[FlattenedParameter]:

@@ -9,6 +9,7 @@ from tensortap import _arguments as check
 from tensortap._query.trial import Trial
 from tensortap._record.torch_check import require_torch
 from tensortap._replay.result import Replay
+from tensortap._replay.stored import store_replay
 
 if TYPE_CHECKING:
     import torch
@@ -20,7 +21,8 @@ def replay(model: torch.nn.Module, run: check.PathLike | Trial, step: int | None
     """Run an incident's step again, op by op, to find the op and the samples that caused it.
 
     The run must have been recorded with `snapshot=True`. The replay uses a copy of the model with
-    the snapshot's weights, and leaves the model and all random state as they were.
+    the snapshot's weights, and leaves the model and all random state as they were. It writes its
+    message to the run's folder if it can, for the report.
 
     Args:
         model: The model that was recorded, or a new one of the same architecture.
@@ -44,10 +46,12 @@ def replay(model: torch.nn.Module, run: check.PathLike | Trial, step: int | None
     results = []
     # The watch cannot always tell which rank made a fault, so the others are tried too.
     for snapshot in find_snapshots(trial, check.optional_integer("step", step)):
-        results.append(_replay(model, snapshot))
-        if results[-1].reproduced:
-            return results[-1]
-    return results[0]
+        results.append((_replay(model, snapshot), snapshot.incident))
+        if results[-1][0].reproduced:
+            break
+    result, incident = results[-1 if results[-1][0].reproduced else 0]
+    store_replay(trial, incident, result.message)
+    return result
 
 
 def _replay(model: torch.nn.Module, snapshot: Snapshot) -> Replay:

@@ -26,8 +26,9 @@ void check_compiles(DType dtype, int architecture) {
   CAPTURE(name_of(dtype), architecture, log);
   CHECK(cubin.starts_with("\177ELF"));
   CHECK(log.find("warning") == std::string::npos);
-  for (const std::string kernel : {"summarize_one", "summarize_many", "count_bins", "count_digits",
-                                   "choose_digits", "find_outliers", "sum_channels"}) {
+  for (const std::string kernel :
+       {"summarize_one", "summarize_many", "count_bins", "count_digits", "choose_digits",
+        "find_outliers", "sum_channels", "add_to_sketch"}) {
     CHECK(log.find("Function properties for " + kernel) != std::string::npos);
   }
   int reports = 0;

@@ -159,7 +159,8 @@ const detail::Request& everything() {
       names.push_back("abs_" + std::string(name));
     };
     for (const auto& kind : detail::reduction_kinds()) {
-      if (kind.name != "dead_units" && kind.name != "channel_rms") add(kind.name);
+      if (kind.name != "dead_units" && kind.name != "channel_rms" && kind.name != "sketch")
+        add(kind.name);
     }
     for (const char* name : {"quantile0", "quantile25", "quantile99.9", "quantile100"}) add(name);
     return detail::Request(names);

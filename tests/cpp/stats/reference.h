@@ -11,7 +11,7 @@
 namespace tensortap::test {
 
 /// Every reduction in the table, with its `abs_` form. It leaves out `dead_units` and
-/// `channel_rms`, which depend on the shape.
+/// `channel_rms`, which depend on the shape, and `sketch`, which test_sketch.py checks.
 const detail::Request& everything();
 
 detail::Request request_for(const std::vector<std::string>& names);

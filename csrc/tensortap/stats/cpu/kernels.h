@@ -42,7 +42,7 @@ struct Loops {
   /// Writes the digit (word - low) >> shift of each word.
   void (*digits)(const Word* words, std::size_t count, Word low, unsigned shift, std::uint8_t* out);
 
-  // These two always read values of `T`, and leave out NaN and Inf.
+  // These three always read values of `T`, and leave out NaN and Inf.
 
   /// Adds the powers of the standardized elements to `sums`, and returns the largest magnitude.
   T (*powers)(const void* data, std::size_t count, Standardizer<T> standardizer,
@@ -50,6 +50,8 @@ struct Loops {
   /// Writes how far each element's `exponent_bin` lies below `top`. For a bin above `top`, or one
   /// further below than `last`, it writes `last`.
   void (*exponents)(const void* data, std::size_t count, int top, unsigned last, std::uint8_t* out);
+  /// Adds each element times its sign to its sum.
+  void (*add_signed)(const void* data, std::size_t count, const T* signs, T* sums);
 };
 
 /// All loops for one instruction set.

@@ -321,6 +321,22 @@ T powers(const void* data, std::size_t count, Standardizer<T> standardizer, Powe
   return fold<T>(largest, [](auto a, auto b) { return a > b ? a : b; });
 }
 
+template <typename Isa, typename T>
+void add_signed(const void* data, std::size_t count, const T* signs, T* sums) {
+  using V = Vector<T, Isa::bytes>;
+  constexpr std::size_t lanes = Isa::bytes / sizeof(T);
+  constexpr auto infinity = static_cast<T>(HUGE_VAL);
+  std::size_t i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    __builtin_prefetch(static_cast<const char*>(data) + i * sizeof(T) + 4096);
+    const auto x = load<V>(data, i / lanes);
+    store(sums + i, 0, load<V>(sums + i) + load<V>(signs + i) * (Isa::abs(x) < infinity ? x : V{}));
+  }
+  for (; i < count; ++i) {
+    if (const T x = load<T>(data, i); x > -infinity && x < infinity) sums[i] += signs[i] * x;
+  }
+}
+
 template <typename Isa, typename Word>
 void exponents(const void* __restrict data, std::size_t count, int top, unsigned last,
                std::uint8_t* __restrict out) {
@@ -333,8 +349,8 @@ void exponents(const void* __restrict data, std::size_t count, int top, unsigned
 template <typename Isa, typename Read, typename T = typename Read::Real>
 constexpr Loops<T> make_loops() noexcept {
   if constexpr (Isa::has_masks || std::is_same_v<T, typename Read::Stored>) {
-    return {sums<Isa, Read>,        bins<Isa, Read>, keep<Isa, Read>,
-            digits<Isa, WordOf<T>>, powers<Isa, T>,  exponents<Isa, WordOf<T>>};
+    return {sums<Isa, Read>, bins<Isa, Read>,           keep<Isa, Read>,   digits<Isa, WordOf<T>>,
+            powers<Isa, T>,  exponents<Isa, WordOf<T>>, add_signed<Isa, T>};
   } else {
     return {};
   }

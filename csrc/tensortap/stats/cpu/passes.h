@@ -1,7 +1,7 @@
 #pragma once
 
-// The passes over a CPU tensor that give its summary, its histogram, its quantiles and its
-// outliers.
+// The passes over a CPU tensor that give its summary, its histogram, its quantiles, its outliers
+// and its sketch.
 
 #include <array>
 #include <cstdint>
@@ -42,5 +42,9 @@ Outliers find_outliers(const Elements<T>& elements, const Summary& summary);
 /// The root mean square of the finite elements of each channel. It ignores implicit zeros.
 template <typename T>
 std::vector<double> channel_rms(const Elements<T>& elements);
+
+/// It ignores implicit zeros, so it is wrong for a sparse tensor.
+template <typename T>
+std::vector<double> sketch(const Elements<T>& elements);
 
 }  // namespace tensortap::detail::cpu

@@ -136,6 +136,11 @@ std::vector<double> ChannelWork::read_channels(const std::byte* result) const {
   return rms;
 }
 
+int SketchWork::blocks() const {
+  const std::int64_t rows = job.count / indices.length * most_rows_in(indices.length);
+  return static_cast<int>(std::clamp<std::int64_t>(rows / 32, 1, 1024));
+}
+
 /// Holds the lock, and makes this GPU's context current on the thread until it is destroyed.
 class Gpu::ContextGuard {
  public:
@@ -262,8 +267,8 @@ std::string Gpu::prepare(DType dtype) {
 }
 
 void Gpu::load(DType dtype, Module& module) {
-  constexpr std::array names{"summarize_one", "summarize_many", "count_bins",  "count_digits",
-                             "choose_digits", "find_outliers",  "sum_channels"};
+  constexpr std::array names{"summarize_one", "summarize_many", "count_bins",   "count_digits",
+                             "choose_digits", "find_outliers",  "sum_channels", "add_to_sketch"};
   Driver::Handle loaded = nullptr;
   check(driver_.load_module(&loaded, cached_kernels(dtype, architecture_).data()));
   for (std::size_t i = 0; i < names.size(); ++i) {
@@ -321,6 +326,33 @@ void Gpu::check_against_cpu(DType dtype) {
     require(are_near(work.read_channels(sums.memory.host),
                      detail::reduce({values, dtype, sizes}, by_channel).channel_rms));
   }
+
+  const SketchWork work{{job.data, 40'000}, dtype, {1000, 400, 900}};
+  const std::size_t count = static_cast<std::size_t>(work.blocks()) * sketch_size;
+  const Ring::Space sums = ring_.take_for_reading(count * sizeof(double));
+  queue_sketch(work, sums.memory.device, own_stream_);
+  check(driver_.wait_for_stream(own_stream_));
+  Result left = detail::reduce({values, dtype, {&work.job.count, 1}, {}, 0, work.indices},
+                               Request(Names{"sketch"}));
+  for (std::size_t i = 0; i < count; ++i)
+    left.sketch[i % sketch_size] -= cpu::load<double>(sums.memory.host, i);
+  require(
+      std::ranges::all_of(left.sketch, [&](double x) { return is_near(x, 0, left.summary.l2); }));
+}
+
+void Gpu::sketch(const SketchWork& work, void* result, Stream stream) {
+  const ContextGuard guard(*this);
+  queue_sketch(work, result, stream);
+}
+
+void Gpu::queue_sketch(const SketchWork& work, void* result, Stream stream) {
+  Launch launch{{.job_count = 1,
+                 .rows = static_cast<std::byte*>(result),
+                 .row_bytes = sizeof(double) * sketch_size * work.blocks(),
+                 .indices = work.indices},
+                {work.job},
+                {0, work.blocks()}};
+  run({{}, work.dtype, {}, stream}, add_to_sketch, work.blocks(), launch);
 }
 
 void Gpu::sum_by_channel(const ChannelWork& work, void* result, Stream stream) {

@@ -58,6 +58,16 @@ struct ChannelWork {
   std::vector<double> read_channels(const std::byte* result) const;
 };
 
+/// The work for `sketch` of one row-major tensor. The `length` of its indices must not be 0.
+struct SketchWork {
+  Job job;
+  DType dtype;
+  Indices indices;
+
+  /// The result is this many sketches in float64, which add up to that of the tensor.
+  int blocks() const;
+};
+
 /// Queues kernels and copies on one NVIDIA GPU. Any thread but the writer thread may call it. If a
 /// driver call fails, it throws an Error. See Note [The result ring].
 class Gpu {
@@ -82,6 +92,7 @@ class Gpu {
 
   /// Queues the work, which writes to the device memory `result`. The stream must not be capturing.
   void sum_by_channel(const ChannelWork& work, void* result, Stream stream);
+  void sketch(const SketchWork& work, void* result, Stream stream);
 
   /// Copies device memory to the host, in stream order. The stream must not be capturing.
   Staged copy_to_host(const void* data, std::size_t bytes, Stream stream);
@@ -109,10 +120,11 @@ class Gpu {
     count_digits,
     choose_digits,
     find_outliers,
-    sum_channels
+    sum_channels,
+    add_to_sketch
   };
   struct Module {
-    std::array<Driver::Handle, 7> kernels{};
+    std::array<Driver::Handle, 8> kernels{};
     std::string problem;
   };
   /// Device memory for the rows of one CUDA graph. Each replay overwrites it.
@@ -133,6 +145,7 @@ class Gpu {
   Staged queue_launch(const Work& work, Launch& launch, std::optional<std::uint64_t> capture);
   void run(const Work& work, Kernel kernel, int blocks, Launch& launch);
   void queue_channels(const ChannelWork& work, void* result, Stream stream);
+  void queue_sketch(const SketchWork& work, void* result, Stream stream);
   Staged queue_copy(const void* data, std::size_t bytes, Stream stream);
   template <typename Queue>
   Staged into_ring(std::size_t rows, std::size_t row_bytes, const Queue& queue);

@@ -4,6 +4,7 @@
 #include "tensortap/stats/cuda/count_kernels.h"
 #include "tensortap/stats/cuda/moment_kernels.h"
 #include "tensortap/stats/cuda/outlier_kernels.h"
+#include "tensortap/stats/cuda/sketch_kernel.h"
 
 namespace tensortap::detail::cuda {
 
@@ -74,5 +75,6 @@ TENSORTAP_KERNEL(count_digits, Launch, CountDigits<F, GpuBlock>)
 TENSORTAP_KERNEL(choose_digits, Launch, ChooseDigits<F, GpuBlock>)
 TENSORTAP_KERNEL(find_outliers, Launch, FindOutliers<F, GpuBlock>)
 TENSORTAP_KERNEL(sum_channels, Launch, SumChannels<F, GpuBlock>)
+TENSORTAP_KERNEL(add_to_sketch, Launch, AddToSketch<F, GpuBlock>)
 
 }  // namespace tensortap::detail::cuda

@@ -7,6 +7,7 @@
 
 #include "tensortap/stats/arithmetic.h"
 #include "tensortap/stats/grid.h"
+#include "tensortap/stats/sketch.h"
 
 namespace tensortap::detail::cuda {
 
@@ -62,6 +63,11 @@ struct ChannelSums {
   double squares;
   double count;
 };
+
+/// Returns how many rows of a sketch a run of this length can touch.
+TENSORTAP_SHARED std::int64_t most_rows_in(std::int64_t length) {
+  return (length + sketch_size - 2) / sketch_size + 1;
+}
 
 constexpr std::size_t bins_offset = sizeof(Row);
 
@@ -131,6 +137,7 @@ struct Settings {
   /// The kernel for channels divides each into this many shares. For that kernel, `pixels` is how
   /// many neighbouring elements belong to one channel.
   int shares;
+  Indices indices;  ///< Only for a sketch. Its `length` is never 0.
 
   template <typename T>
   TENSORTAP_SHARED T& result_at(int job, std::size_t offset) const {

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import json
 import zlib
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,8 +13,10 @@ import numpy as np
 from tensortap import _store
 from tensortap._errors import DamagedValueError, NotFoundError, warn
 from tensortap._modes import is_training, modes
-from tensortap._query.table import Flags, Integers, Numbers, Table
-from tensortap._query.tensor import Description, Tensor
+from tensortap._query.nonfinite import COLUMNS, Masks
+from tensortap._query.table import LAST_STEP, Flags, Integers, Numbers, Table
+from tensortap._query.tensor import Tensor
+from tensortap._text import printable
 
 Json = dict[str, Any]
 
@@ -24,12 +25,7 @@ _MOST_LOSSES = 12
 # A histogram takes about as much room as this many points of each curve.
 _POINTS_PER_HISTOGRAM = 16
 _MOST_HISTOGRAMS = 60
-HEAT_MAP_TITLES = {
-    "output": "Activations",
-    "activation_gradient": "Gradients of activations",
-    "gradient": "Gradients of parameters",
-}
-_MOST_COLUMNS = 160
+VITALS = {"vitals/grad_norm": "Gradient norm", "vitals/lr": "Learning rate"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +41,7 @@ class Saved:
     numel: Numbers
     nonfinite: Flags
     reductions: dict[str, Numbers]
-    last: Description
+    has_raw: bool
     histograms: list[Json] = field(default_factory=list)
 
     @classmethod
@@ -66,7 +62,7 @@ class Saved:
             table["numel"][row, kept],
             nonfinite[row, kept],
             {name: table[name][row, kept] for name in reductions if table._saved[name][row]},
-            tensor._describe(int(steps[-1]), mode, worker),
+            bool((table["_is_raw"][row] == 1).any()),
         )
 
     @property
@@ -87,7 +83,15 @@ class Saved:
         return replace(self, reductions=kept, **copies)
 
 
-def _as_text(values: Numbers, digits: int = 6) -> str:
+def read_saved(table: Table, tensors: list[Tensor], reductions: list[str]) -> list[Saved]:
+    """`tensors` are those of the table. One that it has no step of is left out."""
+    table._load([*COLUMNS, *reductions, *["global_step"] * any(t._is_loss for t in tensors)])
+    nonfinite = Masks().nonfinite(table, tensors)
+    rows = (Saved.of(one, table, row, reductions, nonfinite) for row, one in enumerate(tensors))
+    return [one for one in rows if one]
+
+
+def as_text(values: Numbers, digits: int = 6) -> str:
     """Join the numbers with commas, since JSON has no NaN or Inf."""
     return (f"%.{digits}g," * len(values))[:-1] % tuple(values.tolist())
 
@@ -114,7 +118,20 @@ def packed(text: str) -> str:
     return base64.b64encode(zlib.compress(text.encode(), 1)).decode()
 
 
-def losses_of(losses: list[Saved]) -> Json:
+def curves_of(all_saved: list[Saved], first: int = 0, last: int = LAST_STEP) -> Json:
+    """Return the losses and the vitals, from step `first` to `last`."""
+    vitals = [one for one in all_saved if one.tensor.name in VITALS and is_training(one.mode)]
+    charts = [
+        {"title": title, **_on_one_axis([one], first, last)}
+        for name, title in VITALS.items()
+        for one in vitals
+        if one.tensor.name == name
+    ]
+    losses = _on_one_axis([one for one in all_saved if one.tensor._is_loss], first, last)
+    return {"losses": losses, "vitals": charts}
+
+
+def _on_one_axis(losses: list[Saved], first: int, last: int) -> Json:
     """Put all losses on one axis. Each validation is drawn as its mean, at the last train step."""
     drawable = [s for s in losses if "value" in s.reductions or "mean" in s.reductions]
     training = max(
@@ -133,9 +150,12 @@ def losses_of(losses: list[Saved]) -> Json:
             before = np.searchsorted(training.global_steps, curve.global_steps) - 1
             steps, stretch = np.unique(training.steps[np.maximum(before, 0)], return_inverse=True)
             values = np.bincount(stretch, values) / np.bincount(stretch)
+        # A point on each side lets the line reach the chart's edges.
+        shown = slice(max(np.searchsorted(steps, first) - 1, 0), np.searchsorted(steps, last) + 1)
+        steps, values = steps[shown], values[shown]
         curves.append(
             {
-                "tensor": curve.tensor.name,
+                "label": printable(curve.tensor.name),
                 "mode": curve.mode.name.lower(),
                 "nonfinite": _spread_out(steps[~np.isfinite(values)], _LOSS_POINTS // 4),
                 **json.loads(_store.chart_lines(steps, [values], _LOSS_POINTS)[0]),
@@ -152,9 +172,10 @@ def details_of(curve: Saved, points: int) -> str:
     """Return the JSON of the curves and histograms that the page shows for a chosen tensor."""
     reductions = {"value": curve.reductions["value"]} if curve.is_scalar else curve.reductions
     lines = _store.chart_lines(curve.steps, list(reductions.values()), points)
+    last = curve.tensor._describe(int(curve.steps[-1]), curve.mode, curve.worker)
     others = {
-        "shape": curve.last.shape,
-        "dtype": curve.last.dtype,
+        "shape": last.shape,
+        "dtype": last.dtype,
         "saved": len(curve.steps),
         "thinned": len(curve.steps) > points,
         "nonfinite": _spread_out(curve.steps[curve.nonfinite], points),
@@ -164,9 +185,12 @@ def details_of(curve: Saved, points: int) -> str:
     return f'{{"curves":{curves},{as_json(others)[1:]}'
 
 
-def with_histograms(curve: Saved, points: int) -> Saved:
+def with_histograms(curve: Saved, points: int, wanted_step: int | None = None) -> Saved:
     count = min(points // _POINTS_PER_HISTOGRAM, _MOST_HISTOGRAMS)
-    return curve if curve.is_scalar else replace(curve, histograms=_histograms(curve, count))
+    rows = _histogram_rows(curve, count)
+    if wanted_step is not None:
+        rows = sorted({*rows, max(int(np.searchsorted(curve.steps, wanted_step, "right")) - 1, 0)})
+    return curve if curve.is_scalar else replace(curve, histograms=_histograms(curve, rows))
 
 
 def _histogram_rows(curve: Saved, count: int) -> list[int]:
@@ -177,9 +201,9 @@ def _histogram_rows(curve: Saved, count: int) -> list[int]:
     return sorted(rows | {first_bad, max(first_bad - 1, 0)})
 
 
-def _histograms(curve: Saved, count: int) -> list[Json]:
+def _histograms(curve: Saved, rows: list[int]) -> list[Json]:
     found = []
-    for row in _histogram_rows(curve, count):
+    for row in rows:
         step = int(curve.steps[row])
         try:
             edges, counts = curve.tensor.histogram(step, curve.mode, curve.worker)
@@ -189,68 +213,5 @@ def _histograms(curve: Saved, count: int) -> list[Json]:
             warn(str(damage))
             continue
         if len(counts):
-            found.append({"step": step, "edges": _as_text(edges, 8), "counts": counts.tolist()})
+            found.append({"step": step, "edges": as_text(edges, 8), "counts": counts.tolist()})
     return found
-
-
-class HeatMap:
-    """The size of each tensor (rows) at each saved step (columns).
-
-    A cell holds the log10 of the size: -inf if all elements are zero, inf for a NaN or Inf, and NaN
-    if nothing was saved. A column that merges several steps shows the largest, so that it hides
-    neither a spike nor a NaN.
-    """
-
-    def __init__(self, steps: Integers, unmerged: Iterable[int]) -> None:
-        """`steps` are those of all rows. Each step in `unmerged` gets a column of its own."""
-        self._steps = steps
-        self._firsts = np.union1d(
-            np.arange(0, len(steps), max(-(-len(steps) // _MOST_COLUMNS), 1)),
-            np.flatnonzero(np.isin(steps, [s + after for s in unmerged for after in (0, 1)])),
-        )
-        self._tensors: list[int] = []
-        self._measures: list[str] = []
-        self._rows: list[str] = []
-
-    def add(self, index: int, curve: Saved) -> None:
-        with np.errstate(all="ignore"):
-            measure, size = _size(curve)
-            row = np.where(curve.nonfinite, np.inf, size)
-            if len(row) < len(self._steps):
-                row, own = np.full(len(self._steps), np.nan), row
-                row[np.searchsorted(self._steps, curve.steps)] = own
-            cells = np.log10(np.fmax.reduceat(row, self._firsts))
-        if not np.isnan(cells).all():
-            self._tensors.append(index)
-            self._measures.append(measure)
-            self._rows.append(_as_text(cells, 4))
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def contents(self) -> Json:
-        return {
-            "tensors": self._tensors,
-            "measures": self._measures,
-            "firsts": self._steps[self._firsts].tolist(),
-            "lasts": self._steps[np.append(self._firsts[1:], len(self._steps)) - 1].tolist(),
-            "rows": packed(as_json(self._rows)),
-        }
-
-
-def _size(curve: Saved) -> tuple[str, Numbers]:
-    """Return the best measure of size that the saved reductions allow, and its name."""
-    saved = curve.reductions
-    # A step with a NaN is drawn as such, whatever its size.
-    finite = curve.numel - (
-        curve.or_zero("isinf") if "isinf" in saved and saved["isinf"].any() else 0
-    )
-    has_count = (curve.numel >= 0).all()
-    if "l2" in saved and has_count:
-        return "RMS", saved["l2"] / np.sqrt(finite)
-    if "l1" in saved and has_count:
-        return "abs_mean", saved["l1"] / finite
-    for name in ("abs_mean", "abs_max", "std", "max", "mean", "l2", "l1"):
-        if name in saved:
-            return name, np.abs(saved[name])
-    return "", np.full(len(curve.steps), np.nan)

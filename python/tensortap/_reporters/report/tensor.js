@@ -4,20 +4,25 @@
 const VALUES = { title: "Values", pattern: /^(value|min|max|mean|median|quantile.*)$/ };
 const COUNTS = { title: "Counts of elements", pattern: /^(abs_)?(isnan|isinf|zeros)$/ };
 const DEAD_UNITS = { title: "Share of dead units", pattern: /dead_units$/ };
+const OUTLIERS = { title: "Kurtosis", pattern: /kurtosis$/ };
+const POSITIONS = { pattern: /argmax$/ }; // An index makes no curve.
 const SIZE = { title: "Size", pattern: /./ };
-const chartOf = (name) => [VALUES, COUNTS, DEAD_UNITS, SIZE].find(({ pattern }) => pattern.test(name));
+const chartOf = (name) => [VALUES, COUNTS, DEAD_UNITS, OUTLIERS, POSITIONS, SIZE].find(({ pattern }) => pattern.test(name));
 
-function drawCurves(parent, details, mode, kind) {
-  const isCount = kind === COUNTS;
-  const lines = Object.entries(details.curves)
-    .filter(([name]) => chartOf(name) === kind)
-    .map(([name, curve], index) => line(name, curve, index))
-    .filter((trace) => !isCount || trace.y.some((count) => count > 0));
-  if (!lines.length) return null;
-  const chart = element("div", { className: "curves" });
-  parent.append(element("h4", {}, `${kind.title} by ${mode} step`), chart);
+// `all` holds the details of each run that has the tensor. A colour is a reduction, and a dash a run.
+function linesOf(all, kind) {
+  const names = Object.keys(all[0].details.curves).filter((name) => chartOf(name) === kind);
+  const lines = all.flatMap(({ run, details }, dash) => names.flatMap((name, color) => {
+    if (!details.curves[name]) return [];
+    return [{ ...line(dash ? `${name} of ${run.label}` : name, details.curves[name], color, dash), showlegend: !dash, connectgaps: kind !== VALUES }];
+  }));
+  return lines.filter((trace) => kind !== COUNTS || trace.y.some((count) => count > 0));
+}
+
+function drawCurves([title, chart], lines, kind, { mode, details }) {
+  title.textContent = `${kind.title} by ${mode} step`;
   const log = kind === SIZE ? lines.every((trace) => !trace.y.some((y) => y <= 0)) : suitsLog(lines);
-  return plotLines(chart, lines, isCount ? [] : details.nonfinite, { height: 150, log });
+  return plotLines(chart, mode, lines, kind === COUNTS ? [] : details.nonfinite, { height: 140, log });
 }
 
 function drawHistogram(chart, { edges: text, counts }) {
@@ -37,51 +42,76 @@ function drawHistogram(chart, { edges: text, counts }) {
     hoverinfo: "text",
   };
   const lopsided = Math.max(...counts) > 0.3 * counts.reduce((a, b) => a + b) && counts.length > 9;
+  const annotations = [...counts.keys()].filter((i) => isCut(i) && counts[i] > 0).map((i) => ({
+    text: `${counted(counts[i], "outlier")}<br>${i ? "up" : "down"} to ${brief(i ? edges.at(-1) : edges[0])}`,
+    xref: "paper",
+    x: i ? 1 : 0,
+    yref: "paper",
+    y: 1,
+    align: i ? "right" : "left",
+    showarrow: false,
+    font: { color: themed("warning") },
+  }));
   return plot(chart, [bars], {
     height: 130,
+    annotations,
     hovermode: "x",
-    xaxis: { exponentformat: "e" },
+    xaxis: { exponentformat: "e", fixedrange: true },
     yaxis: lopsided ? { type: "log", dtick: 1 } : { type: "linear" },
   });
 }
 
-function drawHistograms(parent, histograms, step) {
-  if (!histograms.length) return null;
-  const title = element("h4", {});
-  const chart = element("div", { className: "histogram" });
-  const slider = element("input", { type: "range", max: histograms.length - 1 });
-  slider.ariaLabel = "The histogram's step";
+function drawHistograms([title, chart, slider], histograms) {
+  slider.max = histograms.length - 1;
   slider.hidden = histograms.length === 1;
-  slider.value = Math.max(0, histograms.findLastIndex((histogram) => histogram.step <= step));
+  slider.value = Math.max(0, histograms.findLastIndex((histogram) => histogram.step <= (view.step ?? Infinity)));
   slider.oninput = () => {
     title.textContent = `Histogram at step ${histograms[slider.value].step}`;
     return drawHistogram(chart, histograms[slider.value]);
   };
-  parent.append(title, chart, slider);
+  slider.onchange = () => update({ step: histograms[slider.value].step });
   return slider.oninput();
 }
 
-// If the chosen worker or mode lacks the tensor, shows the first one that has it.
-function drawTensor(parent, tensor, all, view, step) {
-  clear(parent);
-  parent.append(element("h3", {}, tensor.label));
-  const worker = view.worker in all ? view.worker : Object.keys(all)[0];
-  if (!worker) return parent.append(note("None of the workers in this report saved it."));
-  const mode = view.mode in all[worker] ? view.mode : Object.keys(all[worker])[0];
-  const details = all[worker][mode];
-  const facts = [
+// If the chosen worker or mode lacks the tensor, takes the first one that has it.
+async function detailsIn(run, name) {
+  const all = await loadDetails(run, name);
+  const worker = Object.hasOwn(all, view.worker) ? view.worker : Object.keys(all)[0];
+  const mode = worker && (view.mode in all[worker] ? view.mode : Object.keys(all[worker])[0]);
+  return { run, worker, mode, details: worker && all[worker][mode] };
+}
+
+function factsOf(tensor, [{ run, worker, mode, details }, ...others]) {
+  if (!details) return "None of the workers in this report saved it.";
+  return [
     tensor.layer_class ? `${tensor.kind} of ${tensor.layer_class}` : `saved ${tensor.kind}`,
     details.shape ? `${details.dtype} [${details.shape.join(", ")}]` : details.dtype,
     counted(details.saved, `saved ${mode} step`) + (details.thinned ? ", thinned to the extremes" : ""),
-    ...(report.all_workers > 1 ? [worker] : []),
-  ];
-  parent.append(note(facts.join(" · ")));
-  if (!Object.keys(details.curves).length && !details.histograms.length) {
-    return parent.append(note("Only its shape was saved."));
-  }
-  return Promise.all([
-    drawCurves(parent, details, mode, VALUES),
-    drawHistograms(parent, details.histograms, step),
-    ...[SIZE, COUNTS, DEAD_UNITS].map((kind) => drawCurves(parent, details, mode, kind)),
-  ]);
+    ...(run.all_workers > 1 ? [worker] : []),
+    ...others.map((other, i) => `${["dashed", "dotted", "dash-dotted", "solid"][i % 4]}: ${other.run.label}`),
+    ...(Object.keys(details.curves).length || details.histograms.length ? [] : ["only its shape was saved"]),
+  ].join(" · ");
+}
+
+function makeTensorPart(key) {
+  if (key === "h3" || key === "facts") return key === "h3" ? element("h3", {}) : note();
+  const chart = element("div", { className: key === "histogram" ? key : "curves" });
+  const slider = key === "histogram" ? [element("input", { type: "range", ariaLabel: "The histogram's step" })] : [];
+  return element("div", {}, element("h4", {}), chart, ...slider);
+}
+
+async function drawTensor() {
+  const { tensor } = view;
+  if (!tensor) return clear(byId("tensor"));
+  const [own, ...others] = await Promise.all(overlaidRuns().map((run, i) => detailsIn(run, i ? counterpart(run, tensor.name) : tensor.name)));
+  const all = [own, ...others.filter((other) => other.details && other.mode === own.mode)];
+  const charts = (own.details ? [VALUES, null, SIZE, COUNTS, DEAD_UNITS, OUTLIERS] : [])
+    .map((kind) => ({ kind, data: kind ? linesOf(all, kind) : own.details.histograms }))
+    .filter(({ data }) => data.length);
+  const keys = charts.map(({ kind }) => kind?.title ?? "histogram");
+  const [title, facts, ...parts] = childrenFor(byId("tensor"), ["h3", "facts", ...keys], makeTensorPart);
+  title.textContent = tensor.label;
+  facts.textContent = factsOf(tensor, all);
+  return Promise.all(charts.map(({ kind, data }, i) =>
+    (kind ? drawCurves([...parts[i].children], data, kind, own) : drawHistograms([...parts[i].children], data))));
 }
