@@ -47,16 +47,16 @@ class RandomTensors {
 TensorInfo tensor_number(int number, int tensors) {
   const int layers = (tensors + 3) / 4;
   const std::string layer = "blocks." + std::to_string(number % layers);
-  const std::string activation = layer + "_0/output_0";
+  const std::string name = layer + "_0/output_0";
   using enum TensorKind;
   switch (number / layers) {
     case 0:
       return {layer + ".weight", parameter, layer, "Linear", {}, "weight", {"weights"}};
     case 1:
-      return {activation, output, layer, "Linear", 0, "output_0", {"outputs"}};
+      return {name, output, layer, "Linear", 0, "output_0", {"outputs"}};
     case 2:
-      return {"gradient/" + activation, activation_gradient, layer, "Linear", 0, "output_0",
-              {"activation_gradients"}};
+      return {"gradient/" + name, activation_gradient,     layer, "Linear", 0,
+              "output_0",         {"activation_gradients"}};
     default:
       return {
           "gradient/" + layer + ".weight", gradient, layer, "Linear", {}, "weight", {"gradients"}};

@@ -1,6 +1,8 @@
 """Runs the `tensortap` command as a user does."""
 
+import contextlib
 import json
+import signal
 import subprocess
 import sys
 
@@ -24,3 +26,17 @@ def strict_json(text):
 
 def as_json(*arguments, status=0):
     return strict_json(tensortap(*arguments, "--json", status=status).stdout)
+
+
+@contextlib.contextmanager
+def serving(*runs):
+    command = [*COMMAND, "view", *map(str, runs), "--port", "0", "--json"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as job:
+        try:
+            yield json.loads(job.stdout.readline())["url"]
+        finally:
+            job.send_signal(signal.SIGINT)
+            errors = job.communicate()[1]
+    assert job.returncode == 0, errors

@@ -1,6 +1,8 @@
 """Records to a bucket and reads from it, on a real S3 server on loopback."""
 
 import contextlib
+import http.client
+import json
 import os
 import shutil
 import signal
@@ -9,12 +11,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import torch
-from command import COMMAND, as_json, tensortap
+from command import COMMAND, as_json, serving, tensortap
 from s3_server import KEY, SECRET, TOKEN, S3Server
 from support import EVERY_STEP, assert_statistics, mlp, run_python, train
 
@@ -127,6 +130,12 @@ def test_every_command_takes_a_url(s3, tmp_path, monkeypatch):
     assert as_json("check", url)["findings"] == []
     assert as_json("diff", url, url)["difference"] is None
     assert as_json("report", url)["written"] == ["a-report.html"]
+    with serving(url) as address:
+        connection = http.client.HTTPConnection(urlsplit(address).netloc)
+        connection.request("GET", "/runs/0/details?name=count")
+        details = json.load(connection.getresponse())
+        connection.close()
+    assert details["worker_0"]["train"]["curves"]["value"]["steps"] == [0, 1, 2]
     tensortap("export", url, "--parquet", "--tensorboard", "--npz")
     assert pq.read_table("a-export.parquet").num_rows == 6
     assert list(Path("a-tensorboard").rglob("*tfevents*"))

@@ -95,6 +95,14 @@ def test_cpp_and_python_give_the_same_names_and_statistics(
         assert ours.shape(0) == theirs.shape(0)
         expected = pytest.approx(theirs.reduction_values(0), rel=1e-5, abs=1e-7, nan_ok=True)
         assert ours.reduction_values(0) == expected, name
+    comparison = tt.compare(python, cpp)
+    assert comparison.first_jump is None
+    assert len(comparison.errors) == len(names)
+
+    net.join.register_forward_hook(lambda _module, _inputs, y: 1.01 * y)
+    with tt.attach(net, tmp_path / "changed", save_all=True):
+        backward(net, criterion)
+    assert tt.compare(tmp_path / "changed", cpp).first_jump.layer == "join"
 
 
 def test_python_reads_the_parameters_gradients_and_custom_tensor_of_a_cpp_program(

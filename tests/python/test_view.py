@@ -2,15 +2,12 @@
 
 import contextlib
 import http.client
-import json
-import signal
-import subprocess
 from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 import torch
-from command import COMMAND, tensortap
+from command import serving, tensortap
 from page import SLOW, chromium, lines, search, settled, traces
 from playwright.sync_api import expect
 from support import EVERY_STEP, SKETCH
@@ -20,20 +17,6 @@ import tensortap as tt
 from tensortap._reporters.view._run import ViewedRun
 
 expect.set_options(timeout=SLOW)
-
-
-@contextlib.contextmanager
-def serving(*runs):
-    command = [*COMMAND, "view", *map(str, runs), "--port", "0", "--json"]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as job:
-        try:
-            yield json.loads(job.stdout.readline())["url"]
-        finally:
-            job.send_signal(signal.SIGINT)
-            errors = job.communicate()[1]
-    assert job.returncode == 0, errors
 
 
 @pytest.fixture(scope="module")

@@ -193,7 +193,12 @@ def _print_layers(rows: list[Row], sort: str | None) -> None:
     ]
     numbers = _OF_LAYERS if any("mean" in row for row in rows) else all_columns(rows)[2:-2]
     columns = ["layer", *numbers, sort or "layer", _GRADIENT, *[_BAD] * has_bad]
-    table(lines, list(dict.fromkeys(columns)), fits=True, keeps=[sort, _BAD, _GRADIENT, "std"])
+    table(
+        lines,
+        list(dict.fromkeys(columns)),
+        fits=True,
+        keeps=[sort, _BAD, "std", _GRADIENT, "max", "mean"],
+    )
 
 
 def _share_of_zeros(row: Row) -> str | None:

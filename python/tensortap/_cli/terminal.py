@@ -77,8 +77,8 @@ def table(
 ) -> None:
     """Print the rows with numbers aligned to the right. Empty columns are left out.
 
-    With `fits`, a table that is too wide loses its last columns other than `keeps`, and the middle
-    of the names in its first.
+    With `fits`, a table that is too wide loses columns from the right, but those of `keeps` last
+    and from their end. The names in its first column are shortened.
     """
     cells = {
         name: [name, *(cell(row.get(name)) for row in rows)]
@@ -93,7 +93,8 @@ def table(
         def room() -> int:
             return screen().columns - sum(widths[name] + 2 for name in widths if name != first)
 
-        for name in sorted(reversed(others), key=lambda name: name in keeps):
+        ranks = {name: len(keeps) - keeps.index(name) if name in keeps else 0 for name in others}
+        for name in sorted(reversed(others), key=ranks.__getitem__):
             if room() < min(widths[first], screen().columns // 2):
                 del widths[name]
         cells[first] = [_shortened(text, room()) for text in cells[first]]

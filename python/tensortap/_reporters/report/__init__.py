@@ -36,7 +36,7 @@ from tensortap.rules._check import Checker, default_rules
 
 _MOST_WORKERS = 4
 # The tensors of all runs share this many points among their curves, which limits the file's size.
-_ALL_POINTS = 200_000
+_ALL_POINTS = 100_000
 _FEWEST_POINTS, _MOST_POINTS = 32, 1000
 
 

@@ -171,6 +171,7 @@ def _on_one_axis(losses: list[Saved], first: int, last: int) -> Json:
 def details_of(curve: Saved, points: int) -> str:
     """Return the JSON of the curves and histograms that the page shows for a chosen tensor."""
     reductions = {"value": curve.reductions["value"]} if curve.is_scalar else curve.reductions
+    reductions = {name: own for name, own in reductions.items() if name != "abs_argmax"}
     lines = _store.chart_lines(curve.steps, list(reductions.values()), points)
     last = curve.tensor._describe(int(curve.steps[-1]), curve.mode, curve.worker)
     others = {

@@ -1,6 +1,6 @@
 // Gets the data of the runs: from the file in a report, and from the server in `tensortap view`.
 
-const { is_served: isServed, runs } = JSON.parse(document.getElementById("contents").textContent);
+const { is_served: isServed, poll_milliseconds: pollMilliseconds, runs } = JSON.parse(document.getElementById("contents").textContent);
 
 // What the page shows. The link holds all of it. A range of null is that of the whole run.
 const view = {

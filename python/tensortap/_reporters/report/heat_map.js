@@ -205,11 +205,14 @@ async function drawMaps() {
   if (!maps.length) showChanges(null);
   for (const [i, listed] of maps.entries()) {
     if (isServed && i > 0 && !isOnScreen(sections[i])) continue;
-    const key = JSON.stringify([{ ...view, tensor: view.tensor?.name }, run.version, run.findings.length, themed("card")]);
-    if (sections[i].drawn === key) continue;
+    const state = () => JSON.stringify([{ ...view, tensor: view.tensor?.name }, run.version, run.findings.length, themed("card")]);
+    if (sections[i].drawn === state()) continue;
+    const asked = JSON.stringify([place(), view.run, run.version]);
     const map = await loadMap(run, listed);
     if (i === 0) showChanges(map);
+    // If the view has moved on while the map was loading, another drawing is waiting.
+    const drawn = asked === JSON.stringify([place(), view.run, run.version]) ? state() : null;
     await drawMap(sections[i], map);
-    sections[i].drawn = key;
+    sections[i].drawn = drawn;
   }
 }

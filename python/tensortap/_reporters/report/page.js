@@ -2,7 +2,6 @@
 
 const MOST_MATCHES = 200;
 const STATES = { finished: "finished", live: "still running", dead: "ended without closing" };
-const POLL_MILLISECONDS = 400;
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
 function showTrouble(error) {
@@ -173,7 +172,7 @@ async function keepAsking(ask, milliseconds) {
 function follow() {
   keepAsking(async (hadTrouble) => {
     if ((await Promise.all(runs.map(refresh))).includes(true) || hadTrouble) update();
-  }, POLL_MILLISECONDS);
+  }, pollMilliseconds);
   // The rules read the whole run, so they wait until the first screen is drawn.
   redrawMaps().then(() => keepAsking(async () => {
     const run = shownRun();

@@ -5,9 +5,8 @@ const VALUES = { title: "Values", pattern: /^(value|min|max|mean|median|quantile
 const COUNTS = { title: "Counts of elements", pattern: /^(abs_)?(isnan|isinf|zeros)$/ };
 const DEAD_UNITS = { title: "Share of dead units", pattern: /dead_units$/ };
 const OUTLIERS = { title: "Kurtosis", pattern: /kurtosis$/ };
-const POSITIONS = { pattern: /argmax$/ }; // An index makes no curve.
 const SIZE = { title: "Size", pattern: /./ };
-const chartOf = (name) => [VALUES, COUNTS, DEAD_UNITS, OUTLIERS, POSITIONS, SIZE].find(({ pattern }) => pattern.test(name));
+const chartOf = (name) => [VALUES, COUNTS, DEAD_UNITS, OUTLIERS, SIZE].find(({ pattern }) => pattern.test(name));
 
 // `all` holds the details of each run that has the tensor. A colour is a reduction, and a dash a run.
 function linesOf(all, kind) {

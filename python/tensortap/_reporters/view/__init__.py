@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import ipaddress
 import socket
+import threading
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from tensortap._arguments import as_mode
+from tensortap._arguments import Url, as_mode
 from tensortap._errors import ArgumentError, DependencyError, TensortapError
 from tensortap._query.matching import Names
 from tensortap._query.table import LAST_STEP
@@ -69,7 +70,13 @@ def make_application(
     trials: Sequence[Trial], names: Names, host: str, listener: socket.socket
 ) -> Starlette:
     runs = [ViewedRun(trial) for trial in trials]
-    contents = {"is_served": True, "runs": [{"label": label} for label in labels_of(trials)]}
+    threading.Thread(target=runs[0].read_first_map).start()
+    contents = {
+        "is_served": True,
+        "runs": [{"label": label} for label in labels_of(trials)],
+        # Each look at a bucket is a request that its owner pays for.
+        "poll_milliseconds": 5000 if any(isinstance(one.path, Url) for one in trials) else 400,
+    }
     html = page(printable(str(trials[0].path)), plotting_library("view"), contents).encode()
     is_on_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import threading
 from dataclasses import replace
 
 from tensortap import _store
-from tensortap._errors import NotFoundError
+from tensortap._errors import NotFoundError, TensortapError
 from tensortap._modes import modes
 from tensortap._query.parts import groups_in_order, read_ahead
 from tensortap._query.table import LAST_STEP, Query
@@ -79,6 +80,15 @@ class ViewedRun:
             "tensors_version": self._tensors_version,
             "version": [self._tensors_version, self.trial._run.last_write_time()],
         }
+
+    def read_first_map(self) -> None:
+        """Call it in a thread of its own, while the browser is still loading the page."""
+        with contextlib.suppress(
+            TensortapError, OSError
+        ):  # The page's own request shows the error.
+            self._look_for_tensors()
+            for listed in self._listed_maps[:1]:
+                self.heat_map(listed["kind"], modes[listed["mode"].upper()], "", 0, LAST_STEP)
 
     def check(self) -> Json:
         """Run the rules over what is new. The next summary has their findings."""
