@@ -12,17 +12,17 @@ import tensortap as tt
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
 import ranks
-from support import reference, run_on_two_ranks
+from support import SKETCH, reference, run_on_two_ranks, sketch_of
 
 CLIP = 0.05
 # The stage, what the hook is given, and further options for the hook.
 WAYS = {
     "stage-1": (1, "engine", {}),
-    "stage-2": (2, "engine", {}),
+    "stage-2": (2, "engine", {"reduction_config": SKETCH}),
     "stage-2-early": (2, "model", {"watch": "light"}),
     "stage-2-own-optimizer": (2, "engine and own optimizer", {}),
     "stage-2-float16": (2, "engine", {}),
-    "stage-3": (3, "engine", {}),
+    "stage-3": (3, "engine", {"reduction_config": SKETCH}),
     "stage-3-early": (3, "model", {"watch": False, **ranks.ONLY_PARAMETERS}),
     "stage-3-no-optimizer": (3, "engine alone", {"watch": "light", **ranks.ONLY_PARAMETERS}),
     "stage-3-float16": (3, "engine", {}),
@@ -85,6 +85,9 @@ def test_weights_and_unclipped_gradients_merge_to_those_of_one_process(runs, way
                 for statistic in ("min", "max", "mean", "l2"):
                     merged = tensor.reduction_value(step, statistic, worker="all")
                     assert merged == pytest.approx(expected[statistic], **tolerance), recorded
+                if "reduction_config" in WAYS[way][2]:
+                    sketch = sketch_of(value.double().numpy())
+                    assert tensor._sketch(step, None, "all") == pytest.approx(sketch, **tolerance)
         assert torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP) > CLIP
         optimizer.step()
 

@@ -97,7 +97,7 @@ def test_cpp_and_python_give_the_same_names_and_statistics(
         assert ours.reduction_values(0) == expected, name
     comparison = tt.compare(python, cpp)
     assert comparison.first_jump is None
-    assert len(comparison.errors) == len(names)
+    assert {one.name for one in comparison.errors} == set(names) - {"vitals/grad_norm"}
 
     net.join.register_forward_hook(lambda _module, _inputs, y: 1.01 * y)
     with tt.attach(net, tmp_path / "changed", save_all=True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import bisect
 import math
+import sys
 from collections import defaultdict
 from typing import Any
 
@@ -16,7 +17,7 @@ from tensortap._errors import DamagedValueError, NotFoundError, warn
 from tensortap._modes import modes
 from tensortap._query.tensor import Tensor
 from tensortap._query.trial import Trial
-from tensortap._text import counted
+from tensortap._text import counted, printable
 
 Row = dict[str, Any]
 
@@ -84,8 +85,10 @@ def show_run(trial: Trial, options: argparse.Namespace, path: str | None) -> Non
     places = [(one, step) for one in tensors if path is None or is_within(one, path)]
     numbers = {one: own for one, _, own in read_rows(places, mode, options.worker)}
     rows = [{"name": one.name, **own} for one, own in numbers.items()]
-    most = math.inf if options.all else max(screen().lines - 7, _FEWEST_ROWS)
     has_filter = options.regex or options.collection
+    # A program that reads the rows of a filter needs them all.
+    shows_all = options.all or (has_filter and not sys.stdout.isatty())
+    most = math.inf if shows_all else max(screen().lines - 7, _FEWEST_ROWS)
     layers = [] if has_filter and not options.depth else _layer_rows(numbers)
     depth = options.depth
     if depth is None and not (options.sort or options.top or options.json):
@@ -97,7 +100,8 @@ def show_run(trial: Trial, options: argparse.Namespace, path: str | None) -> Non
         print_json({"mode": mode, "step": step, **listed})
         return
 
-    paragraph(f"{trial.path} at {mode.name.lower()} step {step}")
+    title = [printable(str(trial.path)), f"at {mode.name.lower()} step {step}"]
+    print(*title, sep=" " if len(" ".join(title)) <= screen().columns else "\n")
     print()
     count = options.top or min(most, len(shown))
     (_print_layers if layers else _print_tensors)(shown[: int(count)], sort)
@@ -122,7 +126,7 @@ def show_run(trial: Trial, options: argparse.Namespace, path: str | None) -> Non
     if notes:
         print()
         for note in notes:
-            paragraph(note)
+            paragraph(note, fits=True)
 
 
 def _choose_step(trial: Trial, options: argparse.Namespace, mode: modes) -> int:

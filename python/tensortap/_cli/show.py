@@ -95,7 +95,7 @@ def _show_steps(trial: Trial, tensor: Tensor, mode: modes, options: argparse.Nam
     if len(shapes) == 1:
         columns.remove("shape")
         title += "" if None in shapes else f", shape {cell(*shapes)}"
-    paragraph(title)
+    paragraph(title, fits=True)
     print()
     table(rows, columns, fits=True, keeps=[options.sort, "isnan", "isinf"])
     if len(rows) < len(steps):

@@ -35,10 +35,13 @@ def write_to_stderr(text: str) -> None:
         sys.stderr = io.StringIO()  # Python's own flush at exit would fail too.
 
 
-def paragraph(text: str, indent: str = "") -> None:
-    """Wrap the text for a terminal. In a pipe, keep it on one line, so that grep can find it."""
+def paragraph(text: str, indent: str = "", *, fits: bool = False) -> None:
+    """Wrap the text for a terminal. In a pipe, keep it on one line, so that grep can find it.
+
+    With `fits`, it also wraps for a pipe if COLUMNS is set, as the tables beside it do.
+    """
     text = indent + printable(text)
-    if sys.stdout.isatty() or "COLUMNS" in os.environ:
+    if sys.stdout.isatty() or (fits and "COLUMNS" in os.environ):
         width = min(shutil.get_terminal_size().columns, 100)
         text = textwrap.fill(
             text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
