@@ -95,8 +95,9 @@ def test_the_parameters_are_read_only_when_the_output_is_bad(mock, run):
 
 def test_a_long_run_allocates_nothing_more(mock, run):
     job = Training(deep_network(30), mock.device)
-    with job.attach(run):
-        job.train(60)
+    with job.attach(run) as hook:
+        job.train(70)
+        hook.flush()  # The early saved steps hold pinned memory until they are written.
         mock.reset()
         memory = mock.memory_in_use
         job.train(60)

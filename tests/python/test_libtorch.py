@@ -99,6 +99,7 @@ def test_cpp_and_python_give_the_same_names_and_statistics(
     assert comparison.first_jump is None
     assert {one.name for one in comparison.errors} == set(names) - {"vitals/grad_norm"}
 
+    net.features[1].reset_running_stats()
     net.join.register_forward_hook(lambda _module, _inputs, y: 1.01 * y)
     with tt.attach(net, tmp_path / "changed", save_all=True):
         backward(net, criterion)
