@@ -74,8 +74,7 @@ std::unique_ptr<at::ObserverContext> before_op(const at::RecordFunction& op) {
   if (is_fused || name == "aten::_native_multi_head_attention") {
     if (!plain_tensor(inputs, 0) || !plain_tensor(inputs, 1)) return nullptr;
     state.running = &op;
-    report({is_fused ? Kind::fused_attention : Kind::multi_head_attention,
-            inputs});
+    report({is_fused ? Kind::fused_attention : Kind::multi_head_attention, inputs});
   } else if (name == "aten::softmax") {
     const auto scores = plain_tensor(inputs, 0);
     if (!scores || !inputs[1].isInt() || !is_of_scores(*scores, inputs[1].toInt(), state))
