@@ -44,7 +44,8 @@ void add_block(const void* data, std::int64_t begin, std::int64_t size, const In
                sums.data() + row.rotation + column);
     at += count;
     index += count;
-    if ((left_in_run -= count) == 0) {
+    left_in_run -= count;
+    if (left_in_run == 0) {
       left_in_run = indices.length;
       index += indices.stride - indices.length;
     }
