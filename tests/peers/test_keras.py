@@ -333,3 +333,13 @@ def test_check_names_dead_units_and_is_quiet_without_them(run, dead):
     layer = "relu" if dead == "before_relu" else dead
     assert [(one.rule, one.layer) for one in findings[:1]] == [("dead_relu", layer)] * bool(dead)
     assert all("(90%)" in one.message for one in findings[:1])
+
+
+def test_dead_units_are_also_found_with_a_schedule_of_ones_own(run):
+    bias = keras.initializers.Constant(np.r_[np.full(19, -100.0), 1])
+    hidden = keras.layers.Dense(20, activation="relu", bias_initializer=bias, name="hidden")
+    model = compiled(keras.Sequential([keras.Input((3,)), hidden, keras.layers.Dense(2)]))
+    with TensortapCallback(run, save_config=tt.SaveConfig(save_interval=1)) as callback:
+        model.fit(X, Y, len(X), epochs=4, verbose=0, callbacks=[callback])
+    (finding,) = tt.create_trial(run).check("dead_relu")
+    assert finding.tensor == "hidden_0/output_0"

@@ -360,9 +360,12 @@ void Catalog::classify(TensorEntry& entry) {
     if (lists_aliases || selection_.has_patterns()) fresh.aliases = aliases_of(entry);
     // The layer's module may have been replaced by one of another class.
     if (layer != nullptr) fresh.layer_class = layer->class_name;
+    // With the defaults, the collection "activations" has the dead units of a layer's own ReLU.
+    const bool ends_in_relu =
+        layer != nullptr && layer->activation == "relu" && !selection_.uses_defaults();
     entry.traits_.of_activation_layer =
         entry.kind() == TensorKind::activation ||
-        (entry.kind() == TensorKind::output && layer->is_activation);
+        (entry.kind() == TensorKind::output && (layer->is_activation || ends_in_relu));
     entry.collections_ = &selection_.classify(fresh, entry.traits_);
     if (!lists_aliases) fresh.aliases = {};
   }

@@ -198,6 +198,8 @@ def _agreement(errors: list[TensorError], compared: int, shared: int) -> str:
     sources = [one.source for one in errors]
     used = [f"{sources.count(key):,} by {word}" for key, word in _SOURCES.items() if key in sources]
     message = f"no error jumps beyond rounding in {steps}. Tensors compared: {', '.join(used)}."
+    if None in sources:
+        message += f" {sources.count(None):,} more lack the data, or the shape, to be compared."
     judged = [one for one in errors if one.error and one.limit < 1 and math.isfinite(one.error)]
     if judged:
         worst = max(judged, key=lambda one: one.error or 0)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tensortap._errors import DamagedValueError
 from tensortap._finding import Finding
+from tensortap._modes import modes
 from tensortap._query.table import Flags, Table
 from tensortap._query.tensor import Tensor
 from tensortap.rules._base import Inventory, Subject, reductions_at
@@ -17,6 +20,7 @@ from tensortap.rules._scan import TableRule
 
 # If a batch has fewer values per unit than this, a unit can be zero in all of them by chance.
 _FEWEST_SAMPLES = 8
+_MAY_END_IN_RELU = ("dense", "conv1d", "conv2d", "conv3d", "activation")
 
 
 def _function_of(tensor: Tensor, inventory: Inventory) -> str:
@@ -56,7 +60,14 @@ class DeadRelu(TableRule):
 
     def _wants(self, tensor: Tensor, inventory: Inventory) -> bool:
         ends = ("relu", "relu6", "gelu", "geluactivation", "hardswish", "threshold")
-        return _function_of(tensor, inventory).endswith(ends)
+        function = _function_of(tensor, inventory)
+        if function not in _MAY_END_IN_RELU:
+            return function.endswith(ends)
+        # Without the collection "activations", such a layer's ReLU shows only in this reduction.
+        with contextlib.suppress(DamagedValueError):
+            first = tensor.steps(modes.GLOBAL)[0]
+            return "dead_units" in tensor._describe(first, modes.GLOBAL, None).reductions
+        return False
 
     def _prepare(self, window: Window) -> bool:
         """Compute `dead_units` from the raw values, if only those were saved."""
