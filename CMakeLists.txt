@@ -3,6 +3,8 @@ project(tensortap VERSION 0.1.0 LANGUAGES CXX)
 
 option(TENSORTAP_PYTHON "Build the Python modules" OFF)
 option(TENSORTAP_TESTS "Build the tests and benchmarks" OFF)
+option(TENSORTAP_UNITY "Compile the files of each library as one, which is much faster" ON)
+option(TENSORTAP_BUNDLE "Copy protobuf, PCRE2 and zstd into the Python package" ON)
 set(TENSORTAP_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 # The core (base, stats, store and recorder) builds and passes its tests without torch. Any other

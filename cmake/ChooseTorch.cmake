@@ -1,42 +1,32 @@
 # Decides, from the option TENSORTAP_TORCH, whether to build the parts that need torch. Sets
 # TENSORTAP_WITH_TORCH, and if that is true, also all that LibTorch.cmake defines.
 
-# Sets TENSORTAP_TORCH_ROOT to the torch folder of the Python that we build for, if it has one.
-#
-# Pip builds in an isolated environment. Requiring torch there would download gigabytes, and would
-# build against another torch than the one that the user imports. So this looks outside it.
+# Sets TENSORTAP_TORCH_ROOT to the torch folder of the Python that we build for, if it has one, and
+# TENSORTAP_PYTHON_TORCH_VERSION to its `torch.__version__`.
 function(_tensortap_find_pythons_torch)
-  set(pythons "${Python_EXECUTABLE}")
-  # Some installers build in a virtual environment of their own, so also try the active one.
-  foreach(variable VIRTUAL_ENV CONDA_PREFIX)
-    if(DEFINED ENV{${variable}})
-      list(APPEND pythons "$ENV{${variable}}/bin/python")
-    endif()
-  endforeach()
-  foreach(python IN LISTS pythons)
-    foreach(unset "--unset=PYTHONHOME" "--unset=PYTHONPATH;--unset=PYTHONNOUSERSITE")
-      execute_process(
-        COMMAND "${CMAKE_COMMAND}" -E env ${unset} "${python}" -c
-                "import importlib.util as u, os; print(os.path.dirname(u.find_spec('torch').origin))"
-        OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-      if(root)
-        set(TENSORTAP_TORCH_ROOT "${root}" PARENT_SCOPE)
-        return()
-      endif()
-    endforeach()
-  endforeach()
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u, os; print(os.path.dirname(u.find_spec('torch').origin))"
+    OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(root)
+    file(STRINGS "${root}/version.py" line REGEX "^__version__ = ")
+    string(REGEX MATCH "[0-9][^'\"]*" version "${line}")
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${root}/version.py")
+    set(TENSORTAP_TORCH_ROOT "${root}" PARENT_SCOPE)
+    set(TENSORTAP_PYTHON_TORCH_VERSION "${version}" PARENT_SCOPE)
+  endif()
 endfunction()
 
 if(TENSORTAP_TORCH)
   string(COMPARE EQUAL "${TENSORTAP_TORCH}" AUTO _tensortap_torch_is_optional)
-  if(TENSORTAP_PYTHON AND NOT TENSORTAP_TORCH_ROOT)
+  if(TENSORTAP_PYTHON)
     _tensortap_find_pythons_torch()
   endif()
   if(NOT TENSORTAP_PYTHON OR TENSORTAP_TORCH_ROOT)
     include("${CMAKE_CURRENT_LIST_DIR}/LibTorch.cmake")
   elseif(NOT _tensortap_torch_is_optional)
-    message(FATAL_ERROR "tensortap is built against the torch that you have, and this Python has "
-                        "none. Run this, and try again:\n  pip install torch")
+    message(FATAL_ERROR "${Python_EXECUTABLE} has no torch to build the recorder against. Install "
+                        "it there, or pass -DTENSORTAP_TORCH=OFF to build only the core.")
   endif()
 endif()
 

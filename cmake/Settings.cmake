@@ -27,6 +27,11 @@ endif()
 
 find_package(Threads REQUIRED)
 
+# Most of a file's compile time goes to its headers, so a target's files are compiled as one.
+function(tensortap_compile_as_one target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${TENSORTAP_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
 # tensortap_library(<name> <sources>...) makes the static library tensortap_<name>.
 function(tensortap_library name)
   add_library(tensortap_${name} STATIC ${ARGN})
@@ -34,5 +39,6 @@ function(tensortap_library name)
   target_include_directories(tensortap_${name} PUBLIC
     $<BUILD_INTERFACE:${tensortap_SOURCE_DIR}/csrc> $<INSTALL_INTERFACE:include>)
   set_target_properties(tensortap_${name} PROPERTIES EXPORT_NAME ${name})
+  tensortap_compile_as_one(tensortap_${name})
   set_property(GLOBAL APPEND PROPERTY tensortap_libraries tensortap_${name})
 endfunction()

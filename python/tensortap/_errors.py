@@ -7,6 +7,8 @@ import warnings
 from types import FrameType
 from typing import TYPE_CHECKING
 
+from tensortap._text import note
+
 if TYPE_CHECKING:
     from tensortap._finding import Finding
 
@@ -121,8 +123,19 @@ class DependencyError(TensortapError, ImportError):
     """A package that this feature needs is missing, or has the wrong version."""
 
 
+_prints_warnings = False
+
+
+def print_warnings() -> None:
+    """A script that does not know of tensortap may hide all warnings, or turn them into errors."""
+    global _prints_warnings
+    _prints_warnings = True
+
+
 def warn(message: str) -> None:
     """Issue a warning that points at the user's own line, not at tensortap's or torch's."""
+    if _prints_warnings:
+        return note(message)
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("tensortap", "torch"):

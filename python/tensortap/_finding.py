@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tensortap import _html
 from tensortap._modes import modes
 
 
@@ -37,3 +38,27 @@ class Finding:
 
     def __str__(self) -> str:
         return self.message
+
+    def _repr_html_(self) -> str:
+        return _html.section(Findings([self])._table())
+
+
+class Findings(list[Finding]):
+    """A list that a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        return _html.section(self._table() if self else _html.paragraph("No findings."))
+
+    def _table(self) -> str:
+        return _html.table(
+            [
+                {
+                    "rule": one.rule,
+                    "step": f"{one.mode.name.lower()} {one.step}",
+                    "worker": None if one.worker == "worker_0" else one.worker,
+                    "where": one.layer or one.tensor,
+                    "message": one.message,
+                }
+                for one in self
+            ]
+        )

@@ -8,6 +8,10 @@ function(tensortap_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(test_${name} ${arg_SOURCES})
   target_link_libraries(test_${name} PRIVATE test_main ${arg_LIBRARIES})
+  # Torch's headers define a CHECK of their own, so they must not follow another file's Catch2.
+  if(NOT CMAKE_CURRENT_SOURCE_DIR MATCHES "torch$")
+    tensortap_compile_as_one(test_${name})
+  endif()
   # Optimizing Catch2's macros takes longer than running the tests.
   target_compile_options(test_${name} PRIVATE -O0)
   add_test(NAME ${name} COMMAND test_${name})

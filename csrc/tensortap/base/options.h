@@ -119,6 +119,8 @@ struct Options {
   std::int64_t max_snapshot_bytes = std::int64_t{2} << 30;
   /// If this is set, it is called once in each TRAIN step, with the vitals and any incident.
   std::function<void(const Metrics& metrics, std::int64_t step)> log{};
+  /// Saves every nth step, in place of `save_config`. All else stays as it is by default.
+  std::optional<std::int64_t> save_interval{};
 };
 
 }  // namespace tensortap

@@ -165,6 +165,7 @@ Collection to_collection(py::handle collection) {
 Options to_options(const py::dict& options) {
   Options result;
   read(options, "save_config", result.save_config, to_save_config);
+  read(options, "save_interval", result.save_interval);
   read(options, "include_collections", result.include_collections);
   read(options, "reduction_config", result.reduction_config, to_reduction_config);
   read(options, "include_regex", result.include_regex);

@@ -68,10 +68,10 @@ ProxyTensor proxy_for(const at::Tensor& value, const Facts& facts, at::TensorLis
 }
 
 /// `keys` and `places` name the inputs and then the outputs, as indices of `tensors`.
-at::Tensor report(const at::Tensor& handle, bool after, bool grad_enabled, at::TensorList tensors,
-                  at::IntArrayRef facts, at::TensorList earlier_reports,
-                  const std::vector<std::string>& keys, at::IntArrayRef places,
-                  std::int64_t input_count) {
+at::Tensor report_call(const at::Tensor& handle, bool after, bool grad_enabled,
+                       at::TensorList tensors, at::IntArrayRef facts,
+                       at::TensorList earlier_reports, const std::vector<std::string>& keys,
+                       at::IntArrayRef places, std::int64_t input_count) {
   const auto* site = OpaqueHandle<LayerOfRecorder>::unpack(handle);
   const auto owner = site != nullptr ? site->owner.lock() : nullptr;
   if (!owner) return Proxies::pack({});
@@ -127,7 +127,7 @@ TORCH_LIBRARY_FRAGMENT(tensortap, library) {
       "Tensor[] earlier_reports, str[] keys, int[] places, int input_count) -> Tensor",
       tags);
   library.def("report_gradient(Tensor report, int place, Tensor gradient) -> ()", tags);
-  library.impl("report", c10::DispatchKey::CompositeExplicitAutograd, report);
+  library.impl("report", c10::DispatchKey::CompositeExplicitAutograd, report_call);
   library.impl("report_gradient", c10::DispatchKey::CompositeExplicitAutograd, report_gradient);
   for (const char* name : {"report", "report_gradient"}) {
     library.impl(name, c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());

@@ -10,6 +10,7 @@
 #include "tensortap/bindings/arrays.h"
 #include "tensortap/bindings/reading.h"
 #include "tensortap/recorder/checks.h"
+#include "tensortap/stats/cuda/compiler.h"
 #include "tensortap/store/smdebug/folder.h"
 #include "tensortap/store/tensorboard/export.h"
 
@@ -270,7 +271,13 @@ std::optional<Header> segment_header(const std::filesystem::path& folder, std::i
 PYBIND11_MODULE(_store, module) {
   translate_errors();
   module.attr("VERSION") = TENSORTAP_VERSION;
-  module.attr("TORCH_VERSION") = TENSORTAP_TORCH_VERSION;
+  module.def("compile_kernels", [](int architecture) {
+    const ReleasedGil released;
+    for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
+      cuda::cached_kernels(dtype, architecture);
+    }
+  });
+  module.def("check_options", [](const py::dict& options) { check(to_options(options)); });
   module.def("check_save_config", [](py::handle config) { check(to_save_config(config)); });
   module.def("check_reduction_config",
              [](py::handle config) { check(to_reduction_config(config)); });

@@ -46,9 +46,9 @@ Entries entries_of(const optim::OptimizerParamState* state) {
   return {};
 }
 
-class Source : public OptimizerSource {
+class TorchOptimizer : public OptimizerSource {
  public:
-  explicit Source(const optim::Optimizer& optimizer) : optimizer_(&optimizer) {}
+  explicit TorchOptimizer(const optim::Optimizer& optimizer) : optimizer_(&optimizer) {}
 
   void visit(const Visitor& visit) override {
     for (const auto& group : optimizer_->param_groups()) {
@@ -81,7 +81,7 @@ class Source : public OptimizerSource {
 }  // namespace
 
 std::shared_ptr<OptimizerSource> source_of(optim::Optimizer& optimizer) {
-  return std::make_shared<Source>(optimizer);
+  return std::make_shared<TorchOptimizer>(optimizer);
 }
 
 at::Tensor run_step(optim::Optimizer& optimizer, const std::function<at::Tensor()>& closure) {

@@ -37,7 +37,7 @@ const Layer* first_user(const TensorEntry& parameter) {
   return first;
 }
 
-class Search : public CauseSearch {
+class LightSearch : public CauseSearch {
  public:
   using CauseSearch::CauseSearch;
 
@@ -236,7 +236,7 @@ class Search : public CauseSearch {
 }  // namespace
 
 Cause find_light_cause(const std::deque<Trace>& traces, std::size_t trace, std::size_t alarm) {
-  return Search(traces, trace).from(static_cast<std::int32_t>(alarm));
+  return LightSearch(traces, trace).from(static_cast<std::int32_t>(alarm));
 }
 
 }  // namespace tensortap::detail

@@ -51,10 +51,14 @@ std::pair<const char*, const char*> variables_of_launcher() {
   return found != launchers.end() ? *found : launchers[0];
 }
 
-bool differs_from_defaults(const Options& options) {
+bool has_own_schedule(const Options& options) {
   const SaveConfig& schedule = options.save_config;
   return schedule.save_interval || schedule.start_step != 0 || schedule.end_step ||
-         schedule.save_steps || !schedule.mode_save_configs.empty() || options.reduction_config ||
+         schedule.save_steps || !schedule.mode_save_configs.empty();
+}
+
+bool differs_from_defaults(const Options& options) {
+  return has_own_schedule(options) || options.reduction_config ||
          options.include_collections != Options().include_collections;
 }
 
@@ -91,6 +95,14 @@ Action action_on_spike(const Options& options) {
 Setup checked(Setup setup) {
   check(setup.options);
   setup.names_what_to_save |= differs_from_defaults(setup.options);
+  if (Options& options = setup.options; options.save_interval) {
+    if (has_own_schedule(options)) {
+      fail(Error::Kind::argument,
+           "save_interval and save_config both set the schedule. Put the interval into the "
+           "SaveConfig, or drop save_config.");
+    }
+    options.save_config.save_interval = options.save_interval;
+  }
   setup.has_logger |= static_cast<bool>(setup.options.log);
   setup.has_nonfinite_callback |= static_cast<bool>(setup.options.nonfinite_callback);
   setup.has_spike_callback |= static_cast<bool>(setup.options.spike_callback);

@@ -179,7 +179,9 @@ class StepTracker {
     bool is_stepping = false;
     bool is_awaited = true;
     bool has_seen_call = false;  // A module was called in training since its last update.
-    bool is_new = false;    // It joined others within the open step, which so does not wait for it.
+    // It joined others within the open step, after the run's first update. That step does not wait
+    // for it.
+    bool is_new = false;
     bool had_turn = false;  // It has stepped in the open step, or its scaler has skipped it.
     int updates = 0;        // In the open step.
 

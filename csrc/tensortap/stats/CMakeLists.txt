@@ -5,6 +5,8 @@ tensortap_library(stats
 target_link_libraries(tensortap_stats PUBLIC tensortap_base ${CMAKE_DL_LIBS})
 # With a fused multiply-add, an interpolated quantile could differ from NumPy's in the last bit.
 target_compile_options(tensortap_stats PRIVATE -fno-math-errno -fno-trapping-math -ffp-contract=off)
+# It compiles the same loops as avx2.cpp and avx512.cpp, under names that are private to the file.
+set_source_files_properties(cpu/portable.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c -mpopcnt -ffp-contract=fast)

@@ -41,24 +41,25 @@ std::vector<std::int64_t> counts(const Field& field) {
   return out;
 }
 
-Summary decode(const proto::Summary& in) {
+Summary decode_summary(const proto::Summary& in) {
   return {count(in.finite()), count(in.nans()), count(in.infs()), count(in.zeros()), in.min(),
           in.max(),           in.sum(),         in.l1(),          in.l2(),           in.spread()};
 }
 
-bool decode(const proto::Histogram& in, Histogram& out) {
+bool decode_histogram(const proto::Histogram& in, Histogram& out) {
   if (in.counts().empty()) return true;
   out = {{in.edges().begin(), in.edges().end()}, counts(in.counts())};
   return out.edges.size() == out.counts.size() + 1 &&
          std::ranges::adjacent_find(out.edges, std::not_fn(std::less{})) == out.edges.end();
 }
 
-bool decode(const proto::Value& in, const ReductionList& list, Result& out) {
+bool decode_result(const proto::Value& in, const ReductionList& list, Result& out) {
   if (static_cast<std::size_t>(in.extras_size()) != list.extras.size()) return false;
-  out.summary = decode(in.summary());
-  if (list.request->needs_abs_summary()) out.abs_summary = decode(in.abs_summary());
+  out.summary = decode_summary(in.summary());
+  if (list.request->needs_abs_summary()) out.abs_summary = decode_summary(in.abs_summary());
   for (const auto at : list.positions) out.extras.push_back(in.extras(static_cast<int>(at)));
-  return decode(in.histogram(), out.histogram) && decode(in.abs_histogram(), out.abs_histogram);
+  return decode_histogram(in.histogram(), out.histogram) &&
+         decode_histogram(in.abs_histogram(), out.abs_histogram);
 }
 
 // A later release may save reductions that this one does not know. The others must stay readable.
@@ -168,7 +169,8 @@ bool decode(const proto::Arrays& in, Result& out) {
   out.channel_rms.assign(in.channel_rms().begin(), in.channel_rms().end());
   if (in.sketch_size() != 0 && in.sketch_size() != sketch_size) return false;
   out.sketch.assign(in.sketch().begin(), in.sketch().end());
-  return decode(in.histogram(), out.histogram) && decode(in.abs_histogram(), out.abs_histogram);
+  return decode_histogram(in.histogram(), out.histogram) &&
+         decode_histogram(in.abs_histogram(), out.abs_histogram);
 }
 
 bool parse(const Frame& frame, proto::Record& out) {
@@ -307,7 +309,7 @@ std::optional<Measurement> decode(const proto::Value& value, std::uint64_t paylo
   if (value.reduction_list() != 0) {
     const auto list = index.reduction_lists.find(value.reduction_list());
     if (list == index.reduction_lists.end()) return std::nullopt;
-    if (!decode(value, list->second, out.result)) return std::nullopt;
+    if (!decode_result(value, list->second, out.result)) return std::nullopt;
     out.request = list->second.request;
   }
   return out;

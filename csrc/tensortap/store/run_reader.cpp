@@ -16,8 +16,6 @@
 namespace tensortap::detail {
 namespace {
 
-constexpr auto not_found = Error::Kind::not_found;
-
 // Returns a hint for the error message, because users often give the folder above their runs or
 // mistype a run's name.
 std::string runs_near(FileSystem& system, const std::filesystem::path& parent,
@@ -50,7 +48,7 @@ bool Cursor::extends(const Cursor& earlier) const {
 RunReader::RunReader(const std::filesystem::path& folder, std::shared_ptr<FileSystem> system)
     : folder_(folder), system_(std::move(system)) {
   constexpr std::string_view remedy = " Give the out_dir that the run was recorded to.";
-  if (folder.empty()) fail(not_found, "the path of the run is empty.", remedy);
+  if (folder.empty()) fail(Error::Kind::not_found, "the path of the run is empty.", remedy);
   if (!system_->is_remote()) {
     if (folder.string().find("://") != std::string::npos) {
       fail(Error::Kind::argument, quote(folder.string()),
@@ -58,7 +56,7 @@ RunReader::RunReader(const std::filesystem::path& folder, std::shared_ptr<FileSy
     }
     folder_ = std::filesystem::absolute(folder);
     if (!system_->status(folder_).value_or(FileStatus{}).is_folder) {
-      fail(not_found, "there is no folder ", quote(folder.string()), ".", remedy,
+      fail(Error::Kind::not_found, "there is no folder ", quote(folder.string()), ".", remedy,
            runs_near(*system_, folder_.parent_path(), folder_.filename().string()));
     }
   }
@@ -66,7 +64,7 @@ RunReader::RunReader(const std::filesystem::path& folder, std::shared_ptr<FileSy
   refresh();
   if (!workers_.empty()) return;
   if (!smdebug::holds_run(*system_, folder_)) {
-    fail(not_found, quote(folder.string()), " holds no tensortap run.", remedy,
+    fail(Error::Kind::not_found, quote(folder.string()), " holds no tensortap run.", remedy,
          runs_near(*system_, folder_, ""));
   }
   format_ = std::make_unique<smdebug::Folder>(folder_, system_, warnings_);
@@ -163,7 +161,7 @@ Step RunReader::step(Mode mode, std::int64_t number) {
     }
   }
   const std::int64_t count = step_count(mode);
-  fail(not_found, "the run has no ", name_of(mode), " step ", number, ".",
+  fail(Error::Kind::not_found, "the run has no ", name_of(mode), " step ", number, ".",
        count > 0 ? concat(" Its last is ", count - 1, ".") : "");
 }
 
@@ -209,8 +207,8 @@ void RunReader::check_collection(const std::string& name) {
   for (const auto& [saved, members] : collections()) known.push_back(saved);
   for (const auto& built_in : built_in_collections) known.emplace_back(built_in.name);
   if (std::ranges::count(known, name) > 0 || format_->declares_collection(name)) return;
-  fail(not_found, "the run has no collection ", quote(name), ".", suggestion(name, known),
-       " collections() lists them all.");
+  fail(Error::Kind::not_found, "the run has no collection ", quote(name), ".",
+       suggestion(name, known), " collections() lists them all.");
 }
 
 const WorkerLog::Tensor* RunReader::find_tensor(const std::string& name) const {
@@ -227,8 +225,8 @@ bool RunReader::has_tensor(const std::string& name) {
 
 TensorInfo RunReader::tensor(const std::string& name) {
   if (!has_tensor(name)) {
-    fail(not_found, "the run has no tensor ", quote(name), ".", suggestion(name, all_names()),
-         " tensor_names() lists them all.");
+    fail(Error::Kind::not_found, "the run has no tensor ", quote(name), ".",
+         suggestion(name, all_names()), " tensor_names() lists them all.");
   }
   return find_tensor(name)->info;
 }
@@ -280,7 +278,7 @@ bool RunReader::has_reached(std::int64_t step, std::optional<Mode>& mode) {
     coming |= !there && worker.state() == RunState::live;
   }
   if (coming || reached) return !coming;
-  fail(not_found, "the run ", state_ == RunState::dead ? "died" : "ended", " before ",
+  fail(Error::Kind::not_found, "the run ", state_ == RunState::dead ? "died" : "ended", " before ",
        name_of(*mode), " step ", step, ".");
 }
 

@@ -20,7 +20,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr std::chrono::milliseconds poll_interval(20);
+constexpr std::chrono::milliseconds socket_poll_interval(20);
 constexpr std::chrono::seconds brief_wait(3);
 constexpr std::chrono::seconds longest_wait_for_progress(30);
 constexpr std::chrono::milliseconds measuring_interval(250);
@@ -101,7 +101,7 @@ bool Spool::upload(Wait wait, const std::function<bool()>& interrupted) {
   ::send(socket_, text.data(), text.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
   std::uint64_t progress = progress_;
   // Count polls and not clock time, so that a suspended job is not mistaken for an outage.
-  for (Clock::duration idle{};; idle += poll_interval) {
+  for (Clock::duration idle{};; idle += socket_poll_interval) {
     receive();
     if (uploaded_ >= request) return true;
     if (refusal_) return false;
@@ -117,7 +117,7 @@ bool Spool::upload(Wait wait, const std::function<bool()>& interrupted) {
     }
     lock.unlock();
     pollfd readable{socket_, POLLIN, 0};
-    ::poll(&readable, 1, static_cast<int>(poll_interval.count()));
+    ::poll(&readable, 1, static_cast<int>(socket_poll_interval.count()));
     if (interrupted && interrupted()) return false;
     lock.lock();
   }

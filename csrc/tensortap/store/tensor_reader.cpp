@@ -16,8 +16,6 @@
 namespace tensortap::detail {
 namespace {
 
-constexpr auto not_found = Error::Kind::not_found;
-
 /// Recognizes equal tensors by their shape and statistics.
 class EqualTensors {
  public:
@@ -99,8 +97,8 @@ std::vector<WorkerLog*> TensorReader::workers_of(const Scope& scope) const {
   if (known) return chosen;
   const auto names = run_->workers();
   if (std::ranges::find(names, *scope.worker) != names.end()) return workers_of(scope);
-  fail(not_found, "the run has no worker ", quote(*scope.worker), ". It has ", quote_some(names),
-       ".");
+  fail(Error::Kind::not_found, "the run has no worker ", quote(*scope.worker), ". It has ",
+       quote_some(names), ".");
 }
 
 std::vector<std::int64_t> TensorReader::steps(const Scope& scope) const {
@@ -142,8 +140,8 @@ std::vector<TensorReader::Found> TensorReader::find(std::int64_t step, const Sco
     found = look_up(step, scope);
   }
   if (found.empty()) {
-    fail(not_found, quote(info_.name), " was not saved at ", name_of(mode_of(scope)), " step ",
-         step, scope.worker && !is_all(scope) ? " by " + *scope.worker : "", ".",
+    fail(Error::Kind::not_found, quote(info_.name), " was not saved at ", name_of(mode_of(scope)),
+         " step ", step, scope.worker && !is_all(scope) ? " by " + *scope.worker : "", ".",
          nearest_steps(steps(scope), step));
   }
   if (is_all(scope)) warn_of_missing_workers(found);
@@ -246,8 +244,8 @@ std::unique_ptr<StoredValue> TensorReader::value(std::int64_t step, const Scope&
   refuse_all(scope);
   auto stored = read(find(step, scope).front(), Detail::raw);
   if (!stored->has_value()) {
-    fail(not_found, "the raw value of ", quote(info_.name), " was not saved at step ", step,
-         "; the run has ", stored->describe_contents(),
+    fail(Error::Kind::not_found, "the raw value of ", quote(info_.name), " was not saved at step ",
+         step, "; the run has ", stored->describe_contents(),
          ". Use reduction_value(), or record with save_raw_tensor.");
   }
   return stored;
@@ -286,7 +284,7 @@ Result TensorReader::reduce_part(const Found& part, const StoredValue& stored, s
   if (stored.lacks_bytes()) return computed_answer(*read(part, Detail::raw), request);
   if (stored.raw) return computed_answer(stored, request);
   if (is_all(scope)) stored.check_mergeable(info_.name);
-  fail(not_found, quote(request.reductions().front().name), " of ", quote(info_.name),
+  fail(Error::Kind::not_found, quote(request.reductions().front().name), " of ", quote(info_.name),
        " was not saved at step ", step, "; the run has ", stored.describe_contents(),
        ". Add it to the ReductionConfig, or record with save_raw_tensor.");
 }
@@ -350,8 +348,8 @@ std::vector<double> TensorReader::channel_rms(std::int64_t step, const Scope& sc
   const Request request(std::array<std::string, 1>{"channel_rms"});
   auto rms = reduce(find(step, scope), step, scope, request).channel_rms;
   if (rms.empty() && channels_of(shape(step, scope)) > max_channels) {
-    fail(not_found, quote(info_.name), " has no channel_rms, since it has over ", max_channels,
-         " channels. Reshape it, and save it with observe.");
+    fail(Error::Kind::not_found, quote(info_.name), " has no channel_rms, since it has over ",
+         max_channels, " channels. Reshape it, and save it with observe.");
   }
   return rms;
 }

@@ -12,7 +12,7 @@
 namespace tensortap::detail {
 namespace {
 
-constexpr std::size_t most_calls = 1024;
+constexpr std::size_t most_kept_calls = 1024;
 /// A step of training may begin with many rollouts, which need not fill the room.
 constexpr std::size_t most_calls_without_graph = 16;
 /// A device finishes a step before the host has queued this many more.
@@ -91,7 +91,7 @@ void KeptCalls::begin_call(const Layer& layer, const CallTensors& tensors) {
   saw_model_call_ |= layer.is_root && !layer.is_loss;
   step.has_current_weights = true;
   is_kept_ = !step.is_too_large && (has_graph || step.calls.size() < most_calls_without_graph);
-  if (is_kept_ && step.calls.size() == most_calls) step.is_too_large = true;
+  if (is_kept_ && step.calls.size() == most_kept_calls) step.is_too_large = true;
   is_kept_ &= !step.is_too_large;
   if (!is_kept_) return;
 

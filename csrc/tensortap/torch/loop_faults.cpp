@@ -12,7 +12,7 @@ namespace {
 
 /// These bound the cost in a loop that gives no answer.
 constexpr std::int64_t most_forwards = 4096;
-constexpr std::int64_t most_passes = 256;
+constexpr std::int64_t most_examined_passes = 256;
 constexpr std::int64_t most_passes_in_eval_mode = 32;
 /// Accumulation may take any number of passes, but it does not clear the gradients between them.
 constexpr std::int64_t passes_without_update = 16;
@@ -58,7 +58,7 @@ bool LoopFaults::wants_backward_start(const Layer& root) {
   const bool may_not_clear =
       model.clearings == 0 && model.uncleared_updates.count < updates_to_be_sure;
   const bool is_undecided =
-      (may_not_clear || steps_.awaits_first_update()) && model.passes.count < most_passes;
+      (may_not_clear || steps_.awaits_first_update()) && model.passes.count < most_examined_passes;
   return (is_undecided || follows_weights(model)) && ++model.forwards <= most_forwards;
 }
 

@@ -329,7 +329,7 @@ bool Recording::finish() {
     diagnose_harm();
   }
   if (!announce_incidents()) return false;
-  watch_.finish(/*writes_last_step=*/!setup_.names_what_to_save);
+  watch_.finish(/*writes_last_step=*/!setup_.names_what_to_save && !setup_.options.save_interval);
   loop_faults_.finish();
   incidents_.release_last_log();
   if (run_.is_writing()) omissions_.close(steps_.has_optimizers());

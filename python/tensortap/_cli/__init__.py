@@ -12,9 +12,9 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from tensortap import _store
-from tensortap._cli.terminal import note, write_to_stderr
 from tensortap._errors import TensortapError
 from tensortap._modes import modes
+from tensortap._text import note, write_to_stderr
 
 _RUN_HELP = "the folder that the run was recorded to, or its s3://, gs:// or az:// URL"
 _RUNS_HELP = f"{_RUN_HELP}; further runs are compared with the first"
@@ -23,18 +23,21 @@ _RUNS_HELP = f"{_RUN_HELP}; further runs are compared with the first"
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tensortap",
-        description="Read a recorded training run, and find where it went wrong.",
+        description="Record a training run, read it, and find where it went wrong.",
         epilog="Exits 0 when clean, 1 on a finding or a difference, and 2 on an error.",
     )
     parser.add_argument("--version", action="version", version=f"tensortap {_store.VERSION}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
-    def command(name: str, module: str, summary: str) -> Callable[..., object]:
+    def command(name: str, module: str, summary: str, json: bool = True) -> Callable[..., object]:
         """Add a command that runs the function `name` of `module`, and return its add_argument."""
         own = commands.add_parser(name, help=summary, description=f"{summary}.", allow_abbrev=False)
         own.set_defaults(module=module, function=name)
-        own.add_argument("--json", action="store_true", help="print JSON")
+        if json:
+            own.add_argument("--json", action="store_true", help="print JSON")
         return own.add_argument
+
+    _add_run(command("run", "run", "Run a training script with no edit, and record it", json=False))
 
     add = command("ls", "ls", "List a run's tensors in execution order")
     add("run", help=_RUN_HELP)
@@ -123,7 +126,37 @@ def _parser() -> argparse.ArgumentParser:
     add("url", help="where it goes, such as s3://bucket/runs/a")
     add("--follow", action="store_true", help="keep uploading a live run until it ends")
     add("--force", action="store_true", help="replace another run that is at the URL")
+
+    command("doctor", "doctor", "Check the installation, and compile now what recording will need")
     return parser
+
+
+def _add_run(add: Callable[..., object]) -> None:
+    """A flag has the name of the hook's option that it sets, and is None unless it is given."""
+    add("-o", "--output", required=True, metavar="RUN", help="the folder or URL to record to")
+    add("--save-interval", type=_positive, metavar="N", help="save the layers at every Nth step")
+    add("--watch", choices=["light", "full", "off"], help="how closely to look for NaN and Inf")
+    actions = ["warn", "raise", "skip"]
+    add("--on-nonfinite", choices=actions, help="what to do about a NaN or Inf; default: warn")
+    add("--on-spike", choices=[*actions, "off"], help="what to do about a spike; default: warn")
+    for flag, metavar, meaning in (
+        ("--include-collections", "A,B", "save only these collections"),
+        ("--include-regex", "PATTERN", "also save the tensors whose names match"),
+    ):
+        add(flag, action="append", metavar=metavar, help=f"{meaning}; repeatable")
+    add("--include-workers", choices=["all", "one"], help="with one, only rank 0 writes")
+    add("--max-bytes", type=_positive, metavar="N", help="stop recording before this size")
+    add("--resume-from-step", type=int, metavar="N", help="continue RUN from this step")
+    for flag, meaning in (
+        ("--overwrite", "replace an earlier run in RUN"),
+        ("--snapshot", "save an incident's batches and weights, for a replay"),
+        ("--save-all", "save all collections"),
+        ("--export-tensorboard", "also write TensorBoard events"),
+    ):
+        add(flag, action="store_true", default=None, help=meaning)
+    rest = argparse.REMAINDER
+    add("-m", dest="python_module", nargs=rest, help="a module to run, and its arguments")
+    add("script", nargs=rest, help="the script or a launcher such as torchrun, and its arguments")
 
 
 def _add_names(add: Callable[..., object]) -> None:

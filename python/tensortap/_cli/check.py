@@ -14,11 +14,11 @@ from typing import Any
 
 from tensortap import _store
 from tensortap._arguments import Url
-from tensortap._cli.terminal import Progress, as_json, note, paragraph, print_json
+from tensortap._cli.terminal import Progress, as_json, paragraph, print_json
 from tensortap._errors import ArgumentError, BucketError, NotFoundError
 from tensortap._finding import Finding
 from tensortap._query.trial import Trial
-from tensortap._text import abridged, counted
+from tensortap._text import abridged, counted, note
 from tensortap.rules import SimilarAcrossRuns
 from tensortap.rules._base import Rule
 from tensortap.rules._check import Checker, Outcome, default_rules, group, identity, rule_class

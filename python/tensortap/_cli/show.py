@@ -45,9 +45,7 @@ def show(options: argparse.Namespace) -> int:
 
 
 def _title(tensor: Tensor) -> str:
-    owner = f" of {tensor.layer}" if tensor.layer else ""
-    owner += f" ({tensor.layer_class})" if tensor.layer_class else ""
-    return f"{tensor.name}: {tensor.kind.replace('_', ' ')}{owner}"
+    return f"{tensor.name}: {tensor._role()}"
 
 
 def _notable_steps(trial: Trial, tensor: Tensor, mode: modes, worker: str | None) -> list[int]:

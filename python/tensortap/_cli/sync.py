@@ -9,8 +9,9 @@ from tensortap import _arguments as check
 from tensortap._arguments import Url
 from tensortap._bucket.client import Bucket
 from tensortap._bucket.upload import OtherRunError, Uploader
-from tensortap._cli.terminal import Progress, note, paragraph, print_json
+from tensortap._cli.terminal import Progress, paragraph, print_json
 from tensortap._errors import ArgumentError, BucketError, NotFoundError, RunExistsError
+from tensortap._text import note
 
 _POLL_SECONDS = 0.5
 _RETRY_SECONDS = 2

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import io
 import json
 import math
 import os
@@ -17,22 +16,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from tensortap._text import printable
-
-_ERASE_LINE = "\r\x1b[K"
-
-
-def note(message: str) -> None:
-    erase = _ERASE_LINE if sys.stderr.isatty() else ""
-    write_to_stderr(f"{erase}tensortap: {printable(message)}\n")
-
-
-def write_to_stderr(text: str) -> None:
-    """A message that cannot be written must not change the exit status."""
-    try:
-        print(text, end="", file=sys.stderr, flush=True)
-    except OSError:
-        sys.stderr = io.StringIO()  # Python's own flush at exit would fail too.
+from tensortap._text import ERASE_LINE, note, printable
 
 
 def paragraph(text: str, indent: str = "", *, fits: bool = False) -> None:
@@ -168,7 +152,7 @@ class Progress:
         text = f"{share:.0%}, about {(now - self._start) * (1 / share - 1):,.0f} s left"
         if self._is_terminal:
             bar = ("#" * round(20 * share)).ljust(20, "-")
-            print(f"{_ERASE_LINE}{self._verb} [{bar}] {text}", end="", file=sys.stderr, flush=True)
+            print(f"{ERASE_LINE}{self._verb} [{bar}] {text}", end="", file=sys.stderr, flush=True)
         else:
             note(f"{self._verb}: {text}")
 
@@ -177,4 +161,4 @@ class Progress:
 
     def __exit__(self, *exception: object) -> None:
         if self._is_terminal:
-            print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+            print(ERASE_LINE, end="", file=sys.stderr, flush=True)

@@ -7,9 +7,10 @@ import contextlib
 import ipaddress
 
 from tensortap._cli.filters import parse_names
-from tensortap._cli.terminal import note, print_json
+from tensortap._cli.terminal import print_json
 from tensortap._query.trial import Trial
 from tensortap._reporters.view import listen, make_application, serve
+from tensortap._text import note
 
 
 def view(options: argparse.Namespace) -> int:

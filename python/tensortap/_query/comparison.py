@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tensortap import _arguments as check
+from tensortap import _html
 from tensortap._errors import NotFoundError
 from tensortap._modes import modes
 from tensortap._query.diff import Difference
@@ -62,6 +63,27 @@ class Comparison:
 
     def __str__(self) -> str:
         return self.message
+
+    def _repr_html_(self) -> str:
+        jump = self.first_jump.tensor if self.first_jump else None
+        rows = [
+            {
+                "tensor": one.name,
+                "error": one.error,
+                "cosine": one.cosine,
+                "from": one.source,
+                "": "\N{LEFTWARDS ARROW} first jump" if one.name == jump else None,
+            }
+            for one in self.errors
+        ]
+        place = next((i for i, one in enumerate(self.errors) if one.name == jump), None)
+        return _html.section(
+            _html.paragraph(self.message),
+            "" if place is None else _html.table(rows[max(place - 5, 0) : place + 6]),
+            _html.folded(
+                f"All errors at {self.mode.name.lower()} step {self.step}", _html.table(rows)
+            ),
+        )
 
 
 def compare(

@@ -11,6 +11,7 @@ from numbers import Real
 import numpy as np
 
 from tensortap import _arguments as check
+from tensortap import _html
 from tensortap._errors import ArgumentError, DamagedValueError, NotFoundError, warn
 from tensortap._modes import modes
 from tensortap._query.pairs import (
@@ -57,6 +58,9 @@ class Difference:
 
     def __str__(self) -> str:
         return self.message
+
+    def _repr_html_(self) -> str:
+        return _html.section(_html.paragraph(self.message))
 
 
 def diff(

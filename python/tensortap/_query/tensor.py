@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensortap import _arguments as check
-from tensortap import _store
+from tensortap import _html, _store
 from tensortap._arguments import mode_number
-from tensortap._modes import ModeLike
+from tensortap._errors import NotFoundError
+from tensortap._modes import ModeLike, modes
+from tensortap._query.plot import draw_curve
+from tensortap._text import counted
 
 if TYPE_CHECKING:
     import numpy as np
+    from matplotlib.axes import Axes
     from numpy.typing import NDArray
+
+_ROWS_IN_HTML = 10
 
 
 class Description(NamedTuple):
@@ -67,6 +74,23 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<tensortap.Tensor {self.name!r}>"
+
+    def _repr_html_(self) -> str:
+        steps, mode = self.steps(), modes(self._reader.default_mode()).name.lower()
+        half = _ROWS_IN_HTML // 2
+        shown = steps if len(steps) <= _ROWS_IN_HTML else steps[:half] + steps[-half:]
+        rows = []
+        for step in shown:
+            shape, dtype, *_ = self._describe(step, None, None)
+            is_number = self._is_number(step, None, None)
+            values = (
+                {"value": self.value(step).item()} if is_number else self.reduction_values(step)
+            )
+            rows.append({"step": step, "shape": shape, "dtype": dtype, **values})
+        text = f"{self._role()}, saved at {counted(len(steps), f'{mode} step')}."
+        if len(shown) < len(steps):
+            text += " These are the first and the last. plot() draws them all."
+        return _html.section(_html.paragraph(text, title=self.name), _html.table(rows))
 
     def steps(self, mode: ModeLike | None = None) -> list[int]:
         """Return the steps at which the tensor was saved.
@@ -189,6 +213,57 @@ class Tensor:
             step, mode, worker: As for `value`.
         """
         return self._reader.channel_rms(*_at(step, mode, worker))
+
+    def plot(
+        self,
+        reduction: str | None = None,
+        mode: ModeLike | None = None,
+        worker: str | None = None,
+        *,
+        ax: Axes | None = None,
+    ) -> Axes:
+        """Draw a curve over the saved steps, and return its axes. This needs matplotlib.
+
+        A red line marks the step at which NaN or Inf values begin.
+
+        Args:
+            reduction: The reduction to draw. The default is the value of a scalar, and "l2" for any
+                other tensor, or the first saved reduction if that was not saved.
+            mode, worker: As for `value`.
+            ax: The axes to draw on. By default, it makes a new figure.
+
+        Example:
+            >>> ax = trial.tensor("fc.weight").plot("abs_max")
+        """
+        check.optional_text("reduction", reduction)
+        scope = _scope(mode, worker)
+        steps = self._reader.steps(scope)
+        mode = modes(self._reader.default_mode()) if mode is None else check.as_mode(mode)
+        if not steps:
+            raise NotFoundError(f"{self.name!r} was saved at no {mode.name.lower()} step.")
+        first = self.reduction_values(steps[0], mode, worker)
+        if reduction is None and self._is_number(steps[0], mode, worker):
+            label, reduction = "value", "mean"
+        else:
+            label = reduction = reduction or next(iter(first if "l2" not in first else ()), "l2")
+        curve, bad_counts = {}, {}
+        for step in steps:
+            with contextlib.suppress(NotFoundError):  # The watch saves fewer reductions.
+                curve[step] = self._reader.reduction_value(step, reduction, scope)
+            saved = dict(self._reader.reduction_values(step, scope))
+            bad_counts[step] = saved.get("isnan", 0) + saved.get("isinf", 0)
+        if not curve:
+            self.reduction_value(steps[0], reduction, mode, worker)  # Its error names the cause.
+        return draw_curve(ax, self.name, f"{mode.name.lower()} step", label, curve, bad_counts)
+
+    def _role(self) -> str:
+        owner = f" of {self.layer}" if self.layer else ""
+        owner += f" ({self.layer_class})" if self.layer_class else ""
+        return self.kind.replace("_", " ") + owner
+
+    def _is_number(self, step: int, mode: ModeLike | None, worker: str | None) -> bool:
+        shape, _, is_raw, _ = self._describe(step, mode, worker)
+        return is_raw and shape is not None and set(shape) <= {1}
 
     def _sketch(self, step: int, mode: ModeLike, worker: str | None) -> NDArray[np.float64]:
         """Return the sketch of the whole tensor. It is empty if the run does not give one."""

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tensortap import _arguments as check
-from tensortap import _store
+from tensortap import _html, _store
 from tensortap._arguments import PathLike, Regex, Url, as_mode, mode_number
 from tensortap._bucket.client import Bucket
-from tensortap._finding import Finding
+from tensortap._finding import Finding, Findings
 from tensortap._modes import ModeLike, is_training
 from tensortap._modes import modes as Mode
 from tensortap._query.tensor import Tensor
+from tensortap._text import abridged, counted
 
 if TYPE_CHECKING:
     import pandas
@@ -55,6 +56,27 @@ class Trial:
 
     def __repr__(self) -> str:
         return f"<tensortap.Trial {str(self.path)!r}>"
+
+    def _repr_html_(self) -> str:
+        state = {"live": "Still running", "dead": "Died", "finished": "Finished"}[self._run.state()]
+        extent = [
+            counted(self._run.step_count(mode.value), f"{mode.name.lower()} step")
+            for mode in self.modes()
+        ]
+        extent += [counted(len(self.tensor_names()), "tensor")]
+        extent += [counted(len(self.workers()), "worker")]
+        incidents = Findings(self.incidents())
+        groups = [
+            {"collection": name, "tensors": len(names), "such as": abridged(names)}
+            for name, group in self.collections().items()
+            if (names := group.tensor_names)
+        ]
+        return _html.section(
+            _html.paragraph(f"{state}, with {', '.join(extent)}.", title=str(self.path)),
+            _html.paragraph(f"{counted(len(incidents), 'incident')}. check() runs all rules."),
+            incidents._table() if incidents else "",
+            _html.table(groups),
+        )
 
     def tensor_names(
         self,
@@ -177,7 +199,7 @@ class Trial:
             >>> for incident in trial.incidents():
             ...     print(incident.rule, incident.step, incident.layer)
         """
-        return self._run.incidents()
+        return Findings(self._run.incidents())
 
     def first_nonfinite(self) -> Finding | None:
         """Return the watch's finding about the first harmful NaN or Inf, or None.
@@ -202,7 +224,7 @@ class Trial:
         # The package's only import circle: rules read a Trial, and this method runs rules.
         from tensortap.rules._check import check_trial
 
-        return check_trial(self, rules)
+        return Findings(check_trial(self, rules))
 
     def table(
         self,

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tensortap import _arguments as check
+from tensortap import _store
 from tensortap._arguments import as_mode
 from tensortap._config import Collection
 from tensortap._errors import (
@@ -22,11 +23,11 @@ from tensortap._errors import (
     TensortapWarning,
     warn,
 )
+from tensortap._library import require_torch
 from tensortap._modes import ModeLike
 from tensortap._record.messenger import Messenger
 from tensortap._record.options import HookOptions, parse_options, skips_updates
 from tensortap._record.sources import Frontend
-from tensortap._record.torch_check import require_torch
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +47,7 @@ class Hook:
     Args:
         out_dir: The folder of the run, which is created if it does not exist, or a URL that begins
             with s3://, gs:// or az://.
-        **options: What to save and when, such as `save_config`. docs/recording.md lists them.
+        **options: What to save and when, such as `save_interval`. docs/recording.md lists them.
 
     Example:
         >>> critic = nn.Linear(2, 1)
@@ -98,6 +99,11 @@ class Hook:
                 method()
 
         ranks = distributed.rank_and_world_size()
+        self._is_in_with_block = False
+        self._files = _files_of(folder, ranks[0], self._options)
+        if self._files and self._options.get("overwrite"):
+            _store.check_options(self._options)
+            _close_hooks_left_open(self._files)
         with _spool_for(folder, self._options) as spool:
             self._recorder = _capture.Recorder(
                 folder, self._options, *ranks, self._frontend(), deliver, spool
@@ -292,6 +298,7 @@ class Hook:
             self._deliver()
 
     def __enter__(self) -> Self:
+        self._is_in_with_block = True
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -326,6 +333,23 @@ class Hook:
         self._messenger.deliver(self._recorder, self._hooks.prepare_next_calls)
 
 
+def _files_of(folder: check.Location, rank: int | None, options: dict[str, Any]) -> str | None:
+    """A text that is the same for hooks that would write the same files."""
+    place = folder.resolve() if isinstance(folder, Path) else folder
+    worker = os.environ.get("RANK", 0) if rank is None else rank
+    return None if options.get("dry_run") else f"{os.getpid()} {worker} {place}"
+
+
+def _close_hooks_left_open(files: str) -> None:
+    """An earlier run of a notebook's cell has left its hook open, unless a `with` block has it."""
+    for hook in list(_open_hooks):
+        if hook._files == files and not hook._is_in_with_block:
+            # What is wrong with a run that is about to be replaced no longer matters.
+            with warnings.catch_warnings(), contextlib.suppress(TensortapError):
+                warnings.simplefilter("ignore", TensortapWarning)
+                hook.close()
+
+
 def _spool_for(
     folder: check.Location, options: dict[str, Any]
 ) -> contextlib.AbstractContextManager[Spool | None]:
@@ -354,7 +378,7 @@ def attach(
             with s3://, gs:// or az://.
         optimizer: With it, a step lasts until the optimizer has stepped, over all micro-batches.
         scaler: The GradScaler that steps the optimizer, if any.
-        **options: What to save and when, such as `save_config`. docs/recording.md lists them.
+        **options: What to save and when, such as `save_interval`. docs/recording.md lists them.
 
     Example:
         >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

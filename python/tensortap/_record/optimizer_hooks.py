@@ -32,7 +32,7 @@ def check_optimizer(optimizer: object, scaler: object) -> None:
 
 
 def is_optimizer(value: object) -> bool:
-    return isinstance(value, Optimizer) or (_may_wrap(value) and any(_held_by(value, set())))
+    return isinstance(value, Optimizer) or (_may_wrap(value) and any(held_by(value, set())))
 
 
 def _may_wrap(value: object) -> bool:
@@ -40,7 +40,7 @@ def _may_wrap(value: object) -> bool:
     return not is_other and hasattr(type(value), "step") and hasattr(value, "__dict__")
 
 
-def _held_by(wrapper: object, seen: set[int]) -> Iterator[Optimizer]:
+def held_by(wrapper: object, seen: set[int]) -> Iterator[Optimizer]:
     """The innermost optimizers within a wrapper, under whichever attributes it keeps them."""
     seen.add(id(wrapper))
     for value in list(vars(wrapper).values()):
@@ -48,11 +48,11 @@ def _held_by(wrapper: object, seen: set[int]) -> Iterator[Optimizer]:
         items = value.values() if type(value) is dict else value
         for item in items if is_container else (value,):
             if id(item) not in seen and _may_wrap(item):
-                inner = list(_held_by(item, seen))
+                inner = list(held_by(item, seen))
                 yield from inner or ([item] if isinstance(item, Optimizer) else [])
 
 
-def _parameter_ids(optimizer: Any) -> set[int]:
+def parameter_ids(optimizer: Any) -> set[int]:
     """A weak reference to a parameter would make `swap_tensors`, and so `module.to`, fail."""
     return {id(one) for group in getattr(optimizer, "param_groups", ()) for one in group["params"]}
 
@@ -63,8 +63,8 @@ def _stepped_together(given: Any) -> list[list[Optimizer]]:
     named = getattr(given, "optimizer", None) or getattr(given, "optim", None)
     if isinstance(named, Optimizer):
         return _stepped_together(named)
-    own = _parameter_ids(given)
-    inner = [one for one in _held_by(given, set()) if not own or own & _parameter_ids(one)]
+    own = parameter_ids(given)
+    inner = [one for one in held_by(given, set()) if not own or own & parameter_ids(one)]
     if inner and not torch_internals.takes_step_hooks(given):
         return [[one] for one in inner]
     return [[given, *inner]] if isinstance(given, Optimizer) else []
@@ -107,6 +107,8 @@ class OptimizerHooks:
         self._ranks = skipping.SkippingRanks(skipped) if skipped else None
         self._may_skip = bool(skipped)
         self.updates = 0
+        self.follows_all_of_the_model = False
+        """Whether a new optimizer is followed even if it does not replace a registered one."""
         self._recorder = recorder
         self._parameters = parameters
         self._after_report = after_report
@@ -133,6 +135,12 @@ class OptimizerHooks:
             is_known = any(one.has(group[0]) for one in self._registered)
             if not is_known and group[0] not in self._within_zero:
                 self._register(group, scaler)
+
+    def set_scaler(self, optimizer: Optimizer, scaler: torch.amp.GradScaler) -> None:
+        for one in self._registered:
+            if one.has(optimizer) and one.scaler is not scaler:
+                one.scaler = scaler
+                self._recorder.register_optimizer(one.members[0], scaler, one.number)
 
     def follow_zero(self, optimizer: Any) -> None:
         """ZeRO clips within its `step`, and steps the optimizer that it wraps in several parts."""
@@ -183,7 +191,7 @@ class OptimizerHooks:
         number = self._recorder.register_optimizer(
             members[0], scaler, gone.number if gone else None
         )
-        new = _Registered(number, members, _parameter_ids(group[0]), scaler)
+        new = _Registered(number, members, parameter_ids(group[0]), scaler)
         for other in self._registered:
             # Two optimizers that share parameters from the start may both step in each iteration.
             takes_over = other.parameters & new.parameters and (
@@ -259,12 +267,12 @@ class OptimizerHooks:
         if torch.compiler.is_dynamo_compiling() or optimizer in self._seen:
             return
         self._seen.add(optimizer)
-        related = [*_held_by(optimizer, set()), *torch_internals.running_steps()]
+        related = [*held_by(optimizer, set()), *torch_internals.running_steps()]
         if any(one.has(other) for one in self._registered for other in related):
             return
-        updated = _parameter_ids(optimizer) & set(map(id, self._parameters()))
+        updated = parameter_ids(optimizer) & set(map(id, self._parameters()))
         for earlier in reversed(self._registered) if updated else ():
-            if earlier.parameters & updated or earlier.is_gone():
+            if earlier.parameters & updated or earlier.is_gone() or self.follows_all_of_the_model:
                 self._register([optimizer], earlier.scaler)
                 return
 

@@ -18,6 +18,7 @@ Action = Literal["warn", "raise", "skip"] | Callable[[Finding], object]
 class HookOptions(TypedDict, total=False):
     """The keywords of Hook and attach. docs/recording.md describes them."""
 
+    save_interval: int | None
     save_config: SaveConfig | None
     reduction_config: ReductionConfig | None
     include_collections: str | Iterable[str] | None
@@ -66,6 +67,7 @@ def skips_updates(options: Mapping[str, object]) -> list[str]:
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "save_interval": check.optional_integer,
     "save_config": lambda name, value: check.optional_instance(name, value, SaveConfig),
     "reduction_config": lambda name, value: check.optional_instance(name, value, ReductionConfig),
     "include_collections": lambda name, value: None if value is None else check.texts(name, value),

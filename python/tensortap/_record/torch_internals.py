@@ -34,7 +34,7 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _stack() -> Iterator[FrameType]:
+def stack() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
@@ -83,6 +83,29 @@ def all_hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
     return [module._forward_pre_hooks, module._forward_hooks, module._backward_hooks]
 
 
+def is_initialized(module: nn.Module) -> bool:
+    return "_modules" in vars(module)
+
+
+class _CallNotice:
+    def __init__(self, notice: Callable[[nn.Module], None]) -> None:
+        self._notice = notice
+
+    def __get__(self, module: nn.Module | None, _kind: object) -> None:
+        if module is not None and not torch.compiler.is_dynamo_compiling():
+            self._notice(module)
+
+
+def notice_module_calls(notice: Callable[[nn.Module], None] | None) -> None:
+    """Have `notice` called before each call of any module, or with None, no longer.
+
+    A global forward pre-hook would come too late to add hooks for that very call, and
+    `torch.compile` would keep a patched `__call__` for ever. But `__call__` first reads this
+    attribute, which is None for all modules but those on which `compile()` was called.
+    """
+    nn.Module._compiled_call_impl = notice and _CallNotice(notice)  # type: ignore[assignment]
+
+
 def is_shallow_copy(module: nn.Module, original: nn.Module) -> bool:
     return module._parameters is original._parameters
 
@@ -100,7 +123,7 @@ def running_calls(module: nn.Module | None) -> int:
 
 
 def calling_modules() -> list[object]:
-    return [one.f_locals.get("self") for one in _stack() if one.f_code.co_name == "_call_impl"]
+    return [one.f_locals.get("self") for one in stack() if one.f_code.co_name == "_call_impl"]
 
 
 def version_of(tensor: Tensor) -> int:
@@ -158,7 +181,7 @@ def loss_of_running_backward() -> Tensor | None:
 
     A device's part of the pass runs on another thread, while the caller waits.
     """
-    callers = [frame for frame in _stack() if frame.f_code is _RUN_BACKWARD] or [
+    callers = [frame for frame in stack() if frame.f_code is _RUN_BACKWARD] or [
         frame for frame in sys._current_frames().values() if frame.f_code is _RUN_BACKWARD
     ]
     if len(callers) != 1 or not callers[0].f_locals["kwargs"].get("accumulate_grad"):
@@ -228,9 +251,42 @@ def running_steps() -> list[object]:
     """The optimizers whose `step` this thread is in, the innermost first."""
     return [
         frame.f_locals.get("self")
-        for frame in _stack()
+        for frame in stack()
         if frame.f_code.co_name == "wrapper" and frame.f_globals is _OPTIMIZER_GLOBALS
     ]
+
+
+# Loss scalers
+
+
+def notice_new_scalers(notice: Callable[[torch.amp.GradScaler], None]) -> None:
+    """Have `notice` called when a GradScaler, or any subclass, scales its first loss."""
+    plain = torch.amp.GradScaler._lazy_init_scale_growth_tracker
+
+    def start(scaler: torch.amp.GradScaler, *args: Any) -> None:
+        plain(scaler, *args)
+        if not torch.compiler.is_dynamo_compiling():
+            notice(scaler)
+
+    run_outside_graphs(start)
+    torch.amp.GradScaler._lazy_init_scale_growth_tracker = start  # type: ignore[method-assign,assignment]
+
+
+def stepping_scaler() -> torch.amp.GradScaler | None:
+    """The scaler whose `step` this thread is in."""
+    owners = (one.f_locals.get("self") for one in stack() if one.f_code.co_name == "step")
+    scalers = (one for one in owners if isinstance(one, torch.amp.GradScaler))
+    return next((one for one in scalers if one.is_enabled()), None)
+
+
+def unscaled(loss: Tensor, scalers: list[torch.amp.GradScaler]) -> Tensor:
+    """The loss as it was before one of the scalers multiplied it; in doubt, before the last one."""
+    scales = [one._scale for one in scalers if one._scale is not None]
+    factor = getattr(loss.grad_fn, "_saved_other", None) if len(scales) > 1 else None
+    if isinstance(factor, Tensor):
+        scales.sort(key=lambda scale: scale.data_ptr() == factor.data_ptr())
+    loss = loss.detach()
+    return loss / scales[-1].to(loss.device, non_blocking=True) if scales else loss
 
 
 # FSDP and pipeline parallelism
@@ -336,7 +392,7 @@ def calling_pipeline_stage() -> tuple[Any, bool]:
     The second result says whether the stage is only finding out shapes, from made-up inputs.
     """
     module = "torch.distributed.pipelining.stage"
-    for frame in _stack() if module in sys.modules else ():
+    for frame in stack() if module in sys.modules else ():
         if frame.f_globals.get("__name__") == module and "self" in frame.f_locals:
             return frame.f_locals["self"], frame.f_code.co_name != "forward_maybe_with_nosync"
     return None, False
@@ -407,10 +463,13 @@ def call_before_compiling(callback: Callable[[Any], None]) -> None:
         _callback_handler().register_start_callback(callback)
 
 
-def run_outside_graphs(function: Callable[..., None]) -> None:
+def run_outside_graphs(function: Callable[..., object]) -> None:
     """Dynamo may still trace the function as part of its caller, but not as a graph of its own."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+run_outside_graphs(_CallNotice.__get__)
 
 
 def constant_when_traced(function: Function) -> Function:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tensortap import _arguments as check
+from tensortap._library import require_torch
 from tensortap._query.trial import Trial
-from tensortap._record.torch_check import require_torch
 from tensortap._replay.result import Replay
 from tensortap._replay.stored import store_replay
 

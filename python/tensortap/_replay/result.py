@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from tensortap import _html
+
 
 @dataclass(frozen=True, kw_only=True)
 class Replay:
@@ -31,3 +33,6 @@ class Replay:
 
     def __str__(self) -> str:
         return self.message
+
+    def _repr_html_(self) -> str:
+        return _html.section(_html.paragraph(self.message))

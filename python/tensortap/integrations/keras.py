@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from tensortap import _arguments as check
 from tensortap._errors import ArgumentError, DependencyError, warn
+from tensortap._library import require_torch
 from tensortap._modes import modes
 from tensortap._record.hook import Hook
 from tensortap._record.options import HookOptions
-from tensortap._record.torch_check import require_torch
 
 require_torch()
 try:

@@ -74,13 +74,14 @@ class Loop : public StepTracker::Listener {
   std::vector<std::string> kept_;
 };
 
-struct Case {
+struct Example {
   const char* name;
   const char* loop;
   const char* steps;
 };
 
-void check_all(const std::shared_ptr<const StepPolicy>& policy, std::initializer_list<Case> cases) {
+void check_all(const std::shared_ptr<const StepPolicy>& policy,
+               std::initializer_list<Example> cases) {
   for (const auto& [name, loop, steps] : cases) {
     INFO(name);
     CHECK(Loop(policy).play(loop) == steps);
