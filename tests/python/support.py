@@ -119,10 +119,7 @@ def run_python(code, *arguments):
 
 
 def run_on_two_ranks(script, *arguments):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     job = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *launch, script, *arguments],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
@@ -197,3 +194,9 @@ LAYOUTS = {
     "transposed matrix": lambda x: x.flatten(1).T,
     "expanded": lambda x: x[3:4, :, None].expand(3, -1, 2, -1, -1),
 }
+
+
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]

@@ -48,7 +48,9 @@ def test_a_bad_config_raises_when_it_is_made(make, message):
     ("options", "message"),
     [
         ({"wach": False}, "no option 'wach'. Did you mean 'watch'"),
-        ({"save_interval": 5}, r"save_config=tensortap.SaveConfig\(save_interval="),
+        ({"start_step": 5}, r"save_config=tensortap.SaveConfig\(start_step="),
+        ({"save_interval": 0}, "save_interval must be 1 or more"),
+        ({"save_interval": 5, "save_config": tt.SaveConfig(start_step=1)}, "both set the schedule"),
         ({"save_config": 10}, "must be a tensortap.SaveConfig, not 10"),
         ({"include_regex": ["ok", "[bad"]}, r"bad regex '\[bad'"),
         ({"include_workers": "two"}, "'all' or 'one', not 'two'"),
@@ -182,9 +184,3 @@ def test_a_closed_hook_says_so(run):
     hook.close()
     with pytest.raises(tt.TensortapError, match="is closed"):
         hook.save_scalar("x", 1)
-
-
-def test_another_torch_than_the_one_built_against_is_named(run, monkeypatch):
-    monkeypatch.setattr(torch, "__version__", "2.99.0")
-    with pytest.raises(ImportError, match=r"built against torch .* 2\.99\.0 is installed.*pip"):
-        tt.attach(mlp(), run)

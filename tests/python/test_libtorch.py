@@ -21,6 +21,9 @@ BUILD = Path(os.environ.get("TENSORTAP_BUILD_DIR", Path(__file__).parents[2] / "
 PROGRAM = BUILD / "tests" / "cpp" / "libtorch" / "record_model"
 TOKENS = torch.arange(15).reshape(5, 3) % 10
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch no longer makes TorchScript modules"
+)
 Script = Callable[[nn.Module], torch.jit.ScriptModule]
 
 
@@ -73,7 +76,11 @@ def record_in_cpp(net: Net, folder: Path, script: Script | None = None) -> tt.Tr
     return tt.create_trial(folder / "cpp")
 
 
-@pytest.mark.parametrize("script", [None, torch.jit.script], ids=["native", "scripted"])
+@pytest.mark.parametrize(
+    "script",
+    [None, pytest.param(lambda model: torch.jit.script(model), marks=needs_torchscript)],
+    ids=["native", "scripted"],
+)
 def test_cpp_and_python_give_the_same_names_and_statistics(
     net: Net, tmp_path: Path, script: Script | None
 ) -> None:
@@ -122,6 +129,7 @@ def test_python_reads_the_parameters_gradients_and_custom_tensor_of_a_cpp_progra
             assert trial.tensor(recorded).reduction_value(0, "l2") == l2, recorded
 
 
+@needs_torchscript
 def test_a_traced_module_is_recorded_at_each_of_its_calls(net: Net, tmp_path: Path) -> None:
     trial = record_in_cpp(net, tmp_path, lambda model: torch.jit.trace(model, TOKENS))
     l2s: list[float] = []

@@ -220,7 +220,7 @@ def test_wrong_options_are_refused_at_once(run, module):
     with pytest.raises(tt.TensortapError, match="takes its steps from the trainer"):
         module.TensortapCallback(run, resume_from_step=3)
     with pytest.raises(tt.TensortapError, match="save_config"):
-        module.TensortapCallback(run, save_interval=3)
+        module.TensortapCallback(run, start_step=3)
     with pytest.raises(tt.TensortapError, match="only while"):
         module.TensortapCallback(run).hook.step()
 

@@ -184,6 +184,8 @@ PYBIND11_MODULE(_capture, module) {
            [](Self& self, std::size_t optimizer) {
              WithoutGil(self)->report(&Recording::stop_awaiting, optimizer);
            })
+      .def("await_new_optimizers",
+           [](Self& self) { WithoutGil(self)->report(&Recording::await_new_optimizers); })
       .def("collection_patterns",
            [](Self& self, const std::string& name) {
              return WithoutGil(self)->configure(&Recording::get_collection, name).include_regex;

@@ -10,6 +10,7 @@
 #include "tensortap/bindings/arrays.h"
 #include "tensortap/bindings/reading.h"
 #include "tensortap/recorder/checks.h"
+#include "tensortap/recorder/setup.h"
 #include "tensortap/stats/cuda/compiler.h"
 #include "tensortap/store/smdebug/folder.h"
 #include "tensortap/store/tensorboard/export.h"
@@ -277,7 +278,12 @@ PYBIND11_MODULE(_store, module) {
       cuda::cached_kernels(dtype, architecture);
     }
   });
-  module.def("check_options", [](const py::dict& options) { check(to_options(options)); });
+  module.def("check_options", [](const py::dict& options) {
+    checked({.out_dir = ".", .options = to_options(options), .is_python = true});
+  });
+  module.def("check_collection_names", [](const py::dict& options) {
+    Selection(to_options(options), std::make_shared<SavePolicy>(), false).check_names();
+  });
   module.def("check_save_config", [](py::handle config) { check(to_save_config(config)); });
   module.def("check_reduction_config",
              [](py::handle config) { check(to_reduction_config(config)); });

@@ -151,15 +151,15 @@ void StepTracker::ensure_open(Mode mode) {
 }
 
 std::size_t StepTracker::add_optimizer() {
-  optimizers_.push_back({.has_seen_call = open_ && trains(open_->mode),
-                         .is_new = open_ && has_had_update_ && !optimizers_.empty()});
+  optimizers_.push_back(
+      {.has_seen_call = open_ && trains(open_->mode), .is_new = open_ && !optimizers_.empty()});
   return optimizers_.size() - 1;
 }
 
 void StepTracker::replace_optimizer(std::size_t optimizer) {
   Optimizer& its = optimizers_.at(optimizer);
   its.is_awaited = true;
-  its.is_new = open_ && has_had_update_;
+  its.is_new = open_.has_value();
   its.updates = 0;
 }
 

@@ -156,6 +156,10 @@ class StepTracker {
   void on_scaler_update(std::size_t optimizer, bool was_given);
   /// Steps no longer wait for this optimizer, until it steps again.
   void stop_awaiting(std::size_t optimizer) { optimizers_.at(optimizer).is_awaited = false; }
+  /// The open step waits for all optimizers, even those that were added within it.
+  void await_new_optimizers() {
+    for (Optimizer& optimizer : optimizers_) optimizer.is_new = false;
+  }
   /// Call it if the weights change although no registered optimizer has stepped. If that is why
   /// steps do not end, they no longer wait for those optimizers, and it returns true.
   bool give_up_on_optimizers();
@@ -179,9 +183,7 @@ class StepTracker {
     bool is_stepping = false;
     bool is_awaited = true;
     bool has_seen_call = false;  // A module was called in training since its last update.
-    // It joined others within the open step, after the run's first update. That step does not wait
-    // for it.
-    bool is_new = false;
+    bool is_new = false;    // It joined others within the open step, which so does not wait for it.
     bool had_turn = false;  // It has stepped in the open step, or its scaler has skipped it.
     int updates = 0;        // In the open step.
 

@@ -138,6 +138,7 @@ class Recording final : private StepTracker::Listener {
   void release_model(const Layer& root);
   /// The program has dropped this optimizer, or has replaced it by another.
   void stop_awaiting(std::size_t optimizer) { steps_.stop_awaiting(optimizer); }
+  void await_new_optimizers() { steps_.await_new_optimizers(); }
   /// Finds out what the next forward pass needs, in training mode and in eval mode.
   void find_graph_needs(GraphNeeds& in_training, GraphNeeds& in_eval);
   /// The inputs come with Phase::before, or with Phase::after for a module that leaves the former

@@ -22,8 +22,9 @@ def run(options: argparse.Namespace) -> NoReturn:
     """Whatever can be checked is checked before the script starts, which may run for days."""
     arguments, given = _python_arguments(options), _hook_options(options)
     _store.check_options(parse_options(given))
+    _store.check_collection_names(parse_options(given))
     folder = check.location("-o", options.output).absolute()
-    settings = Settings(str(folder), given, os.getpid(), [])
+    settings = Settings(str(folder), given, os.getpid(), os.getcwd(), [])
     _check_is_free(settings.folders()[0], given)
     settings.earlier_writes = [last_write(one) for one in settings.folders()]
     torch = find_torch()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
@@ -149,6 +150,17 @@ class HookManager:
             self._suspender.suspend(self._optional_hooks if self._recorder.is_idle() else None)
         self._replays.follow_if_capturing()
         self._choose_graphs()
+
+    @contextlib.contextmanager
+    def without_module_hooks(self) -> Iterator[None]:
+        self._suspender.forget_entries()
+        for hooked in self._modules.values():
+            _uninstall(hooked)
+        try:
+            yield
+        finally:
+            if self._modules:  # A closed hook has none.
+                self.update()
 
     def remove(self) -> None:
         torch_internals.stop_guarding(self)

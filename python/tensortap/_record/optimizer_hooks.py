@@ -142,6 +142,13 @@ class OptimizerHooks:
                 one.scaler = scaler
                 self._recorder.register_optimizer(one.members[0], scaler, one.number)
 
+    def report_running_step(self, optimizer: Optimizer) -> None:
+        """For an optimizer that was registered from within its closure, after its hook's turn."""
+        for one in self._registered:
+            if one.has(optimizer) and one.depth == 0:
+                self._report(one, after=False, has_closure=True)
+                one.depth = sum(map(one.has, torch_internals.running_steps()))
+
     def follow_zero(self, optimizer: Any) -> None:
         """ZeRO clips within its `step`, and steps the optimizer that it wraps in several parts."""
         if optimizer in self._seen:

@@ -10,6 +10,7 @@ import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,7 +19,6 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch._library.effects import EffectType
-from torch.jit._script import RecursiveScriptModule
 from torch.nn.modules.loss import _Loss
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -55,7 +55,21 @@ WRAPPED_MODULE = {
 
 
 def is_scripted(module: nn.Module) -> bool:
-    return isinstance(module, RecursiveScriptModule)
+    return is_instance(module, "torch.jit._script", "RecursiveScriptModule")
+
+
+def script_within(context: Callable[[], AbstractContextManager[object]]) -> None:
+    """Have `torch.jit.script` and `torch.jit.trace` compile each module within this context."""
+    scripting: Any = sys.modules.get("torch.jit._recursive")
+    if scripting is None:
+        return
+    plain = scripting.create_script_module
+
+    def create_script_module(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return plain(*args, **kwargs)
+
+    scripting.create_script_module = create_script_module
 
 
 def is_loss_module(module: nn.Module) -> bool:

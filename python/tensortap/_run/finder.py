@@ -7,9 +7,10 @@ module with gradients. The first step is thus recorded, and later calls pay noth
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -113,6 +114,16 @@ class Finder:
         if self._trainings[-1:] != earlier:
             self._trainings[-1].hook._recorder.advance_to(1)  # This was step 0.
 
+    @contextlib.contextmanager
+    def without_hooks(self) -> Iterator[None]:
+        """TorchScript cannot compile our hooks, and a script may end by exporting its model."""
+        was_busy, self._is_busy = self._is_busy, True
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "_is_busy", was_busy)
+            for training in () if was_busy else self._trainings:
+                stack.enter_context(training.hook._hooks.without_module_hooks())
+            yield
+
     def _before_call(self, module: nn.Module) -> None:
         if module in self._untrained or not (torch.is_grad_enabled() or self._joinable()):
             return
@@ -199,6 +210,7 @@ def install() -> None:
     register_optimizer_step_pre_hook(finder.guarded(finder.before_step))
     register_optimizer_step_post_hook(finder.guarded(finder.after_step))
     torch_internals.notice_new_scalers(finder.guarded(finder.on_new_scaler))
+    torch_internals.script_within(finder.without_hooks)
     _notice_new_optimizers(finder.guarded(finder.on_new_optimizer))
     _notice_losses(finder.guarded(finder.before_backward))
 

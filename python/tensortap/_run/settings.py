@@ -19,6 +19,8 @@ class Settings:
     options: dict[str, Any]
     first_process: int
     """The id of the process that prints the findings when it ends."""
+    working_folder: str
+    """That of the user's shell, which the script may leave."""
     earlier_writes: list[float | None]
     """When each of `folders` was last written to before the script began."""
 

@@ -44,6 +44,7 @@ def print_summary() -> None:
         sys.stdout.flush()  # In a log of both streams, the script's output comes first.
     try:
         settings = Settings.read()
+        os.chdir(settings.working_folder)
         pairs = zip(settings.folders(), settings.earlier_writes, strict=True)
         written = [folder for folder, earlier in pairs if last_write(folder) != earlier]
         for folder in written:

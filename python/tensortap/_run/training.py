@@ -47,6 +47,11 @@ class Training:
             self.add(model, optimizers, is_named=has_several_models)
 
         Hook._with_models(folder, options, register)
+        # Lightning and LBFGS run the forward pass within the optimizer's `step`.
+        for optimizer in self._optimizers:
+            if optimizer in torch_internals.running_steps():
+                self.hook._hooks.optimizers.report_running_step(optimizer)
+                self.count_update(optimizer)
 
     @property
     def is_in_first_iteration(self) -> bool:
@@ -74,6 +79,7 @@ class Training:
                 self.hook.register_optimizer(optimizer, next(reversed(self._scalers), None))
                 self._optimizers.add(optimizer)
                 given |= parameter_ids(optimizer)
+        self._await_all_in_first_step()
         note(f"recording {name or class_name(unwrap(model))} to {self._folder}")
 
     def use_scaler(self, scaler: torch.amp.GradScaler, optimizer: Optimizer | None = None) -> None:
@@ -83,6 +89,7 @@ class Training:
         for one in self._optimizers:
             if one is optimizer or (optimizer is None and not self._updates[id(one)]):
                 self.hook._hooks.optimizers.set_scaler(one, scaler)
+        self._await_all_in_first_step()
 
     def count_update(self, optimizer: Optimizer) -> None:
         if not self._updates[id(optimizer)] and (scaler := torch_internals.stepping_scaler()):
@@ -97,3 +104,8 @@ class Training:
         # DeepSpeed multiplies a float16 loss by a factor of its own, which we do not know.
         if not self._has_deepspeeds_scale:
             self.hook.save_scalar("loss", torch_internals.unscaled(loss, self._scalers))
+
+    def _await_all_in_first_step(self) -> None:
+        """What we find within the first step counts as if it had been registered before it."""
+        if not any(self._updates.values()):
+            self.hook._recorder.await_new_optimizers()
