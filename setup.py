@@ -44,6 +44,7 @@ class BuildWithCMake(build_ext):
         (build / "CMakeCache.txt").unlink(missing_ok=True)
         shutil.rmtree(site / "tensortap" / "_libs", ignore_errors=True)
         options = ["-GNinja", "-DTENSORTAP_PYTHON=ON", "-DTENSORTAP_TORCH=OFF"]
+        options += ["-DCMAKE_INSTALL_MESSAGE=NEVER"]
         options += [f"-DPython_EXECUTABLE={sys.executable}"]
         options += [f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
         options += shlex.split(os.environ.get("CMAKE_ARGS", ""))

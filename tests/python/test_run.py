@@ -78,9 +78,8 @@ def assert_matches(trial, printed, weight="0.weight"):
 
 
 def test_a_plain_loop_is_recorded_from_its_first_step_and_is_unchanged():
-    trial, printed, errors = record(
-        PLAIN + "print(torch.rand(1).item(), 0); __import__('os').chdir('/')", compare=True
-    )
+    ending = "print(torch.rand(1).item(), 0); import os; os.chdir('/')"
+    trial, printed, errors = record(PLAIN + ending, compare=True)
     assert_matches(trial, printed[:-1])
     assert trial.tensor("0_0/output_0").steps() == [0, 1, 2, 3, 4]
     assert trial.tensor("vitals/lr").value(0) == pytest.approx(0.01)
@@ -295,7 +294,8 @@ def test_a_script_can_export_its_model_and_train_on():
         scripted = torch.jit.script(model)
         torch.testing.assert_close(scripted.eval()(x), copy.deepcopy(model).eval()(x))
     """
-    trial, printed, _ = record(PLAIN + export.lstrip("\n"))
+    script = PLAIN.replace("for step", "torch.export.export(model, batch()[:1])\nfor step")
+    trial, printed, _ = record(script + export.lstrip("\n"))
     assert_matches(trial, printed)
     assert trial.tensor("0_0/output_0").steps() == [0, 1, 2, 3, 4]
 

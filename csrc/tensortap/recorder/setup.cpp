@@ -136,13 +136,14 @@ std::optional<WriterOptions> writer_options(const Setup& setup) {
   if (options.export_tensorboard && !tensorboard_dir) {
     tensorboard_dir = default_tensorboard_dir(setup.out_dir);
   }
-  WriterOptions writer{.log = {.folder = setup.out_dir,
-                               .header = {.rank = *setup.rank,
-                                          .world_size = *setup.world_size,
-                                          .writers = all ? *setup.world_size : 1},
-                               .overwrite = options.overwrite,
-                               .resume_from_step = options.resume_from_step,
-                               .max_bytes = options.max_bytes},
+  const LogOptions log{.folder = setup.out_dir,
+                       .header = {.rank = *setup.rank,
+                                  .world_size = *setup.world_size,
+                                  .writers = all ? *setup.world_size : 1},
+                       .overwrite = options.overwrite,
+                       .resume_from_step = options.resume_from_step,
+                       .max_bytes = options.max_bytes};
+  WriterOptions writer{.log = log,
                        .tensorboard_dir = tensorboard_dir,
                        .max_queue_bytes = static_cast<std::size_t>(options.max_queue_bytes),
                        .patience = setup.patience,

@@ -72,8 +72,8 @@ HeadStatistics measure_in_tiles(std::array<std::int64_t, 4> shape, std::int64_t 
     own(largest).clamp_min_(of_rows.masked_fill_(is_hidden, -HUGE_VAL).amax({0, 2}));
     at::Tensor terms = (bias.defined() ? logits.add_(bias) : logits).softmax(-1);
     at::special_entr_out(terms, terms);
-    own(entropies).add_(terms.sum(-1).masked_fill_(is_hidden, 0).sum({0, 2}));
-    own(counts).add_(is_hidden.logical_not().sum({0, 2}));
+    own(entropies).add_(terms.sum(-1).masked_fill_(is_hidden, 0).sum(at::IntArrayRef{0, 2}));
+    own(counts).add_(is_hidden.logical_not().sum(at::IntArrayRef{0, 2}));
   };
   for (std::int64_t sample = 0; sample < batch; sample += samples) {
     for (std::int64_t head = 0; head < heads; head += some_heads) {

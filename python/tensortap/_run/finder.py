@@ -127,6 +127,8 @@ class Finder:
     def _before_call(self, module: nn.Module) -> None:
         if module in self._untrained or not (torch.is_grad_enabled() or self._joinable()):
             return
+        if torch.compiler.is_exporting():  # The module has stand-ins for its parameters.
+            return
         waiting = self._waiting_optimizers()
         own = models.parameters_of([module]) - self._recorded_parameters()
         if trained := [one for one in waiting if parameter_ids(one) & own]:
