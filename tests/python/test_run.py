@@ -160,6 +160,23 @@ def test_an_averaged_copy_and_a_teacher_are_not_taken_for_the_model():
     assert trial.check() == []
 
 
+def test_a_frozen_teacher_is_no_model_even_if_the_optimizer_has_it():
+    trial, printed, errors = record("""
+        teacher, model = nn.Linear(4, 1).requires_grad_(False).eval(), net()
+        optimizer = torch.optim.Adam(nn.ModuleList([teacher, model]).parameters(), 0.01)
+        for step in range(5):
+            x, _ = batch()
+            target = teacher(x)
+            optimizer.zero_grad()
+            loss = F.mse_loss(model(x), target)
+            loss.backward()
+            show(model, loss)
+            optimizer.step()
+    """)
+    assert_matches(trial, printed)
+    assert "No findings" in errors
+
+
 def test_a_model_that_is_trained_later_gets_a_run_of_its_own():
     trial, printed, errors = record("""
         teacher, student = net(), net()

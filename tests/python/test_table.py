@@ -129,10 +129,12 @@ def test_engines_take_it_as_an_arrow_stream(recorded):
     trial, arrays = recorded
     table = trial.table(collection="outputs", steps=range(100, 400))
     expected = {key: reference(one)["l2"] for key, one in arrays.items() if 100 <= key[1] < 400}
+    # Pandas takes a stream since version 3, which Python 3.10 cannot install.
+    from_arrow = getattr(pd.DataFrame, "from_arrow", lambda stream: pa.table(stream).to_pandas())
     for rows in (
         duckdb.sql('SELECT tensor, step, l2 FROM "table"').fetchall(),
         pl.DataFrame(table).select("tensor", "step", "l2").rows(),
-        pd.DataFrame.from_arrow(table)[["tensor", "step", "l2"]].to_numpy().tolist(),
+        from_arrow(table)[["tensor", "step", "l2"]].to_numpy().tolist(),
     ):
         assert len(rows) == len(expected)
         assert {(name, step): l2 for name, step, l2 in rows} == pytest.approx(expected, rel=1e-5)

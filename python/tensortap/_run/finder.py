@@ -131,8 +131,8 @@ class Finder:
             return
         waiting = self._waiting_optimizers()
         own = models.parameters_of([module]) - self._recorded_parameters()
-        if trained := [one for one in waiting if parameter_ids(one) & own]:
-            model = models.model_around(module, set().union(*map(parameter_ids, trained)))
+        if trainers := [one for one in waiting if models.trained_by([one]) & own]:
+            model = models.model_around(module, models.trained_by(trainers))
             self._record(model)
         elif own and (zero := flat_shards.zero_optimizer_of(module)):
             # ZeRO has replaced its optimizer's parameters, and the hook follows it by itself.
@@ -152,13 +152,7 @@ class Finder:
             self._stop_if_done()
 
     def _record_models_of(self, optimizers: Iterable[Optimizer]) -> None:
-        left = {
-            id(parameter)
-            for optimizer in optimizers
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-            if isinstance(parameter, nn.Parameter)
-        } - self._recorded_parameters()
+        left = models.trained_by(optimizers) - self._recorded_parameters()
         found = list(models.models_with(left)) if left else []
         self._searches_in_vain += bool(left and not found)
         for model in found:
@@ -170,7 +164,7 @@ class Finder:
         if training := self._joinable():
             training.add(model, optimizers)
         elif self._folders:
-            others = set().union(*map(parameter_ids, waiting)) - own
+            others = models.trained_by(waiting) - own
             has_several = bool(others) and any(True for _ in models.models_with(others))
             if len(self._trainings) > 1:
                 self._trainings.pop().close()

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from tensortap._record import torch_internals
 from tensortap._record.modules import class_name, unwrap
@@ -15,6 +16,13 @@ from tensortap._record.modules import class_name, unwrap
 
 def parameters_of(modules: Iterable[nn.Module]) -> set[int]:
     return {id(parameter) for module in modules for parameter in module.parameters()}
+
+
+def trained_by(optimizers: Iterable[Optimizer]) -> set[int]:
+    """A script may give its optimizer all parameters, even those of a frozen teacher."""
+    groups = (group["params"] for optimizer in optimizers for group in optimizer.param_groups)
+    parameters = (one for group in groups for one in group if isinstance(one, nn.Parameter))
+    return {id(parameter) for parameter in parameters if parameter.requires_grad}
 
 
 def model_around(called: nn.Module, trained: set[int]) -> nn.Module:
