@@ -44,12 +44,12 @@ def check_tools(torch: InstalledTorch) -> list[str]:
         if os.environ.get("CXX"):
             cause = f"the C++ compiler in CXX, {os.environ['CXX']!r}, was not found"
         raise DependencyError(
-            f"{need} {cause}. Install g++ 12 or later, as with: sudo apt-get install g++{otherwise}"
+            f"{need} {cause}. Install g++ 12 or later (sudo apt-get install g++).{otherwise}"
         )
     if not has_python_headers():
         raise DependencyError(
-            f"{need} Python's headers are not in {_PYTHON_HEADERS}. Install them, as with: "
-            f"sudo apt-get install python{sysconfig.get_python_version()}-dev{otherwise}"
+            f"{need} Python's headers are not in {_PYTHON_HEADERS}. Install them "
+            f"(sudo apt-get install python{sysconfig.get_python_version()}-dev).{otherwise}"
         )
     return compiler
 
