@@ -1,3 +1,4 @@
+#include <ATen/Context.h>
 #include <ATen/ops/_efficientzerotensor.h>
 #include <ATen/ops/_neg_view.h>
 #include <ATen/ops/_nested_tensor_from_tensor_list.h>
