@@ -31,7 +31,8 @@ def test_it_fits_the_terminal_and_keeps_the_layers_numbers(deep, monkeypatch, co
     monkeypatch.setenv("COLUMNS", str(columns))
     lines = tensortap("show", deep, *options).stdout.splitlines()
     assert max(len(line) for line in lines if str(deep) not in line) <= columns
-    assert len(lines) == 3 + 120 if "--collection" in options else len(lines) < 50
+    table = lines[lines.index("") + 1 :]  # With a long path, the title takes two lines.
+    assert len(table) == 1 + 120 if "--collection" in options else len(lines) < 50
     names = [line.split()[0] for line in lines if "  " in line]
     assert len(set(names)) == len(names) > 30
 
