@@ -79,7 +79,7 @@ def test_it_installs_and_reads_without_torch_and_records_with_it(python, source,
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_the_wheel_serves_each_release_of_torch(python, release):
-    packages = [package("wheel"), f"torch=={release}", "pytest", "transformers"]
+    packages = [package("wheel"), f"torch=={release}", "pytest", "pandas", "transformers"]
     execute(*UV, "pip", "install", "--python", python, *packages)
     cache = Path("cache").resolve()
     record_a_nan(python, XDG_CACHE_HOME=str(cache), PATH="")
