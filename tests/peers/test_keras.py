@@ -271,7 +271,7 @@ def test_wrong_options_are_refused(run):
     with pytest.raises(ValueError, match="each batch is a step"):
         TensortapCallback(run, auto_step=False)
     with pytest.raises(TypeError, match="save_config"):
-        TensortapCallback(run, save_interval=5)
+        TensortapCallback(run, start_step=5)
     with pytest.raises(ValueError, match="'updates' needs a torch optimizer"):
         TensortapCallback(run, include_collections=["updates"])
     assert not run.exists()

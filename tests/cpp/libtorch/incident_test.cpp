@@ -71,6 +71,17 @@ TEST_CASE("the ops within a call and an observed value are measured") {
   CHECK(trial.tensor("load").exponents(0).at(127 + 2) == 1);
 }
 
+TEST_CASE("save_interval sets the schedule, and keeps the other defaults") {
+  const RunFolder run;
+  Job job(run, {.save_interval = 3});
+  for (int step = 0; step < 8; ++step) job.train(1);
+  job.hook.close();
+  const Trial trial(run.path);
+  const auto weight = trial.tensor(trial.tensor_names({.collection = "weights"}).front());
+  CHECK(weight.steps() == std::vector<std::int64_t>{0, 3, 6});
+  CHECK(trial.tensor("vitals/grad_norm").steps().size() == 8);
+}
+
 TEST_CASE("vitals are saved and logged, and each spike is an incident") {
   torch::manual_seed(0);
   const RunFolder run;
