@@ -12,3 +12,5 @@ tensortap_library(torch
   optimizer_state.cpp program.cpp proxy_tensor.cpp recorder.cpp recording.cpp recording_graphs.cpp
   recording_incidents.cpp recording_updates.cpp rounded_updates.cpp snapshots.cpp weak_tensor.cpp)
 target_link_libraries(tensortap_torch PUBLIC tensortap_recorder tensortap_reducer)
+# Without NDEBUG, at::RecordFunction has a field that the one in a released LibTorch lacks.
+set_source_files_properties(op_listener.cpp PROPERTIES COMPILE_DEFINITIONS NDEBUG)
