@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.resolve()
 ADD_RECORDER = """
 import pathlib, sys
 from tensortap._library import compiler, installed_torch
-torch = installed_torch.InstalledTorch(pathlib.Path(sys.argv[1]).resolve())
+torch = installed_torch.InstalledTorch(pathlib.Path(sys.argv[1]))
 folder = compiler.LIBRARIES / f"torch-{torch.minor if torch.is_release else torch.version}"
 folder.mkdir()
 compiler.compile_library(torch, folder / compiler.FILE_NAME)

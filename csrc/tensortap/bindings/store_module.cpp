@@ -281,6 +281,7 @@ PYBIND11_MODULE(_store, module) {
   module.def("check_options", [](const py::dict& options) {
     checked({.out_dir = ".", .options = to_options(options), .is_python = true});
   });
+  module.def("launched_rank", [] { return checked({.out_dir = "."}).rank.value_or(0); });
   module.def("check_collection_names", [](const py::dict& options) {
     Selection(to_options(options), std::make_shared<SavePolicy>(), false).check_names();
   });

@@ -32,23 +32,13 @@ def diff(options: argparse.Namespace) -> int:
 
 def _profile(options: argparse.Namespace) -> int:
     result = compare(options.a, options.b, names=parse_names(options.names))
-    jump = result.first_jump
     if options.json:
         print_json(result)
     else:
-        rows = [
-            {
-                "tensor": one.name,
-                "error": one.error,
-                "cosine": one.cosine,
-                "from": one.source,
-                "": "<- first jump" if jump and one.name == jump.tensor else " ",
-            }
-            for one in result.errors
-        ]
+        rows = result._rows("<- first jump", " ")
         paragraph(f"Relative errors at {result.mode.name.lower()} step {result.step}:")
         print()
         table(rows, list(rows[0]))
         print()
         paragraph(result.message[0].upper() + result.message[1:])
-    return 1 if jump else 0
+    return 1 if result.first_jump else 0

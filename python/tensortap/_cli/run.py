@@ -15,14 +15,15 @@ from tensortap._errors import ArgumentError, NotFoundError, RunExistsError
 from tensortap._library.installed_torch import find_torch
 from tensortap._record.options import HookOptions, parse_options
 from tensortap._run.settings import Settings
-from tensortap._run.summary import last_write, launched_rank, open_run
+from tensortap._run.summary import last_write, open_run
 
 
 def run(options: argparse.Namespace) -> NoReturn:
-    """Whatever can be checked is checked before the script starts, which may run for days."""
+    """Refuse any mistake now, since the script may then run for days."""
     arguments, given = _python_arguments(options), _hook_options(options)
-    _store.check_options(parse_options(given))
-    _store.check_collection_names(parse_options(given))
+    parsed = parse_options(given)
+    _store.check_options(parsed)
+    _store.check_collection_names(parsed)
     folder = check.location("-o", options.output).absolute()
     settings = Settings(str(folder), given, os.getpid(), os.getcwd(), [])
     _check_is_free(settings.folders()[0], given)
@@ -78,7 +79,7 @@ def _check_is_free(folder: check.Location, given: dict[str, Any]) -> None:
     if isinstance(folder, Path):
         folder.mkdir(parents=True, exist_ok=True)
     trial = open_run(folder)
-    is_taken = trial is not None and f"worker_{launched_rank()}" in trial.workers()
+    is_taken = trial is not None and f"worker_{_store.launched_rank()}" in trial.workers()
     if is_taken and "overwrite" not in given and "resume_from_step" not in given:
         raise RunExistsError(
             f"{folder} already holds a run. Name another folder, or add --overwrite to replace the "

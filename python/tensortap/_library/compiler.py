@@ -38,7 +38,9 @@ def check_tools(torch: InstalledTorch) -> list[str]:
     """Return the compiler's command, or raise an error that says what to install."""
     need = f"tensortap has to compile its recorder for torch {torch.version}, but"
     shipped = sorted(path.name.removeprefix("torch-") for path in LIBRARIES.glob("torch-*"))
-    otherwise = f" These releases of torch need no compiler: {', '.join(shipped)}." * bool(shipped)
+    otherwise = ""
+    if shipped:
+        otherwise = f" These releases of torch need no compiler: {', '.join(shipped)}."
     if (compiler := find_compiler()) is None:
         cause = "no C++ compiler was found"
         if os.environ.get("CXX"):

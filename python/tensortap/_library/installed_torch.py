@@ -20,7 +20,6 @@ class InstalledTorch:
         self.folder = folder
         self.version: str = facts["__version__"]
         self.minor = ".".join(self.version.split(".")[:2])
-        self.cuda: str | None = facts.get("cuda")
         # A nightly or a vendor's build, such as 2.14.0a0+git1234, has an ABI of its own.
         self.is_release = bool(re.fullmatch(r"[\d.]+(\+[\w.]+)?", self.version))
         self.build = f"{self.version} {facts.get('git_version')} {facts.get('debug')}"

@@ -64,19 +64,23 @@ class Comparison:
     def __str__(self) -> str:
         return self.message
 
-    def _repr_html_(self) -> str:
+    def _rows(self, mark: str, no_mark: str | None) -> list[dict[str, object]]:
+        """The table of errors, whose last column has `mark` at the first jump."""
         jump = self.first_jump.tensor if self.first_jump else None
-        rows = [
+        return [
             {
                 "tensor": one.name,
                 "error": one.error,
                 "cosine": one.cosine,
                 "from": one.source,
-                "": "\N{LEFTWARDS ARROW} first jump" if one.name == jump else None,
+                "": mark if one.name == jump else no_mark,
             }
             for one in self.errors
         ]
-        place = next((i for i, one in enumerate(self.errors) if one.name == jump), None)
+
+    def _repr_html_(self) -> str:
+        rows = self._rows("\N{LEFTWARDS ARROW} first jump", None)
+        place = next((i for i, row in enumerate(rows) if row[""]), None)
         return _html.section(
             _html.paragraph(self.message),
             "" if place is None else _html.table(rows[max(place - 5, 0) : place + 6]),

@@ -241,11 +241,12 @@ class Tensor:
         mode = modes(self._reader.default_mode()) if mode is None else check.as_mode(mode)
         if not steps:
             raise NotFoundError(f"{self.name!r} was saved at no {mode.name.lower()} step.")
-        first = self.reduction_values(steps[0], mode, worker)
+        label = None
         if reduction is None and self._is_number(steps[0], mode, worker):
             label, reduction = "value", "mean"
-        else:
-            label = reduction = reduction or next(iter(first if "l2" not in first else ()), "l2")
+        elif not reduction:
+            first = self.reduction_values(steps[0], mode, worker)
+            reduction = "l2" if "l2" in first else next(iter(first), "l2")
         curve, bad_counts = {}, {}
         for step in steps:
             with contextlib.suppress(NotFoundError):  # The watch saves fewer reductions.
@@ -254,7 +255,8 @@ class Tensor:
             bad_counts[step] = saved.get("isnan", 0) + saved.get("isinf", 0)
         if not curve:
             self.reduction_value(steps[0], reduction, mode, worker)  # Its error names the cause.
-        return draw_curve(ax, self.name, f"{mode.name.lower()} step", label, curve, bad_counts)
+        x_label = f"{mode.name.lower()} step"
+        return draw_curve(ax, self.name, x_label, label or reduction, curve, bad_counts)
 
     def _role(self) -> str:
         owner = f" of {self.layer}" if self.layer else ""

@@ -336,12 +336,12 @@ class Hook:
 def _files_of(folder: check.Location, rank: int | None, options: dict[str, Any]) -> str | None:
     """A text that is the same for hooks that would write the same files."""
     place = folder.resolve() if isinstance(folder, Path) else folder
-    worker = os.environ.get("RANK", 0) if rank is None else rank
+    worker = _store.launched_rank() if rank is None else rank
     return None if options.get("dry_run") else f"{os.getpid()} {worker} {place}"
 
 
 def _close_hooks_left_open(files: str) -> None:
-    """An earlier run of a notebook's cell has left its hook open, unless a `with` block has it."""
+    """Close what an earlier run of a notebook's cell left open, but no hook in a `with` block."""
     for hook in list(_open_hooks):
         if hook._files == files and not hook._is_in_with_block:
             # What is wrong with a run that is about to be replaced no longer matters.

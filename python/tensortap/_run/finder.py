@@ -38,12 +38,12 @@ _MOST_SEARCHES_IN_VAIN = 8
 class Finder:
     def __init__(self, settings: Settings) -> None:
         self._options, self._folders = settings.options, settings.folders()
-        # The first stays open, since a script may train something else in the middle of it. Of the
-        # later ones, only the latest does.
+        # Only the first and the latest training stay open. A script may return to the first one
+        # after it has trained something else.
         self._trainings: list[Training] = []
         self._waiting: list[weakref.ref[Optimizer]] = []  # Not all their parameters are recorded.
         self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._untrained: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self._examined: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._scaler: Callable[[], torch.amp.GradScaler | None] = lambda: None
         self._searches_in_vain = 0
         self._is_busy = self._has_failed = False
@@ -76,7 +76,7 @@ class Finder:
         if self._is_recorded(optimizer) or self._searches_in_vain >= _MOST_SEARCHES_IN_VAIN:
             return
         self._waiting.append(weakref.ref(optimizer))
-        self._untrained.clear()
+        self._examined.clear()
         torch_internals.notice_module_calls(self.guarded(self._before_call))
         torch_internals.call_before_compiling(self._guarded_before_compiling)
 
@@ -104,7 +104,7 @@ class Finder:
             self.on_new_optimizer(optimizer)
         if not any(weak() is optimizer for weak in self._waiting):
             return
-        # A wrapper has the say over the optimizers within it, and has yet to finish its step.
+        # If a wrapper is stepping this optimizer, wait until the wrapper's own step has ended.
         if any(optimizer in held_by(one, set()) for one in torch_internals.running_steps()):
             return
         earlier = self._trainings[-1:]
@@ -125,7 +125,7 @@ class Finder:
             yield
 
     def _before_call(self, module: nn.Module) -> None:
-        if module in self._untrained or not (torch.is_grad_enabled() or self._joinable()):
+        if module in self._examined or not (torch.is_grad_enabled() or self._joinable()):
             return
         if torch.compiler.is_exporting():  # The module has stand-ins for its parameters.
             return
@@ -138,7 +138,7 @@ class Finder:
             # ZeRO has replaced its optimizer's parameters, and the hook follows it by itself.
             self._waiting = [weak for weak in self._waiting if weak() is not zero.optimizer]
             self._record(module)
-        self._untrained[module] = True
+        self._examined[module] = True
         self._stop_if_done()
 
     @functools.cached_property

@@ -20,7 +20,7 @@ class Settings:
     first_process: int
     """The id of the process that prints the findings when it ends."""
     working_folder: str
-    """That of the user's shell, which the script may leave."""
+    """The folder in which the command was started. The script may change to another."""
     earlier_writes: list[float | None]
     """When each of `folders` was last written to before the script began."""
 

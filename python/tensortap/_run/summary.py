@@ -10,18 +10,14 @@ import sys
 import time
 from pathlib import Path
 
+from tensortap import _store
 from tensortap._arguments import Location
 from tensortap._errors import NotFoundError, TensortapError, print_warnings
 from tensortap._query.trial import Trial
 from tensortap._run.settings import VARIABLE, Settings
 from tensortap._text import note
 
-_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _SECONDS_FOR_OTHER_RANKS = 10
-
-
-def launched_rank() -> str:
-    return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
 
 
 def open_run(folder: Location) -> Trial | None:
@@ -37,7 +33,7 @@ def last_write(folder: Location) -> float | None:
 
 
 def print_summary() -> None:
-    if launched_rank() not in ("0", "-1"):
+    if _store.launched_rank() != 0:
         return
     print_warnings()
     with contextlib.suppress(AttributeError, OSError, ValueError):

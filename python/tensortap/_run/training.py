@@ -83,7 +83,7 @@ class Training:
         note(f"recording {name or class_name(unwrap(model))} to {self._folder}")
 
     def use_scaler(self, scaler: torch.amp.GradScaler, optimizer: Optimizer | None = None) -> None:
-        """Without an optimizer, the scaler is taken for those that have not yet stepped."""
+        """Give the scaler to this optimizer, or else to all that have not yet stepped."""
         if scaler not in self._scalers:
             self._scalers.append(scaler)
         for one in self._optimizers:

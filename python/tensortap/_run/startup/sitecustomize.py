@@ -53,7 +53,7 @@ def _start() -> None:
     sys.path[:] = [folder for folder in sys.path if folder != here]
     if settings := os.environ.get("TENSORTAP_RUN"):
         sys.meta_path.insert(0, _AfterTorch())
-        # As the first such function, it runs last: after the script's own, and the hook's.
+        # Exit functions run in reverse order, so this one runs after the hook has closed.
         atexit.register(_summarize, json.loads(settings)["first_process"])
     # This file hides any sitecustomize of the user or of the system.
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
